@@ -1,0 +1,77 @@
+"""The two kinds of refusal, and the places in a spec that they point to."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from difflib import get_close_matches
+
+_EXCERPT_MARGIN = 100
+
+
+@dataclass(frozen=True)
+class Place:
+    """A stretch of one line in a spec. Lines and columns count from 1."""
+
+    file: str
+    line: int = 1
+    column: int = 1
+    width: int = 1
+    excerpt: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}:{self.column}"
+
+    def underlined(self) -> str:
+        start = max(0, self.column - 1 - _EXCERPT_MARGIN)
+        shown = self.excerpt[start : self.column + _EXCERPT_MARGIN]
+        shown = "".join(char if char.isprintable() else " " for char in shown)
+        indent = self.column - 1 - start
+        carets = "^" * max(1, min(self.width, len(shown) - indent))
+        return f"    {shown}\n    {' ' * indent}{carets}"
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One error or warning."""
+
+    message: str
+    place: Place | None = None
+
+    def __str__(self) -> str:
+        if self.place is None:
+            return self.message
+        heading = f"{self.place}: {self.message}"
+        return f"{heading}\n{self.place.underlined()}" if self.place.excerpt else heading
+
+
+class SpecError(ValueError):
+    """A spec cannot be read, or its params are out of range. `problems` holds every cause."""
+
+    def __init__(self, message: str, place: Place | None = None, *more: Problem) -> None:
+        super().__init__(message, place, *more)
+        self.problems = (Problem(message, place), *more)
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.problems))
+
+
+class BindError(ValueError):
+    """Data does not fit a spec, or a batch cannot be lowered as asked."""
+
+
+def raise_problems(problems: Iterable[Problem]) -> None:
+    """Raise one `SpecError` for all of the problems, if there are any."""
+    if distinct := list(dict.fromkeys(problems)):
+        raise SpecError(distinct[0].message, distinct[0].place, *distinct[1:])
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """The end of a sentence that suggests the nearest spelling, or nothing."""
+    nearest = get_close_matches(word.lower(), list(known), n=1)
+    return f"; did you mean '{nearest[0]}'?" if nearest else ""
+
+
+def unknown(kind: str, word: str, known: Iterable[str]) -> str:
+    """A message for a name that does not exist, with the way to a right one."""
+    names = list(known)
+    choices = f"; expected one of: {', '.join(names)}" if 0 < len(names) <= 24 else ""
+    return f"unknown {kind} '{word}'{did_you_mean(word, names) or choices}"

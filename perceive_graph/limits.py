@@ -1,0 +1,19 @@
+"""Sizes past which input is refused. docs/limits.md lists them for users."""
+
+FILE_BYTES = 256 * 1024
+YAML_DEPTH = 16
+YAML_VALUES = 50_000  # counted with aliases expanded
+EXTENDS_DEPTH = 32
+EXPRESSION_DEPTH = 48
+EXPRESSION_SIZE = 2_000  # operators, with groups expanded
+INTEGER = 2**31 - 1
+SEGMENTS = 256
+RULES = 2_000
+CHECKS = 1_000
+CLAUSES_PER_RULE = 256
+LAYER_PATTERN = 256
+REPEAT_COUNT = 1_000_000
+BATCH_TOKENS = 2**28
+DENSE_BYTES = 2**34
+GRAPH_EDGES = 2_000_000
+WITNESS_TOKENS = 2**21

@@ -1,0 +1,1 @@
+"""The bundled library: one YAML file per spec."""
