@@ -1,0 +1,1 @@
+"""From the tensors that callers hold to a `Batch`."""

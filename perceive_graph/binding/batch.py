@@ -1,0 +1,159 @@
+"""A spec bound to data."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+from perceive_graph.errors import BindError, unknown
+from perceive_graph.expr import scopes
+from perceive_graph.instance import Instance
+from perceive_graph.language.loader import read_selector
+from perceive_graph.masks.lowering import lower
+from perceive_graph.masks.marks import selected
+from perceive_graph.masks.plan import plan_for
+from perceive_graph.masks.tokens import Array, Tokens
+from perceive_graph.masks.visibility import Visibility
+from perceive_graph.model import Selection, select_given
+
+Columns: TypeAlias = str | slice | torch.Tensor
+"""A selector, a slice, or column numbers as [n] or [B, n] with -1 for a filler."""
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """What back ends read. Its arrays live on the host; `device` is where results go."""
+
+    instance: Instance = field(repr=False)
+    tokens: Tokens = field(repr=False)
+    device: torch.device
+    layer_kind: str | None = None
+    query_columns: Array | None = field(default=None, repr=False)  # None: all
+    key_columns: Array | None = field(default=None, repr=False)
+    _by_layer: dict[str | None, Visibility] = field(default_factory=dict, repr=False)
+
+    @cached_property
+    def memo(self) -> dict[Any, Any]:
+        """Where a back end keeps what it has worked out for this batch, such as a plan."""
+        return {}
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Items and tokens."""
+        return self.tokens.shape
+
+    @property
+    def valid(self) -> torch.Tensor:
+        """Bool [B, L]: False for padding."""
+        return torch.tensor(self.tokens.valid, device=self.device)
+
+    @cached_property
+    def visibility(self) -> Visibility:
+        kinds = self.instance.definition.layer_kinds
+        if self.layer_kind is None and len(kinds) > 1:
+            raise BindError(
+                f"this spec has a mask for each kind of layer ({', '.join(kinds)}); "
+                "pass layer= with a layer's number or kind"
+            )
+        visibility = self._whole(self.layer_kind or next(iter(kinds), None))
+        if self.query_columns is not None:
+            visibility = visibility.of_queries(self.query_columns)
+        if self.key_columns is not None:
+            visibility = visibility.of_keys(self.key_columns)
+        return visibility
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Batch":
+        """The batch with its results on another device. Nothing is copied yet."""
+        target = torch.device(device)
+        return self if target == self.device else replace(self, device=target)
+
+    def layer(self, layer: int | str | None) -> "Batch":
+        """The batch as one layer sees it, given the layer's number or kind."""
+        pattern = self.instance.definition.layers
+        if isinstance(layer, str) and layer not in pattern:
+            raise BindError(unknown("kind of layer", layer, dict.fromkeys(pattern)))
+        if layer is None or not pattern:
+            return self
+        if not isinstance(layer, str) and layer < 0:
+            raise BindError(f"layers count from 0, so there is no layer {layer}")
+        kind = layer if isinstance(layer, str) else pattern[layer % len(pattern)]
+        return self._view(("layer", kind), layer_kind=kind)
+
+    def select(self, queries: Columns | None = None, keys: Columns | None = None) -> "Batch":
+        """The batch cut to a rectangle. Columns are always those of the whole sequence."""
+        batch = self
+        for side, columns in ("query_columns", queries), ("key_columns", keys):
+            if isinstance(columns, str) and (side, columns) in batch.memo:
+                batch = batch.memo[side, columns]
+            elif columns is not None:
+                chosen = self._columns(columns, ordered=side == "key_columns")
+                cut = replace(batch, **{side: chosen})  # type: ignore[arg-type]
+                if isinstance(columns, str):
+                    batch.memo[side, columns] = cut
+                batch = cut
+        return batch
+
+    def columns(self, selector: str) -> torch.Tensor:
+        """[B, n]: the columns that a selector picks in each item, then -1 where it picks fewer."""
+        columns = self._columns(selector, ordered=True)
+        return torch.tensor(columns, device=self.device).expand(self.shape[0], -1)
+
+    def where(self, selector: str) -> torch.Tensor:
+        """Bool [B, L]: the valid tokens that a selector picks."""
+        return torch.from_numpy(self._selected(selector) & self.tokens.valid).to(self.device)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A loader's workers should do the lowering, and leave none of it to the training process.
+        for kind in self.instance.definition.layer_kinds or [None]:
+            self._whole(kind)
+        return {name: value for name, value in vars(self).items() if name != "memo"}
+
+    def _view(self, key: object, **changes: Any) -> "Batch":
+        if key not in self.memo:
+            self.memo[key] = replace(self, **changes)
+        view: Batch = self.memo[key]
+        return view
+
+    def _whole(self, kind: str | None) -> Visibility:
+        if kind not in self._by_layer:
+            self._by_layer[kind] = lower(plan_for(self.instance, kind), self.tokens)
+        return self._by_layer[kind]
+
+    def _selected(self, selector: str) -> Array:
+        ids = self.instance.definition.segment_ids
+        return selected(_selection(self.instance, selector), ids, self.tokens)
+
+    def _columns(self, columns: Columns, ordered: bool) -> Array:
+        size, length = self.shape
+        if isinstance(columns, str):
+            chosen = self._selected(columns)
+            counts = chosen.sum(axis=1, keepdims=True)
+            picked = np.full((len(chosen), counts.max(initial=0)), -1)
+            picked[np.arange(picked.shape[1]) < counts] = chosen.nonzero()[1]
+            return picked
+        if isinstance(columns, slice):
+            picked = np.arange(*columns.indices(length))[None]
+        elif isinstance(columns, torch.Tensor) and columns.dtype in (torch.int32, torch.int64):
+            picked = np.atleast_2d(columns.numpy(force=True)).astype(np.int64)
+        else:
+            raise BindError("give columns as a selector, a slice or a tensor of column numbers")
+        if picked.ndim != 2 or len(picked) not in (1, size):
+            raise BindError(f"columns must have shape [n] or [{size}, n], not {list(picked.shape)}")
+        if picked.min(initial=-1) < -1 or picked.max(initial=-1) >= length:
+            raise BindError(f"columns must lie between 0 and {length - 1}, or be -1 for a filler")
+        earlier, later = picked[:, :-1], picked[:, 1:]
+        if ordered and ((later >= 0) & ((later <= earlier) | (earlier < 0))).any():
+            raise BindError("key columns must increase, with any -1 at the end")
+        return picked
+
+
+@lru_cache(maxsize=256)
+def _selection(instance: Instance, selector: str) -> Selection:
+    selection = select_given(
+        read_selector(instance.definition, selector, "selector"), instance.values
+    )
+    if scopes(*selection.values()) - {"key"}:
+        raise BindError(f"'{selector}' cannot use 'i' here, nor 'last' unless params fix the count")
+    return selection

@@ -1,0 +1,104 @@
+"""Checks the tensors that a caller passes, and brings them to the host."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from perceive_graph import limits
+from perceive_graph.errors import BindError
+from perceive_graph.masks.tokens import Array
+
+_LARGEST_ATTR = 2**61
+
+
+class Inputs:
+    """Reads [B, n] inputs, and holds them to one batch size and one device."""
+
+    def __init__(self, device: torch.device | str | None = None) -> None:
+        self._target = None if device is None else torch.device(device)
+        self._device: tuple[str, torch.device] | None = None
+        self._size: tuple[str, int] | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return self._target or (self._device[1] if self._device else torch.device("cpu"))
+
+    @property
+    def size(self) -> int:
+        return self._size[1] if self._size else 1
+
+    def mask(self, name: str, value: Any) -> Array:
+        """A mask of any dtype as bool. It may share memory with the caller's tensor."""
+        array = self.array(name, value)
+        if array.dtype == bool:
+            return array
+        mask: Array = array == 1
+        if (odd := array != mask).any():
+            item, token = first_true(odd)
+            raise BindError(
+                f"'{name}' must hold only 0 and 1, but item {item} has {array[item, token]} "
+                f"at token {token}"
+            )
+        return mask
+
+    def integers(self, name: str, value: Any) -> Array:
+        """Integers as int64. They may share memory with the caller's tensor."""
+        array = self.array(name, value)
+        if array.dtype.kind not in "biu":
+            raise BindError(f"'{name}' must hold integers, not {value.dtype}")
+        if array.itemsize == 8 and not (
+            -_LARGEST_ATTR < array.min(initial=0) <= array.max(initial=0) < _LARGEST_ATTR
+        ):
+            raise BindError(f"'{name}' must hold integers between -2**61 and 2**61")
+        return array.astype(np.int64, copy=False)
+
+    def array(self, name: str, value: Any) -> Array:
+        if not isinstance(value, torch.Tensor | np.ndarray):
+            raise BindError(f"'{name}' must be a [B, n] tensor, not {type(value).__name__}")
+        if value.ndim != 2:
+            hint = "; pg.from_lengths turns lengths per item into a mask" * (value.ndim == 1)
+            raise BindError(f"'{name}' must have shape [B, n], not {list(value.shape)}{hint}")
+        if isinstance(value, torch.Tensor):
+            value = self._to_host(name, value)
+        self._size = self._size or (name, len(value))
+        if len(value) != self._size[1]:
+            other, size = self._size
+            raise BindError(f"batch sizes differ: '{other}' has {size}, '{name}' has {len(value)}")
+        array: Array = value
+        return array
+
+    def _to_host(self, name: str, tensor: torch.Tensor) -> Array:
+        self._device = self._device or (name, tensor.device)
+        if tensor.device != self._device[1]:
+            other, device = self._device
+            raise BindError(
+                f"devices differ: '{other}' is on {device}, '{name}' on {tensor.device}"
+            )
+        if tensor.is_meta:
+            raise BindError(f"'{name}' is on the meta device, where it has no values to check")
+        return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+
+
+def first_true(flags: Array) -> tuple[int, int]:
+    """The item and token of the first True in a [B, n] array."""
+    return divmod(int(flags.argmax()), int(flags.shape[1]))
+
+
+def require_batch_fits(size: int, length: int) -> None:
+    if max(1, size) * length > limits.BATCH_TOKENS:
+        raise BindError(
+            f"a batch may hold at most {limits.BATCH_TOKENS:,} tokens, not {size:,} x {length:,}"
+        )
+
+
+def require_tag_on_valid(name: str, tag: Array, valid: Array) -> None:
+    if (stray := tag > valid).any():
+        item, token = first_true(stray)
+        raise BindError(f"the tag '{name}' is set on padding: item {item}, token {token}")
+
+
+def describe_length(shortest: int, longest: int | None) -> str:
+    if longest is None:
+        return f"at least {shortest}"
+    return f"exactly {shortest}" if shortest == longest else f"{shortest} to {longest}"
