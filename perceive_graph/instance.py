@@ -51,9 +51,7 @@ class Instance:
 
     def clauses(self, layer: str | None = None) -> list[Clause]:
         """The clauses in force in one kind of layer."""
-        values = self.values | self.definition.layer_flags(layer)
-        clauses = (clause.given(values) for clause in self.definition.clauses)
-        return [clause for clause in clauses if clause.queries and clause.keys]
+        return self.definition.clauses_given(self.params, layer)
 
     def value(self, expr: Expr) -> int:
         value = substitute(expr, self.values)

@@ -154,8 +154,11 @@ class Definition:
     def attrs(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(attr for each in self.segments.values() for attr in each.attrs))
 
-    def layer_flags(self, kind: str | None) -> dict[Var, Expr]:
-        return {Var("layer", each): int(each == kind) for each in self.layer_kinds}
+    def clauses_given(self, params: Mapping[str, int], layer: str | None) -> list[Clause]:
+        """The clauses that some params and a kind of layer leave in force."""
+        flags = {Var("layer", kind): int(kind == layer) for kind in self.layer_kinds}
+        clauses = (clause.given(param_values(params) | flags) for clause in self.clauses)
+        return [clause for clause in clauses if clause.queries and clause.keys]
 
     def layout_given(self, values: Mapping[Var, Expr]) -> tuple[Block, ...]:
         def fix(expr: Expr | None) -> Expr | None:
