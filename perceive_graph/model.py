@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Literal, NamedTuple, TypeAlias
 
 from perceive_graph.errors import Place
-from perceive_graph.expr import Expr, Var, make, substitute, variables
+from perceive_graph.expr import CHECK_INDEX, Expr, Var, make, substitute, variables
 
 Selection: TypeAlias = Mapping[str, Expr]
 """For each segment that a selector touches, the condition that its tokens must meet."""
@@ -79,9 +79,12 @@ class Clause:
     causal: bool
 
     @property
+    def relation(self) -> Expr:
+        return make("all", *(make(op, key, query) for key, op, query in self.comparisons))
+
+    @property
     def exprs(self) -> list[Expr]:
-        compared = [side for key, _, query in self.comparisons for side in (key, query)]
-        return [*self.queries.values(), *self.keys.values(), *compared]
+        return [*self.queries.values(), *self.keys.values(), self.relation]
 
     def given(self, values: Mapping[Var, Expr]) -> "Clause":
         comparisons = tuple(
@@ -106,11 +109,16 @@ class Check:
     where: Expr = True  # between the two ends; it includes `later`
     condition: Expr = True
     within: Expr | None = None
+    sampling: bool = False  # whether chains also follow sampling
 
     @property
-    def exprs(self) -> list[Expr]:
+    def tests(self) -> list[Expr]:
         selected = [*self.sources.values(), *self.targets.values(), *(self.via or {}).values()]
-        return [*selected, self.where, self.condition, self.within or 0]
+        return [*selected, self.where, self.condition]
+
+    @property
+    def uses_index(self) -> bool:
+        return CHECK_INDEX in variables(*self.tests, self.within or 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,11 +162,24 @@ class Definition:
     def attrs(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(attr for each in self.segments.values() for attr in each.attrs))
 
+    @cached_property
+    def open_clauses(self) -> list[Clause]:
+        return self.clauses_in_any_layer({})
+
+    def span_name(self, segment: str, index: int) -> str:
+        return segment if self.block_of[segment].kind == "single" else f"{segment}[{index}]"
+
     def clauses_given(self, params: Mapping[str, int], layer: str | None) -> list[Clause]:
         """The clauses that some params and a kind of layer leave in force."""
         flags = {Var("layer", kind): int(kind == layer) for kind in self.layer_kinds}
         clauses = (clause.given(param_values(params) | flags) for clause in self.clauses)
         return [clause for clause in clauses if clause.queries and clause.keys]
+
+    def clauses_in_any_layer(self, params: Mapping[str, int]) -> list[Clause]:
+        first, *others = (self.clauses_given(params, kind) for kind in self.layer_kinds or [None])
+        for clauses in others:
+            first += [clause for clause in clauses if clause not in first]
+        return first
 
     def layout_given(self, values: Mapping[Var, Expr]) -> tuple[Block, ...]:
         def fix(expr: Expr | None) -> Expr | None:

@@ -2,11 +2,17 @@
 
 import os
 from collections.abc import Mapping
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from perceive_graph.errors import BindError
 from perceive_graph.instance import instantiate
 from perceive_graph.language.loader import read_file, read_text
 from perceive_graph.model import Definition
+from perceive_graph.proof.flow import Flow
+from perceive_graph.proof.prover import decide
+from perceive_graph.proof.validity import require_nonzero_divisors, require_subjects
+from perceive_graph.proof.verdicts import Report, Result
 
 if TYPE_CHECKING:
     import torch
@@ -16,12 +22,19 @@ if TYPE_CHECKING:
 
 def load(name_or_path: str | os.PathLike[str], /, **params: int) -> "Spec":
     """Load a bundled spec by name, or a file. Keywords fix params."""
-    return Spec(read_file(name_or_path), params)
+    return _validated(read_file(name_or_path), params)
 
 
 def loads(text: str, /, **params: int) -> "Spec":
     """Load a spec from its YAML text. Keywords fix params."""
-    return Spec(read_text(text), params)
+    return _validated(read_text(text), params)
+
+
+def _validated(definition: Definition, params: Mapping[str, int]) -> "Spec":
+    require_nonzero_divisors(definition)
+    spec = Spec(definition, params)
+    require_subjects(definition, definition.checks)
+    return spec
 
 
 class Spec:
@@ -31,6 +44,7 @@ class Spec:
         self.definition = definition
         self.instance = instantiate(definition, fixed)
         self.fixed = {name: self.instance.params[name] for name in fixed}
+        self._proved: dict[str, Result] = {}  # by check; these hold for all params not fixed
 
     def __repr__(self) -> str:
         fixed = "".join(f", {name}={value}" for name, value in self.fixed.items())
@@ -56,7 +70,35 @@ class Spec:
 
     def with_params(self, /, **params: int) -> "Spec":
         """The spec with further params fixed. It reuses the proofs made so far."""
-        return Spec(self.definition, {**self.fixed, **params})
+        spec = Spec(self.definition, {**self.fixed, **params})
+        if self.fixed.items() <= spec.fixed.items():
+            spec._proved.update(self._proved)
+        return spec
+
+    def check(self, *, warnings: bool = True) -> Report:
+        """The verdict on each check, for all sequences and all values of the params not fixed."""
+        return Report(self._results, ())
+
+    @cached_property
+    def _results(self) -> tuple[Result, ...]:
+        flow = Flow(self.definition, self.fixed)
+        results = tuple(self._proved.get(c.name) or decide(flow, c) for c in self.definition.checks)
+        self._proved.update({each.name: each for each in results if each.verdict == "proved"})
+        return results
+
+    @cached_property
+    def _refutation(self) -> Result | None:
+        """A check that fails at the params that masks use."""
+        flow = Flow(self.definition, self.instance.params)
+        unproved = (check for check in self.definition.checks if check.name not in self._proved)
+        results = (decide(flow, check) for check in unproved)
+        return next((result for result in results if result.verdict == "refuted"), None)
+
+    def _require_unrefuted(self) -> None:
+        if self._refutation:
+            raise BindError(
+                f"{self.name} cannot be bound, since a check fails:\n{self._refutation}"
+            )
 
     def bind(
         self,
@@ -71,6 +113,29 @@ class Spec:
         from perceive_graph.binding.inputs import Inputs
         from perceive_graph.binding.side_by_side import bind_side_by_side
 
+        self._require_unrefuted()
         reader = Inputs(device)
         tokens = bind_side_by_side(self.instance, inputs, reader, unfinished)
+        return Batch(self.instance, tokens, reader.device)
+
+    def bind_tokens(
+        self,
+        segment: "torch.Tensor",
+        index: "torch.Tensor | None" = None,
+        valid: "torch.Tensor | None" = None,
+        document: "torch.Tensor | None" = None,
+        *,
+        device: "torch.device | str | None" = None,
+        unfinished: bool = False,
+        **tags_and_attrs: "torch.Tensor",
+    ) -> "Batch":
+        """Bind a label per token. All inputs are [B, L], and `segment` indexes `segments`."""
+        from perceive_graph.binding.batch import Batch
+        from perceive_graph.binding.inputs import Inputs
+        from perceive_graph.binding.labelled import bind_labelled
+
+        self._require_unrefuted()
+        reader = Inputs(device)
+        labels = {"segment": segment, "index": index, "valid": valid, "document": document}
+        tokens = bind_labelled(self.instance, labels | tags_and_attrs, reader, unfinished)
         return Batch(self.instance, tokens, reader.device)

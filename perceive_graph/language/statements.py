@@ -99,6 +99,7 @@ class Statements:
             via=self.selectors.resolve(text, via) if via else None,
             where=make("all", order, self._where(text, where, sources, targets, CHECK_INDEX)),
             condition=self._guard(text, guard, {}),
+            sampling=tree.data == "never_reaches",
             within=number(self._value(text, within, {})) if within else None,
         )
 

@@ -20,11 +20,12 @@ def require_decodable(instance: Instance) -> None:
 def forward_rule(instance: Instance) -> Rule | None:
     """A rule whose edges may point forward across a step. With no `generated`, any token is one."""
     definition = instance.definition
+    clauses = [c for c in definition.clauses_in_any_layer(instance.params) if not c.causal]
     world = World(definition, instance.params)
     generated = [name for name, segment in definition.segments.items() if segment.generated]
     query, key, step = world.some_token(), world.some_token(), world.some_token(generated or None)
     world.solver.assume(f"(< {query.pos} {key.pos})", f"(<= {query.pos} {step.pos} {key.pos})")
-    for clause in world.clauses[None]:
-        if not clause.causal and world.solver.maybe(world.sees([clause], query, key)):
+    for clause in clauses:
+        if world.solver.maybe(world.sees([clause], query, key)):
             return clause.rule
     return None

@@ -2,10 +2,9 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property
 from typing import NamedTuple
 
-from perceive_graph.expr import Expr, Var, make
+from perceive_graph.expr import Expr, Var
 from perceive_graph.model import Check, Clause, Definition, Selection
 from perceive_graph.proof.geometry import TOTAL, declare_layout
 from perceive_graph.proof.solver import (
@@ -65,18 +64,6 @@ class World:
         solver.state("(declare-fun tag (Int Int Int Int) Bool)")
         solver.state("(declare-fun attr (Int Int Int Int) Int)")
 
-    @cached_property
-    def clauses(self) -> dict[str | None, list[Clause]]:
-        """The clauses that may be in force in each kind of layer, and under None in any."""
-        by_kind = {
-            kind: self.definition.clauses_given(self.fixed, kind)
-            for kind in self.definition.layer_kinds or [None]
-        }
-        merged: list[Clause] = []
-        for clauses in by_kind.values():
-            merged += [clause for clause in clauses if clause not in merged] if merged else clauses
-        return {**by_kind, None: merged}
-
     @contextmanager
     def assuming(self, *facts: Term) -> Iterator[None]:
         """Forgets, on leaving, all that was stated inside."""
@@ -114,7 +101,7 @@ class World:
         return token
 
     def field(self, name: str, token: Token) -> Term:
-        if name in ("index", "pos", "offset"):
+        if name in ("segment", "index", "pos", "offset"):
             built_in: Term = getattr(token, name)
             return built_in
         if name in self.definition.tags:
@@ -160,10 +147,9 @@ class World:
         """One of the clauses gives an edge between two tokens that exist."""
 
         def allows(clause: Clause) -> Term:
-            tests = [self.test(make(op, k, q), query, key) for k, op, q in clause.comparisons]
             order = [f"(<= {key.pos} {query.pos})"] * clause.causal
             ends = self.selects(clause.queries, query), self.selects(clause.keys, key)
-            return all_of([*ends, *tests, *order])
+            return all_of([*ends, self.test(clause.relation, query, key), *order])
 
         return any_of(
             allows(clause)
@@ -177,6 +163,9 @@ class World:
 
     def sampled_from(self, query: Token, key: Token) -> Term:
         return f"(and {self.generated(query)} (= (+ {key.pos} 1) {query.pos}))"
+
+    def hop(self, clauses: Iterable[Clause], query: Token, key: Token, sampling: bool) -> Term:
+        return any_of([self.sees(clauses, query, key), *[self.sampled_from(query, key)] * sampling])
 
     def starts(self, check: Check, source: Token) -> Term:
         """The check is in force, and speaks of chains from this token."""

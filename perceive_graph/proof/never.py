@@ -1,0 +1,129 @@
+"""Decides `never sees` and `never reaches`, by turns looking for a chain and for an invariant."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cached_property, partial
+from itertools import pairwise
+
+from perceive_graph.model import Check
+from perceive_graph.proof.flow import Flow, Routes
+from perceive_graph.proof.geometry import TOTAL
+from perceive_graph.proof.invariants import Induction, Vocabulary, vocabularies
+from perceive_graph.proof.samples import padded_out, sample, smallest
+from perceive_graph.proof.solver import Term, Undecided, negated
+from perceive_graph.proof.verdicts import Result
+from perceive_graph.proof.world import Token, World
+
+_SEARCHED_TOKENS = 20_000  # in a document where every chain is followed
+
+
+class Never:
+    def __init__(self, flow: Flow, check: Check, wants_witness: bool = True) -> None:
+        self.flow, self.check, self.wants_witness = flow, check, wants_witness
+        self.routes = Routes(flow, check)
+        self.fewest = self.routes.fewest_hops or 0
+        self.cleared = self.fewest - 1  # no chain has this many hops or fewer
+        self._tried = self.cleared
+        self._proved = Result(check, "proved")
+
+    def decide(self) -> Result:
+        if not self.fewest:
+            return self._proved
+        for attempt in self._attempts():
+            with suppress(Undecided):
+                if result := attempt():
+                    return result
+        return Result(self.check, "bounded", holds_up_to=self.cleared + 1)
+
+    def _attempts(self) -> Iterator[Callable[[], Result | None]]:
+        if self.check.claim == "never sees" or not self.routes.inner:
+            yield lambda: self._search(1) or self._none_longer()
+            return
+        yield lambda: self._by_invariant(self._induction.short_of_target)
+        yield partial(self._search, self.fewest + 1)
+        coarsest, *finer = vocabularies(self.flow, self.check, self.routes)
+        yield partial(self._by_classes, coarsest)
+        yield lambda: self._search(self.fewest + 3) or self._none_longer()
+        yield from (partial(self._by_classes, vocabulary) for vocabulary in finer)
+        yield lambda: self._search(self.fewest + 8) or self._none_longer()
+
+    @cached_property
+    def _induction(self) -> Induction:
+        return Induction(self.flow, self.check, self.routes)
+
+    def _by_invariant(self, inside: Callable[[Token], Term]) -> Result | None:
+        return self._proved if self._induction.proves(inside) else None
+
+    def _by_classes(self, vocabulary: Vocabulary) -> Result | None:
+        inside = self._induction.strongest(vocabulary)
+        proof = self._by_invariant(inside)
+        if proof or self._tried < self.fewest + 3:
+            return proof
+        return self._search_far(self._induction.leak(inside))
+
+    def _unroll(self, world: World, stages: list[list[str]]) -> list[Token]:
+        """A chain of different tokens, each in one of its stage's segments."""
+        chain = [world.some_token(names) for names in stages]
+        world.solver.assume(
+            world.starts(self.check, chain[0]),
+            f"(distinct {' '.join(token.pos for token in chain)})",
+            *(negated(world.selects(self.check.via or {}, token)) for token in chain[1:-1]),
+        )
+        for (query, key), ends in zip(pairwise(chain), pairwise(stages), strict=True):
+            world.solver.assume(
+                world.hop(self.flow.joining(*ends), query, key, self.check.sampling)
+            )
+        return chain
+
+    def _search(self, most_hops: int) -> Result | None:
+        """Ask for a chain of each length in turn. The answer covers every sequence."""
+        while self._tried < most_hops:
+            self._tried = hops = self._tried + 1
+            world = self.flow.world()
+            inner = [self.routes.inner_at(hop, hops) for hop in range(1, hops)]
+            chain = self._unroll(world, [self.routes.sources, *inner, self.routes.targets])
+            world.solver.assume(world.ends(self.check, chain[0], chain[-1]))
+            if world.solver.possible():
+                return self._replay(world, chain)
+            self.cleared += self.cleared == hops - 1
+        return None
+
+    def _none_longer(self) -> Result | None:
+        """A proof, if the chains searched so far are as long as chains get."""
+        if self.cleared < self._tried:
+            return None
+        if self.routes.inner:
+            world = self.flow.world()
+            self._unroll(world, [self.routes.sources, *[self.routes.inner] * self.cleared])
+            if world.solver.possible():
+                return None
+        return self._proved
+
+    def _replay(self, world: World, chain: list[Token]) -> Result | None:
+        if not self.wants_witness:
+            return Result(self.check, "refuted")
+        from perceive_graph.proof.document import Search
+
+        found = sample(world, smallest(world))
+        if found is None:
+            return None
+        positions = [found.positions[token] for token in chain]
+        witness = Search(found.document, self.check, found.i).replay(positions)
+        return witness and Result(self.check, "refuted", witness)
+
+    def _search_far(self, leak: list[Term]) -> Result | None:
+        """A chain too long to unroll: the invariant's way out says which documents to try."""
+        from perceive_graph.proof.document import Search
+
+        world = self._induction.world
+        with world.assuming(*leak, f"(<= {TOTAL} {_SEARCHED_TOKENS})"):
+            for _ in range(6):
+                found = sample(world, smallest(world))
+                if found is None:
+                    break
+                plain = found.document
+                for document in plain, padded_out(plain, False), padded_out(plain, True):
+                    if witness := Search(document, self.check, found.i).first_failure():
+                        return Result(self.check, "refuted", witness)
+                world.solver.assume(f"(> {TOTAL} {plain.length * 3 // 2})")
+        return None

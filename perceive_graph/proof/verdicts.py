@@ -1,0 +1,148 @@
+"""What checking returns. These are plain data, which `str` tells as a story."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from perceive_graph.errors import Problem, unknown
+from perceive_graph.model import Check, Rule
+
+Verdict = Literal["proved", "refuted", "bounded"]
+_SHOWN = 24  # spans or hops; a longer list loses its middle
+
+
+class Span(NamedTuple):
+    name: str  # `prompt`, or `look[2]` where the segment repeats
+    segment: str
+    number: int  # its index
+    length: int
+
+
+@dataclass(frozen=True)
+class TokenAt:
+    span: str
+    segment: str
+    index: int
+    offset: int
+    pos: int
+    fields: Mapping[str, int] = field(default_factory=dict)  # tags as booleans, and attrs
+
+    def __str__(self) -> str:
+        facts = [
+            (name if value else f"not {name}") if isinstance(value, bool) else f"{name}={value}"
+            for name, value in self.fields.items()
+        ]
+        return f"{self.span} ({', '.join([f'token {self.pos}', *facts])})"
+
+
+@dataclass(frozen=True)
+class Hop:
+    query: TokenAt
+    key: TokenAt
+    kind: Literal["attention", "sampling"]
+    rule: Rule | None  # None for sampling, and for an audited edge that no rule gives
+
+    def __str__(self) -> str:
+        if self.kind == "sampling":
+            return f"{self.query} is sampled from {self.key}"
+        if self.rule is None:
+            return f"{self.query} sees {self.key}, which no rule allows"
+        place = self.rule.place
+        return f"{self.query} sees {self.key} by '{self.rule.text}' at {place.file}:{place.line}"
+
+
+@dataclass(frozen=True)
+class Witness:
+    """A sequence on which a check fails: a chain from `source` to `target`, or the lack of one."""
+
+    params: Mapping[str, int]
+    sequence: tuple[Span, ...]
+    fields: Mapping[str, Mapping[int, int]]  # the tags and attrs that are not 0, by position
+    source: TokenAt
+    target: TokenAt
+    hops: tuple[Hop, ...]
+    i: int | None = None
+
+    @property
+    def chain(self) -> tuple[TokenAt, ...]:
+        return (self.source, *(hop.key for hop in self.hops))
+
+    def __str__(self) -> str:
+        settings = {**self.params, **({} if self.i is None else {"i": self.i})}
+        spans = [f"{span.name} x{span.length}" for span in self.sequence if span.length]
+        lines = [f"with {describe_params(settings)}"] if settings else []
+        lines.append(f"in the sequence {', '.join(_abridged(spans))}")
+        lines += _abridged([f"{number}. {hop}" for number, hop in enumerate(self.hops, 1)])
+        if not self.hops:
+            lines.append(f"no such chain leads from {self.source} to {self.target} or its like")
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class Result:
+    check: Check = field(repr=False)
+    verdict: Verdict
+    witness: Witness | None = field(default=None, repr=False)
+    holds_up_to: int | None = None  # for `bounded`: it holds in all sequences of so many tokens
+
+    @property
+    def name(self) -> str:
+        return self.check.name
+
+    @property
+    def detail(self) -> str:
+        if self.verdict == "bounded":
+            return f"no proof and no witness; it holds in all sequences of up to {self.holds_up_to} tokens"
+        return str(self.witness or "")
+
+    def __str__(self) -> str:
+        detail = [f"    {line}" for line in self.detail.splitlines()]
+        return "\n".join([f"{self.verdict} {self.name}: {self.check.text}", *detail])
+
+
+@dataclass(frozen=True)
+class Report(Mapping[str, Result]):
+    """The result of each check, by name."""
+
+    results: tuple[Result, ...]
+    warnings: tuple[Problem, ...] = ()
+
+    @property
+    def ok(self) -> bool:
+        """Nothing is refuted."""
+        return all(result.verdict != "refuted" for result in self.results)
+
+    @property
+    def proved(self) -> bool:
+        """Everything is proved."""
+        return all(result.verdict == "proved" for result in self.results)
+
+    def __getitem__(self, name: str) -> Result:
+        for result in self.results:
+            if result.name == name:
+                return result
+        raise KeyError(unknown("check", str(name), self))
+
+    def __iter__(self) -> Iterator[str]:
+        return (result.name for result in self.results)
+
+    def __len__(self) -> int:
+        return len(self.results)
+
+    def __bool__(self) -> bool:
+        # So that `assert spec.check()` means what it seems to.
+        return self.ok
+
+    def __str__(self) -> str:
+        return "\n".join([*map(str, self.results), *(f"warning: {w}" for w in self.warnings)])
+
+
+def describe_params(params: Mapping[str, int]) -> str:
+    return ", ".join(f"{name}={str(value).lower()}" for name, value in params.items())
+
+
+def _abridged(parts: list[str]) -> list[str]:
+    if len(parts) <= _SHOWN:
+        return parts
+    half = _SHOWN // 2
+    return [*parts[:half], f"... {len(parts) - _SHOWN:,} more ...", *parts[-half:]]
