@@ -1,0 +1,179 @@
+"""Tells full, partial and empty blocks apart from summaries of their rows and keys.
+
+Full and empty are certain. A block that the summaries leave open is partial, which is always
+safe. So is a visible block that sticks out of the mask, as in torch's own block masks.
+"""
+
+from collections.abc import Iterator
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from perceive_graph import limits
+from perceive_graph.backends.columns import OWN, Columns
+from perceive_graph.errors import BindError
+from perceive_graph.masks.tokens import Array
+
+_STRIP_CELLS = 2**18  # lanes x items x blocks classified at once
+_SPARE_CUTS = 64
+_LARGEST_BLOCK = 2**24
+_SEEN, _HIDDEN = 1, 2  # flags: the block may hold a visible pair, and may hold a hidden one
+_KINDS = np.array([_SEEN, _SEEN | _HIDDEN], np.uint8).reshape(2, 1, 1, 1)
+
+
+class Strip(NamedTuple):
+    """Some block rows of all items. Key blocks that are not listed are empty in all of them."""
+
+    rows: slice
+    key_blocks: Array  # increasing
+    kinds: Array  # bool [2, B, rows, key_blocks]: which are full, and which partial
+
+
+def block_shape(block_size: Any) -> tuple[int, int]:
+    """The caller's `block_size` as queries and keys per block."""
+    pair = block_size if isinstance(block_size, tuple | list) else (block_size, block_size)
+    if len(pair) != 2 or not all(
+        isinstance(n, int | Integral) and n is not True and 1 <= int(n) <= _LARGEST_BLOCK
+        for n in pair
+    ):
+        raise BindError(
+            f"block_size must be an integer from 1 to {_LARGEST_BLOCK:,}, or a pair of them for "
+            f"queries and keys, not {block_size!r}"
+        )
+    return int(pair[0]), int(pair[1])
+
+
+def block_counts(shape: tuple[int, int, int], block: tuple[int, int]) -> tuple[int, int]:
+    return -(-shape[1] // block[0]), -(-shape[2] // block[1])
+
+
+def require_lists_fit(needed_bytes: int, advice: str) -> None:
+    if needed_bytes >= limits.DENSE_BYTES:
+        raise BindError(
+            f"the block lists are past the limit of {limits.DENSE_BYTES // 2**30} GiB; {advice}"
+        )
+
+
+def classify(columns: Columns, block: tuple[int, int]) -> Iterator[Strip]:
+    """The blocks of the mask, from top to bottom, in strips of bounded size."""
+    _, size, keys = columns.keys.shape
+    if not size * keys * columns.queries.shape[2]:
+        return
+    summary = _Summary(columns, block)
+    height, width = len(summary.first_piece) - 1, -(-keys // block[1])
+    cells = max(1, _STRIP_CELLS // (size * (len(columns.lanes) + 1)))
+    if height * width <= cells:
+        yield summary.strip(slice(0, height), np.arange(width, dtype=np.int32))
+        return
+    # Each block within reach may take an entry in both directions.
+    reach = np.maximum(summary.last[0] - summary.first[0], 0).sum(axis=0).clip(max=width)
+    reach = np.add.reduceat(reach, summary.first_piece[:-1], axis=1).clip(max=width)
+    require_lists_fit(8 * int(reach.sum()) * size // len(reach), "use larger blocks")
+    top, step = 0, max(1, cells // width)
+    while top < height:
+        rows = slice(top, min(top + step, height))
+        key_blocks = summary.within_reach(rows)
+        fitting = max(1, cells // max(1, len(key_blocks)))
+        if fitting >= rows.stop - top:
+            yield summary.strip(rows, key_blocks)
+            top = rows.stop
+        step = min(2 * step, max(1, fitting * 3 // 4))
+
+
+class _Summary:
+    """Extremes over each key block, and over each piece: a stretch of rows within one block.
+
+    Arrays that start with an axis of 2 hold what bounds the pairs that may be visible, and then
+    what bounds those that are surely visible.
+    """
+
+    def __init__(self, columns: Columns, block: tuple[int, int]) -> None:
+        _, queries, keys, self.lanes = columns
+        count = len(self.lanes)
+        bounds, wants = queries[: len(queries) - count], queries[len(queries) - count :]
+        borders = np.arange(0, queries.shape[2] + block[0], block[0])
+        cuts = _cuts(wants, borders[:-1], block[0])
+        self.first_piece = cuts.searchsorted(borders)
+        self.ragged = queries.shape[2] % block[0] != 0
+
+        self.bounds = _extremes(np.minimum, np.maximum, bounds, cuts)
+        self.wants = _extremes(np.bitwise_or, np.bitwise_and, wants, cuts)
+        # Intervals in key blocks, for the self edges and then each lane.
+        first, last = self.bounds[:, : 1 + count], self.bounds[::-1, count : 1 + 2 * count].copy()
+        last[:, 0] = self.bounds[::-1, OWN] + 1
+        if self.bounds[0, OWN].min() < 0:  # as unsigned, a missing self edge comes last
+            least = np.minimum.reduceat(queries[OWN].view(np.uint32), cuts, axis=-1)
+            first[0, 0] = np.minimum(least, keys.shape[2])
+        first[1] += block[1] - 1
+        last[0] += block[1] - 1
+        self.first, self.last = first // block[1], last // block[1]
+
+        edges = np.arange(0, keys.shape[2], block[1])
+        words = [lane.bits for lane in self.lanes]
+        word_count = max(words, default=-1) + 1
+        self.bits = _extremes(np.bitwise_or, np.bitwise_and, keys[:word_count], edges)
+        if word_count > 1:
+            self.bits = self.bits[:, words]
+        if word_count < len(keys):
+            self.values = _extremes(np.maximum, np.minimum, keys, edges)
+
+    def within_reach(self, rows: slice) -> Array:
+        """The key blocks that lie in some lane's hull over these block rows."""
+        pieces = slice(self.first_piece[rows.start], self.first_piece[rows.stop])
+        first = self.first[0, ..., pieces].min(axis=(1, 2))
+        last = self.last[0, ..., pieces].max(axis=(1, 2))
+        ranges, end = [], 0
+        for begin, stop in sorted(zip(first.tolist(), last.tolist(), strict=True)):
+            ranges.append(np.arange(max(begin, end), stop, dtype=np.int32))
+            end = max(end, stop)
+        return np.concatenate(ranges)
+
+    def strip(self, rows: slice, key_blocks: Array) -> Strip:
+        first_piece = self.first_piece[rows.start : rows.stop + 1]
+        pieces = np.s_[..., first_piece[0] : first_piece[-1], None]
+        # Whole words of 8 flags let the pieces of a block merge 8 times as fast.
+        width = len(key_blocks)
+        at = np.zeros(width + -width % 8, np.int32)
+        at[:width] = key_blocks
+
+        inside = (self.first[pieces] <= at) & (at < self.last[pieces])
+        allowed = (self.wants[pieces] & self.bits.take(at, axis=-1)[..., None, :]) != 0
+        allowed &= inside[:, 1:]
+        for number, lane in enumerate(self.lanes):
+            for value, low, high in lane.bands:
+                values = self.values[:, value].take(at, axis=-1)[..., None, :]
+                allowed[:, number] &= self.bounds[:, low][pieces] <= values
+                allowed[:, number] &= values[::-1] < self.bounds[::-1, high][pieces]
+        maybe, surely = (np.logical_or.reduce(allowed, axis=1) | inside[:, 0]).view(np.uint64)
+        every = np.uint64(0x0101010101010101)
+        flags = maybe | (surely ^ every) << np.uint64(1)
+        flags = np.bitwise_or.reduceat(flags, first_piece[:-1] - first_piece[0], axis=1)
+        if self.ragged and rows.stop == len(self.first_piece) - 1:
+            flags[:, -1] |= every * np.uint64(_HIDDEN)
+        return Strip(rows, key_blocks, flags.view(np.uint8)[..., :width] == _KINDS)
+
+
+def _extremes(one: np.ufunc, other: np.ufunc, columns: Array, cuts: Array) -> Array:
+    both = np.empty((2, *columns.shape[:2], len(cuts)), np.int32)
+    one.reduceat(columns, cuts, axis=-1, out=both[0])
+    other.reduceat(columns, cuts, axis=-1, out=both[1])
+    return both
+
+
+def _cuts(wants: Array, borders: Array, block: int) -> Array:
+    """Where pieces start: at each block, and around long runs of rows that want the same keys."""
+    length = wants.shape[2]
+    is_cut = np.ones(length + 1, bool)
+    np.logical_or.reduce(wants[..., 1:] != wants[..., :-1], axis=(0, 1), out=is_cut[1:-1])
+    changes = is_cut.nonzero()[0]
+    if len(changes) == 2:
+        return borders
+    if len(changes) > _SPARE_CUTS:
+        short = changes[1:] - changes[:-1] < block // 8
+        needless = short[1:] & short[:-1]
+        if len(needless) - np.count_nonzero(needless) > _SPARE_CUTS + len(borders):
+            return borders
+        is_cut[changes[1:-1]] = ~needless
+    is_cut[borders] = True
+    return is_cut[:-1].nonzero()[0]

@@ -1,0 +1,1 @@
+"""Block lists for Triton kernels, and the kernels that read them."""
