@@ -1,12 +1,14 @@
 """Checks the tensors that a caller passes, and brings them to the host."""
 
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
 import torch
 
 from perceive_graph import limits
-from perceive_graph.errors import BindError
+from perceive_graph.errors import BindError, unknown
+from perceive_graph.instance import Instance
 from perceive_graph.masks.tokens import Array
 
 _LARGEST_ATTR = 2**61
@@ -44,14 +46,7 @@ class Inputs:
 
     def integers(self, name: str, value: Any) -> Array:
         """Integers as int64. They may share memory with the caller's tensor."""
-        array = self.array(name, value)
-        if array.dtype.kind not in "biu":
-            raise BindError(f"'{name}' must hold integers, not {value.dtype}")
-        if array.itemsize == 8 and not (
-            -_LARGEST_ATTR < array.min(initial=0) <= array.max(initial=0) < _LARGEST_ATTR
-        ):
-            raise BindError(f"'{name}' must hold integers between -2**61 and 2**61")
-        return array.astype(np.int64, copy=False)
+        return as_integers(name, self.array(name, value))
 
     def array(self, name: str, value: Any) -> Array:
         if not isinstance(value, torch.Tensor | np.ndarray):
@@ -60,24 +55,49 @@ class Inputs:
             hint = "; pg.from_lengths turns lengths per item into a mask" * (value.ndim == 1)
             raise BindError(f"'{name}' must have shape [B, n], not {list(value.shape)}{hint}")
         if isinstance(value, torch.Tensor):
-            value = self._to_host(name, value)
-        self._size = self._size or (name, len(value))
-        if len(value) != self._size[1]:
+            self._require_same_device(name, value)
+        array = to_host(name, value)
+        self._size = self._size or (name, len(array))
+        if len(array) != self._size[1]:
             other, size = self._size
-            raise BindError(f"batch sizes differ: '{other}' has {size}, '{name}' has {len(value)}")
-        array: Array = value
+            raise BindError(f"batch sizes differ: '{other}' has {size}, '{name}' has {len(array)}")
         return array
 
-    def _to_host(self, name: str, tensor: torch.Tensor) -> Array:
+    def _require_same_device(self, name: str, tensor: torch.Tensor) -> None:
         self._device = self._device or (name, tensor.device)
         if tensor.device != self._device[1]:
             other, device = self._device
             raise BindError(
                 f"devices differ: '{other}' is on {device}, '{name}' on {tensor.device}"
             )
-        if tensor.is_meta:
-            raise BindError(f"'{name}' is on the meta device, where it has no values to check")
-        return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+
+
+def to_host(name: str, value: torch.Tensor | Array) -> Array:
+    if isinstance(value, np.ndarray):
+        return value
+    if value.is_meta:
+        raise BindError(f"'{name}' is on the meta device, where it has no values to check")
+    if value.is_cpu and not value.is_floating_point() and not value.is_complex():
+        return value.numpy()  # several times quicker than with `force`
+    return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+
+
+def as_integers(name: str, array: Array) -> Array:
+    if array.dtype.kind not in "biu":
+        raise BindError(f"'{name}' must hold integers, not {array.dtype}")
+    if array.itemsize == 8 and array.size:
+        least, most = np.minimum.reduce(array, None), np.maximum.reduce(array, None)
+        if not -_LARGEST_ATTR < least <= most < _LARGEST_ATTR:
+            raise BindError(f"'{name}' must hold integers between -2**61 and 2**61")
+    return array.astype(np.int64, copy=False)
+
+
+def require_known(instance: Instance, names: Iterable[str], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            if name in instance.params:
+                raise BindError(f"'{name}' is a param; set params with pg.load(..., {name}=...)")
+            raise BindError(unknown("input", name, known))
 
 
 def first_true(flags: Array) -> tuple[int, int]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from functools import lru_cache
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -12,12 +11,16 @@ from perceive_graph.binding.inputs import (
     Inputs,
     describe_length,
     require_batch_fits,
+    require_known,
     require_tag_on_valid,
 )
-from perceive_graph.errors import BindError, unknown
+from perceive_graph.errors import BindError
 from perceive_graph.instance import Instance
 from perceive_graph.masks.tokens import Array, Spans, Tokens
 from perceive_graph.model import Block
+
+_INTEGERS = (int, np.integer)
+_MISSING = -1  # the width of a span that no input has settled
 
 
 def bind_side_by_side(
@@ -25,76 +28,95 @@ def bind_side_by_side(
 ) -> Tokens:
     """With `unfinished`, the sequence may stop early, as it does while it is being decoded."""
     definition = instance.definition
-    known = [*instance.segments, *definition.tags, *definition.attrs]
-    for name in given:
-        if name not in known:
-            hint = f"; set params with pg.load(..., {name}=...)" * (name in definition.params)
-            raise BindError(f"'{name}' is a param{hint}" if hint else unknown("input", name, known))
+    known = _inputs(instance)
+    require_known(instance, given, known)
     given = {name: value for name, value in given.items() if value is not None}
-
     counts = tuple(
-        _count(block, count, given)
+        _count(block, given, unfinished) if count is None else count
         for block, count in zip(instance.layout, instance.counts, strict=True)
     )
-    spans, members = _spans(instance, counts)
-    widths = np.empty(len(spans.segment), np.int64)
+    spans, members, fixed_widths = _spans(instance, counts)
+    widths = fixed_widths.copy()
     masks: dict[int, Array] = {}
-    bounded = []
     for name, numbers in members.items():
-        shortest, longest = instance.lengths[name]
-        value = given.get(name)
-        if value is None:
-            if shortest != longest and numbers:
-                raise BindError(f"missing input '{name}': give a [B, n] validity mask or a length")
-            widths[numbers.start : numbers.stop : numbers.step] = shortest
+        if (value := given.get(name)) is None:
             continue
-        if shortest or longest is not None:
-            bounded.append(name)
-        for number, (label, each) in zip(numbers, _per_span(name, value, numbers), strict=True):
-            if isinstance(each, Integral):
+        if isinstance(value, _INTEGERS):
+            widths[numbers.start : numbers.stop : numbers.step] = _length(name, value)
+            continue
+        parts = _per_span(name, value, len(numbers), unfinished)
+        for number, (label, each) in zip(numbers, parts, strict=False):
+            if isinstance(each, _INTEGERS):
                 widths[number] = _length(label, each)
             else:
                 masks[number] = inputs.mask(label, each)
                 widths[number] = masks[number].shape[1]
+        if len(parts) < len(numbers):
+            widths[numbers[len(parts) :]] = _MISSING
+    if len(widths) and widths[end := widths.argmin()] == _MISSING:
+        _stop_early(list(members), spans, widths, int(end), given, unfinished)
 
     pieces = {
-        name: _field_pieces(instance, name, given[name], members, inputs)
-        for name in known[len(members) :]
-        if name in given
+        name: _field_pieces(instance, name, value, members, inputs, widths)
+        for name, value in given.items()
+        if name not in members
     }
     stops = widths.cumsum()
     starts = stops - widths
-    length = int(stops[-1]) if len(stops) else 0
+    length = stops.item(-1) if len(stops) else 0
     require_batch_fits(inputs.size, length)
-    valid = np.ones((inputs.size, length), bool)
+    valid = np.empty((inputs.size, length), bool)
+    valid.fill(True)
     for number, mask in masks.items():
-        valid[:, starts[number] : stops[number]] = mask
+        valid[:, starts.item(number) : stops.item(number)] = mask
 
     fields: dict[str, Array] = {}
     tokens = Tokens(spans, starts, stops, valid, fields)
-    for name in bounded:
-        _require_lengths(instance, tokens, name, members[name], unfinished)
+    for name, numbers in members.items():
+        if name in given and instance.lengths[name] != (0, None):
+            _require_lengths(instance, tokens, name, numbers, unfinished)
     for name, its_pieces in pieces.items():
         fields[name] = _assemble(name, its_pieces, tokens, is_tag=name in definition.tags)
     for name in instance.fields_read - fields.keys():
-        carriers = [s for s, segment in instance.segments.items() if name in segment.fields]
-        if any(widths[members[carrier]].any() for carrier in carriers):
-            raise BindError(
-                f"missing input '{name}': a rule reads it for each token of {carriers[0]}"
-            )
+        for carrier, segment in instance.segments.items():
+            if name in segment.fields and widths[members[carrier]].any():
+                raise BindError(
+                    f"missing input '{name}': a rule reads it for each token of {carrier}"
+                )
         fields[name] = np.zeros(valid.shape, np.int64)
     return tokens
 
 
-def _count(block: Block, count: int | None, given: Mapping[str, Any]) -> int:
-    if count is not None:
-        return count
+@lru_cache(maxsize=256)
+def _inputs(instance: Instance) -> dict[str, None]:
+    definition = instance.definition
+    return dict.fromkeys([*instance.segments, *definition.tags, *definition.attrs])
+
+
+def _stop_early(
+    names: list[str],
+    spans: Spans,
+    widths: Array,
+    end: int,
+    given: Mapping[str, Any],
+    unfinished: bool,
+) -> None:
+    """An unfinished sequence ends before its first missing span, unless a later one is given."""
+    is_given = np.array([name in given for name in names])[spans.segment[end:]]
+    if not unfinished or (is_given & (widths[end:] > 0)).any():
+        name = names[spans.segment[end]]
+        span = f"{name}[{spans.index[end]}]" if name in given else name
+        raise BindError(f"missing input '{span}': give a [B, n] validity mask or a length")
+    widths[end:] = 0
+
+
+def _count(block: Block, given: Mapping[str, Any], unfinished: bool) -> int:
     names = [segment.name for segment in block.segments]
     if block.kind == "mix":
         raise BindError(f"the order of {', '.join(names)} differs per item, so use bind_tokens")
-    for name in names:
-        if isinstance(given.get(name), list | tuple):
-            return len(given[name])
+    lists = [len(given[name]) for name in names if isinstance(given.get(name), list | tuple)]
+    if lists or (unfinished and given.keys().isdisjoint(names)):
+        return max(lists, default=0)
     raise BindError(
         f"'{names[0]}' repeats any number of times, so give a list with a mask or a length for "
         "each of its spans"
@@ -102,8 +124,8 @@ def _count(block: Block, count: int | None, given: Mapping[str, Any]) -> int:
 
 
 @lru_cache(maxsize=256)
-def _spans(instance: Instance, counts: tuple[int, ...]) -> tuple[Spans, dict[str, range]]:
-    """The spans of one row, and the numbers of each segment's spans among them."""
+def _spans(instance: Instance, counts: tuple[int, ...]) -> tuple[Spans, dict[str, range], Array]:
+    """The spans of one row, the numbers of each segment's spans, and the widths that are fixed."""
     members = {}
     total = 0
     for block, count in zip(instance.layout, counts, strict=True):
@@ -112,24 +134,26 @@ def _spans(instance: Instance, counts: tuple[int, ...]) -> tuple[Spans, dict[str
             members[each.name] = range(total + slot, total + count * step, step)
         total += count * step
     require_batch_fits(1, total)
-    segment, index = np.zeros((2, total), np.int64)
-    for number, numbers in enumerate(members.values()):
+    segment, index, widths = np.zeros((3, total), np.int64)
+    for number, (name, numbers) in enumerate(members.items()):
         at = slice(numbers.start, numbers.stop, numbers.step)
+        shortest, longest = instance.lengths[name]
         segment[at], index[at] = number, np.arange(len(numbers))
-    return Spans(segment, index, np.zeros(total, np.int64), np.ones(total, bool)), members
+        widths[at] = shortest if shortest == longest else _MISSING
+    return Spans(segment, index, np.zeros(total, np.int64), np.ones(total, bool)), members, widths
 
 
-def _per_span(name: str, value: Any, numbers: range) -> list[tuple[str, Any]]:
-    if isinstance(value, list | tuple):
-        if len(value) != len(numbers):
-            raise BindError(
-                f"'{name}' has {len(numbers)} span(s), but its list has {len(value)} entries; "
-                "for a length per item, use pg.from_lengths"
-            )
-        return [(f"{name}[{index}]", each) for index, each in enumerate(value)]
-    if len(numbers) != 1 and not isinstance(value, Integral):
-        raise BindError(f"'{name}' has {len(numbers)} spans, so give a list with a mask for each")
-    return [(name, value)] * len(numbers)
+def _per_span(name: str, value: Any, count: int, may_be_fewer: bool) -> list[tuple[str, Any]]:
+    if not isinstance(value, list | tuple):
+        if count != 1:
+            raise BindError(f"'{name}' has {count} spans, so give a list with a mask for each")
+        return [(name, value)]
+    if len(value) > count or (len(value) < count and not may_be_fewer):
+        raise BindError(
+            f"'{name}' has {count} span(s), but its list has {len(value)} entries; "
+            "for a length per item, use pg.from_lengths"
+        )
+    return [(f"{name}[{index}]", each) for index, each in enumerate(value)]
 
 
 def _length(name: str, value: Any) -> int:
@@ -144,9 +168,9 @@ def _require_lengths(
     instance: Instance, tokens: Tokens, name: str, numbers: range, unfinished: bool
 ) -> None:
     shortest, longest = instance.lengths[name]
-    before = tokens.valid_before
-    ends = before[:, tokens.stops[numbers]]
-    lengths = ends - before[:, tokens.starts[numbers]]
+    before, at = tokens.valid_before, slice(numbers.start, numbers.stop, numbers.step)
+    ends = before[:, tokens.stops[at]]
+    lengths = ends - before[:, tokens.starts[at]]
     wrong = lengths < shortest
     if unfinished:
         wrong &= ends < before[:, -1:]
@@ -164,7 +188,12 @@ _Piece = tuple[str, list[int], Array]  # a label, the spans that it covers, and 
 
 
 def _field_pieces(
-    instance: Instance, name: str, value: Any, members: Mapping[str, range], inputs: Inputs
+    instance: Instance,
+    name: str,
+    value: Any,
+    members: Mapping[str, range],
+    inputs: Inputs,
+    widths: Array,
 ) -> list[_Piece]:
     """A tag or attr comes as one tensor for all of its spans, a list, or a dict by segment."""
     read = inputs.mask if name in instance.definition.tags else inputs.integers
@@ -180,9 +209,8 @@ def _field_pieces(
         if not isinstance(each, list | tuple):
             pieces.append((label, numbers, read(label, each)))
             continue
-        for number, (part, tensor) in zip(
-            numbers, _per_span(label, each, range(len(numbers))), strict=True
-        ):
+        parts = _per_span(label, each, len(numbers), not widths[numbers[len(each) :]].any())
+        for number, (part, tensor) in zip(numbers, parts, strict=False):
             pieces.append((part, [number], read(part, tensor)))
     return pieces
 

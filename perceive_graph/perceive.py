@@ -1,0 +1,228 @@
+"""The LOOK/THINK masks as plain functions, for code that was written against such functions.
+
+The bundled specs decide what is visible. This module only picks a spec and checks arguments.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cache, lru_cache
+
+import numpy as np
+import torch
+
+from perceive_graph.binding.decoding import decode_mask
+from perceive_graph.binding.inputs import to_host
+from perceive_graph.binding.positions import positions
+from perceive_graph.errors import BindError
+from perceive_graph.masks.tokens import Array
+from perceive_graph.spec import Spec, load
+from perceive_graph.targets import dense
+
+__all__ = [
+    "PerceiveDeliberateLayout",
+    "build_answer_decode_mask",
+    "build_perceive_deliberate_mask",
+    "build_perceive_deliberate_positions",
+]
+
+
+@dataclass(frozen=True)
+class PerceiveDeliberateLayout:
+    """The sizes of the prompt, the question, the LOOK/THINK pairs and the answer."""
+
+    multimodal_length: int
+    question_length: int
+    num_pairs: int
+    answer_input_length: int = 0
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value < (least := int(name != "answer_input_length")):
+                raise BindError(f"{name} must be at least {least}, not {value}")
+
+    @property
+    def num_latent_tokens(self) -> int:
+        return self.num_pairs * 2
+
+    @property
+    def question_start(self) -> int:
+        return self.multimodal_length
+
+    @property
+    def latent_start(self) -> int:
+        return self.question_start + self.question_length
+
+    @property
+    def answer_start(self) -> int:
+        return self.latent_start + self.num_latent_tokens
+
+    @property
+    def sequence_length(self) -> int:
+        return self.answer_start + self.answer_input_length
+
+    @property
+    def question_slice(self) -> slice:
+        return slice(self.question_start, self.latent_start)
+
+    @property
+    def answer_slice(self) -> slice:
+        return slice(self.answer_start, self.sequence_length)
+
+    @property
+    def look_indices(self) -> tuple[int, ...]:
+        return tuple(range(self.latent_start, self.answer_start, 2))
+
+    @property
+    def think_indices(self) -> tuple[int, ...]:
+        return tuple(range(self.latent_start + 1, self.answer_start, 2))
+
+
+def build_perceive_deliberate_mask(
+    layout: PerceiveDeliberateLayout,
+    multimodal_attention_mask: torch.Tensor,
+    question_attention_mask: torch.Tensor,
+    answer_input_attention_mask: torch.Tensor | None = None,
+    *,
+    multimodal_visual_mask: torch.Tensor | None = None,
+    local_visual_chain: bool = False,
+    transition_conditioned: bool = False,
+    question_visible_through_pair: int = 1,
+    disable_chain_links: bool = False,
+    disable_late_visual: bool = False,
+    final_pair_only: bool = False,
+) -> torch.Tensor:
+    """Bool [B, 1, L, L], True where visible."""
+    size = multimodal_attention_mask.shape[0] if multimodal_attention_mask.ndim else 1
+    prompt_shape = size, layout.multimodal_length
+    prompt = _mask("multimodal_attention_mask", multimodal_attention_mask, prompt_shape)
+    question_shape = size, layout.question_length
+    question = _mask("question_attention_mask", question_attention_mask, question_shape)
+    answer: Array | int = 0
+    if layout.answer_input_length:
+        answer_shape = size, layout.answer_input_length
+        answer = _mask("answer_input_attention_mask", answer_input_attention_mask, answer_shape)
+    elif answer_input_attention_mask is not None and answer_input_attention_mask.numel():
+        raise BindError("answer_input_attention_mask has tokens, but the layout has no answer")
+
+    visual = None
+    if transition_conditioned or local_visual_chain:
+        if not 1 <= question_visible_through_pair <= layout.num_pairs:
+            raise BindError(
+                f"question_visible_through_pair must be between 1 and {layout.num_pairs}, "
+                f"not {question_visible_through_pair}"
+            )
+        visual = _mask("multimodal_visual_mask", multimodal_visual_mask, prompt_shape)
+
+    name = _variant(local_visual_chain, final_pair_only, transition_conditioned)
+    params: dict[str, int] = {}
+    if name in ("perceive_deliberate", "transition_conditioned"):
+        params = {"chain_links": not disable_chain_links, "late_visual": not disable_late_visual}
+    if name == "transition_conditioned":
+        params["question_pairs"] = math.ceil(question_visible_through_pair)
+    device = multimodal_attention_mask.device
+    spec = _spec(name, layout.num_pairs, **params)
+    return dense(
+        spec.bind(prompt=prompt, question=question, answer=answer, visual=visual, device=device)
+    )
+
+
+def build_perceive_deliberate_positions(
+    layout: PerceiveDeliberateLayout,
+    multimodal_position_ids: torch.Tensor,
+    multimodal_attention_mask: torch.Tensor,
+    question_attention_mask: torch.Tensor,
+    answer_input_attention_mask: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """[3, B, L]: the prompt's M-RoPE ids, and text positions that count on from them."""
+    size = multimodal_attention_mask.shape[0]
+    prompt_shape = size, layout.multimodal_length
+    _require_shape("multimodal_position_ids", multimodal_position_ids, (3, *prompt_shape))
+    if layout.answer_input_length and answer_input_attention_mask is None:
+        raise BindError("answer_input_attention_mask is required, since the layout has an answer")
+    question_shape = size, question_attention_mask.shape[-1]
+    batch = _spec("perceive_base", layout.num_pairs).bind(
+        prompt=_broadcast("multimodal_attention_mask", multimodal_attention_mask, prompt_shape),
+        question=_broadcast("question_attention_mask", question_attention_mask, question_shape),
+        answer=layout.answer_input_length,
+        device=multimodal_position_ids.device,
+    )
+    return positions(batch, prompt=multimodal_position_ids)
+
+
+def build_answer_decode_mask(
+    layout: PerceiveDeliberateLayout,
+    question_attention_mask: torch.Tensor,
+    generated_attention_mask: torch.Tensor,
+    *,
+    local_visual_chain: bool = False,
+    final_pair_only: bool = False,
+    transition_conditioned: bool = False,
+) -> torch.Tensor:
+    """Bool [B, 1, 1, keys] for the newest answer token, which ends `generated_attention_mask`."""
+    if generated_attention_mask.ndim != 2:
+        shape = list(generated_attention_mask.shape)
+        raise BindError(f"generated_attention_mask must have shape [B, n], not {shape}")
+    size, generated = generated_attention_mask.shape
+    question_shape = size, layout.question_length
+    question = _mask("question_attention_mask", question_attention_mask, question_shape)
+    name = _variant(local_visual_chain, final_pair_only, transition_conditioned)
+    seen = _seen_by_answer(name, layout.num_pairs)
+    answer_start = layout.answer_start
+    row = np.empty((size, answer_start + generated), bool)
+    row[:, : layout.question_start] = seen[0]
+    row[:, layout.question_slice] = question & seen[1]
+    row[:, layout.latent_start : answer_start] = seen[2:-2]
+    if generated:
+        row[:, answer_start:] = (
+            _mask("generated_attention_mask", generated_attention_mask) & seen[-2]
+        )
+        row[:, -1] = seen[-1]
+    return torch.from_numpy(row[:, None, None]).to(question_attention_mask.device)
+
+
+@lru_cache(maxsize=256)
+def _seen_by_answer(name: str, pairs: int) -> Array:
+    """What an answer token sees of each span, and last of itself.
+
+    These specs treat all valid tokens of a span alike here, so one row serves every step.
+    """
+    batch = _spec(name, pairs).bind(prompt=1, question=1, answer=2, visual=np.ones((1, 1), bool))
+    return decode_mask(batch).numpy()[0, 0, 0]
+
+
+def _variant(local_visual_chain: bool, final_pair_only: bool, transition_conditioned: bool) -> str:
+    if local_visual_chain:
+        return "local_visual_chain"
+    if final_pair_only:
+        return "final_pair_only"
+    return "transition_conditioned" if transition_conditioned else "perceive_deliberate"
+
+
+@lru_cache(maxsize=256)
+def _spec(name: str, pairs: int, **params: int) -> Spec:
+    return _bundled(name).with_params(pairs=int(pairs), **params)
+
+
+_bundled = cache(load)
+
+
+def _require_shape(name: str, tensor: torch.Tensor, shape: tuple[int, ...]) -> None:
+    if tensor.shape != shape:
+        raise BindError(f"{name} must have shape {list(shape)}, not {list(tensor.shape)}")
+
+
+def _mask(name: str, tensor: torch.Tensor | None, shape: tuple[int, int] | None = None) -> Array:
+    """Any value but 0 counts as valid."""
+    if tensor is None:
+        raise BindError(f"{name} is required for this layout and these flags")
+    if shape:
+        _require_shape(name, tensor, shape)
+    return to_host(name, tensor).astype(bool, copy=False)
+
+
+def _broadcast(name: str, tensor: torch.Tensor, shape: tuple[int, int]) -> Array:
+    mask = _mask(name, tensor)
+    try:
+        return mask if mask.shape == shape else np.broadcast_to(mask, shape)
+    except ValueError:
+        raise BindError(f"{name} must have shape {list(shape)}, not {list(mask.shape)}") from None
