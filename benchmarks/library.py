@@ -1,0 +1,336 @@
+"""Realistic inputs for each bundled spec, and the `mask_mod` that one would write by hand.
+
+    data = CASES["gist"].draw(2, 4096, rng)     # about 4,096 tokens in each of 2 ragged items
+    batch = CASES["gist"].bind(data)
+    mask_mod = CASES["gist"].mask_mod(data)
+
+A `mask_mod` equals the batch's dense mask on every valid row. It leaves out the self edges of
+padding, which would only slow it down.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+from math import isqrt
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+import perceive_graph as pg
+
+Data = dict[str, torch.Tensor]  # the keywords of `bind_tokens`, each [B, L]
+Row = dict[str, np.ndarray]  # the same for the valid tokens of one item
+
+WINDOW, CHUNK, SINKS, KERNEL, PAIRS = 1024, 2048, 4, 7, 8
+
+
+@cache
+def _load(source: str, **params: int) -> pg.Spec:
+    return pg.loads(source, **params) if "\n" in source else pg.load(source, **params)
+
+
+@dataclass(frozen=True)
+class Case:
+    source: str  # a bundled name, or a spec's text
+    row: Callable[[int, np.random.Generator], Row]  # at most that many tokens
+    sees: Callable[[Any, Any, Any, Any], Any]  # (data, item, query, key)
+    params: Callable[[int], dict[str, int]] = field(default=lambda length: {})
+    layer: str | None = None
+    ragged: bool = True
+
+    def spec(self, length: int) -> pg.Spec:
+        return _load(self.source, **self.params(length))
+
+    def draw(self, size: int, length: int, rng: np.random.Generator) -> Data:
+        """Items padded on the right to `length`. The first is about full, the others shorter."""
+        lengths = [length, *rng.integers(length * 0.7, length + 1, size - 1)]
+        rows = [self.row(int(each) if self.ragged else length, rng) for each in lengths]
+        rows = [{**row, "valid": np.ones(len(row["segment"]), bool)} for row in rows]
+        return {
+            name: torch.from_numpy(
+                np.stack([np.pad(row[name], (0, length - len(row[name]))) for row in rows])
+            )
+            for name in rows[0]
+        }
+
+    def bind(self, data: Data) -> pg.Batch:
+        return self.spec(data["segment"].shape[1]).bind_tokens(**data).layer(self.layer)
+
+    def mask_mod(self, data: Data) -> Callable[..., torch.Tensor]:
+        columns = SimpleNamespace(**data)
+        return lambda b, h, q, k: columns.valid[b, k] & self.sees(columns, b, q, k)
+
+
+def _spans(segments: Any, lengths: Any, indices: Any = None) -> Row:
+    row = {"segment": np.repeat(segments, lengths)}
+    return row if indices is None else row | {"index": np.repeat(indices, lengths)}
+
+
+def _cut(total: int, shares: Any, rng: np.random.Generator) -> np.ndarray:
+    """Lengths of at least 1 that add up to `total`, roughly in the given proportions."""
+    weights = np.asarray(shares) * rng.uniform(0.5, 1.5, len(shares))
+    return 1 + rng.multinomial(total - len(weights), weights / weights.sum())
+
+
+def _in_order(*shares: float) -> Callable[[int, np.random.Generator], Row]:
+    return lambda length, rng: _spans(range(len(shares)), _cut(length, shares, rng))
+
+
+def _rounds(before: list[float], each: list[float], after: list[float]) -> Callable[..., Row]:
+    """A layout with one `repeat: any`, given the typical lengths of its segments."""
+
+    def row(length: int, rng: np.random.Generator) -> Row:
+        count = max(2, int((length - sum(before) - sum(after)) / sum(each)))
+        first, last = len(before), len(before) + len(each)
+        segments = [
+            *range(first),
+            *list(range(first, last)) * count,
+            *range(last, last + len(after)),
+        ]
+        indices = [0] * first + np.arange(count).repeat(len(each)).tolist() + [0] * len(after)
+        return _spans(segments, _cut(length, before + each * count + after, rng), indices)
+
+    return row
+
+
+def _mixed(*typical: float) -> Callable[[int, np.random.Generator], Row]:
+    def row(length: int, rng: np.random.Generator) -> Row:
+        segments = rng.integers(len(typical), size=max(4, int(length / np.mean(typical))))
+        indices = [(segments[:at] == each).sum() for at, each in enumerate(segments)]
+        return _spans(segments, _cut(length, np.take(typical, segments), rng), indices)
+
+    return row
+
+
+def _look_think(scattered: bool) -> Callable[[int, np.random.Generator], Row]:
+    def row(length: int, rng: np.random.Generator) -> Row:
+        prompt, question, answer = _cut(length - 2 * PAIRS, [40, 2, 6], rng)
+        segments, lengths = [0, 1, *[2, 3] * PAIRS, 4], [prompt, question, *[1] * 2 * PAIRS, answer]
+        column = np.arange(length)
+        inside = (column >= prompt // 50) & (column < prompt - question // 2)
+        visual = (rng.random(length) < 0.5) & (column < prompt) if scattered else inside
+        indices = [0, 0, *np.arange(PAIRS).repeat(2), 0]
+        return _spans(segments, lengths, indices) | {"visual": visual}
+
+    return row
+
+
+def _documents(typical: int) -> Callable[[int, np.random.Generator], Row]:
+    def row(length: int, rng: np.random.Generator) -> Row:
+        lengths = _cut(length, [1] * max(2, length // typical), rng)
+        return _spans([0], length) | {"document": np.arange(len(lengths)).repeat(lengths)}
+
+    return row
+
+
+def _diffusion(length: int, rng: np.random.Generator) -> Row:
+    blocks = length // 8
+    return _spans(np.repeat([0, 1], blocks), 4, np.tile(np.arange(blocks), 2))
+
+
+def _drafts(length: int, rng: np.random.Generator) -> Row:
+    count = max(1, length // 32)
+    context = length - 16 * count
+    anchors = np.sort(rng.integers(context, size=count))
+    row = _spans([0] + [1] * count, [context] + [16] * count, [0, *range(count)])
+    return row | {"anchor": np.r_[np.zeros(context, np.int64), anchors.repeat(16)]}
+
+
+def _tree(length: int, rng: np.random.Generator) -> Row:
+    nodes = min(256, length // 2)
+    fields = np.zeros((3, length), np.int64)
+    enter, leave, depth = fields[:, -nodes:]
+    for node in range(nodes):  # in depth-first order
+        depth[node] = rng.integers(1, min(5, depth[node - 1] + 1) + 1) if node else 0
+    for node in range(nodes):
+        enter[node] = node
+        leave[node] = node + np.append(depth[node + 1 :] <= depth[node], True).argmax()
+    names = dict(zip(["enter", "exit", "depth"], fields, strict=True))
+    return _spans([0, 1], [length - nodes, nodes]) | names
+
+
+def _grid(length: int) -> dict[str, int]:
+    return {"kernel": KERNEL, "height": length // isqrt(length), "width": isqrt(length)}
+
+
+def _patches(length: int, rng: np.random.Generator) -> Row:
+    return _spans([0], length // isqrt(length) * isqrt(length))
+
+
+def _same(column: torch.Tensor, b: Any, q: Any, k: Any) -> Any:
+    return column[b, q] == column[b, k]
+
+
+def _same_span(d: Any, b: Any, q: Any, k: Any) -> Any:
+    return _same(d.segment, b, q, k) & _same(d.index, b, q, k)
+
+
+def _perceive(latent_sees: Callable[..., Any], only_last: bool) -> Callable[..., Any]:
+    """Segments: 0 prompt, 1 question, 2 look, 3 think, 4 answer."""
+
+    def sees(d: Any, b: Any, q: Any, k: Any) -> Any:
+        query, key = d.segment[b, q], d.segment[b, k]
+        think = (key == 3) & (d.index[b, k] == PAIRS - 1) if only_last else key == 3
+        latent = (query == 2) | (query == 3)
+        own = (q == k) | (~latent & (query == key) & (k < q))
+        seen = latent_sees(query == 2, d.index[b, q], key, d.visual[b, k], q - k)
+        return own | ((query == 4) & ((key == 1) | think)) | (latent & seen)
+
+    return sees
+
+
+def _original(look: Any, pair: Any, key: Any, visual: Any, distance: Any) -> Any:
+    return (key == 1) | (look & (key == 0)) | (distance == 1)
+
+
+def _final(look: Any, pair: Any, key: Any, visual: Any, distance: Any) -> Any:
+    return (pair == PAIRS - 1) & ((key == 1) | torch.where(look, key == 0, distance == 1))
+
+
+def _chain(look: Any, pair: Any, key: Any, visual: Any, distance: Any) -> Any:
+    return visual | (look & (pair == 0) & (key == 1)) | (distance == 1)
+
+
+def _transition(look: Any, pair: Any, key: Any, visual: Any, distance: Any) -> Any:
+    reads = (look & visual) | ((pair == 0) & ((key == 1) | (look & (key == 0))))
+    return reads | ((key >= 2) & (distance > 0))
+
+
+def _gemma(d: Any, b: Any, q: Any, k: Any) -> Any:
+    return (k > q - WINDOW) & ((k <= q) | ((d.segment[b, q] == 1) & _same_span(d, b, q, k)))
+
+
+def _bagel(d: Any, b: Any, q: Any, k: Any) -> Any:
+    key = d.segment[b, k]
+    return ((k <= q) & (key != 2)) | ((key != 0) & _same_span(d, b, q, k))
+
+
+def _octo(d: Any, b: Any, q: Any, k: Any) -> Any:
+    return (d.segment[b, k] <= d.segment[b, q]) & (d.index[b, k] <= d.index[b, q])
+
+
+def _bd3lm(d: Any, b: Any, q: Any, k: Any) -> Any:
+    earlier = (d.segment[b, k] == 1) & (d.index[b, k] < d.index[b, q])
+    return earlier | _same_span(d, b, q, k)
+
+
+def _dflash(d: Any, b: Any, q: Any, k: Any) -> Any:
+    return (q == k) | (k < d.anchor[b, q]) | ((d.segment[b, k] == 1) & _same_span(d, b, q, k))
+
+
+def _hidden_but_from_next(d: Any, b: Any, q: Any, k: Any) -> Any:
+    """Causal, but segment 1 is seen only by itself and by segment 2, in its own round."""
+    own_round = (d.segment[b, q] <= 2) & _same(d.index, b, q, k)
+    return (k <= q) & ((d.segment[b, k] != 1) | own_round)
+
+
+def _flamingo(d: Any, b: Any, q: Any, k: Any) -> Any:
+    return (d.segment[b, q] > d.segment[b, k]) & _same(d.index, b, q, k)
+
+
+def _medusa(d: Any, b: Any, q: Any, k: Any) -> Any:
+    ancestor = (d.enter[b, k] <= d.enter[b, q]) & (d.exit[b, k] >= d.exit[b, q])
+    return (k <= q) & ((d.segment[b, k] == 0) | ancestor)
+
+
+def _natten(d: Any, b: Any, q: Any, k: Any) -> Any:
+    grid = _grid(d.valid.shape[1])
+    height, width, half = grid["height"], grid["width"], KERNEL // 2
+    row, column = (
+        (q // width).clamp(half, height - 1 - half),
+        (q % width).clamp(half, width - 1 - half),
+    )
+    return ((row - k // width).abs() <= half) & ((column - k % width).abs() <= half)
+
+
+def _fixed(**params: int) -> Callable[[int], dict[str, int]]:
+    return lambda length: params
+
+
+def _variant(name: str, latent_sees: Callable[..., Any], scattered: bool = False) -> Case:
+    sees = _perceive(latent_sees, only_last=latent_sees is not _original)
+    return Case(name, _look_think(scattered), sees, _fixed(pairs=PAIRS))
+
+
+_text = _in_order(1)
+_CASES = [
+    Case("causal", _text, lambda d, b, q, k: k <= q),
+    Case(
+        "sliding_window",
+        _text,
+        lambda d, b, q, k: (k <= q) & (k > q - WINDOW),
+        _fixed(window=WINDOW),
+    ),
+    Case(
+        "attention_sinks",
+        _text,
+        lambda d, b, q, k: (k <= q) & ((k > q - WINDOW) | (k < SINKS)),
+        _fixed(window=WINDOW, sinks=SINKS),
+    ),
+    Case(
+        "chunked",
+        _text,
+        lambda d, b, q, k: (k <= q) & (k // CHUNK == q // CHUNK),
+        _fixed(chunk=CHUNK),
+        "local",
+    ),
+    Case("prefix_lm", _in_order(3, 1), lambda d, b, q, k: (k <= q) | (d.segment[b, k] == 0)),
+    Case(
+        "block_causal",
+        _in_order(30, 3, 0.1, 3),
+        lambda d, b, q, k: d.segment[b, k] <= d.segment[b, q].clamp(min=1),
+    ),
+    Case("bidirectional_images", _mixed(300, 256), _gemma, _fixed(window=WINDOW), "local"),
+    Case("noised_splits", _mixed(150, 700, 700), _bagel),
+    Case("readouts", _rounds([16], [320, 4], []), _octo),
+    Case("block_diffusion", _diffusion, _bd3lm),
+    Case("anchored_drafts", _drafts, _dflash),
+    Case(
+        "gist",
+        _in_order(30, 0.2, 10),
+        lambda d, b, q, k: (k <= q) & (d.segment[b, q] - d.segment[b, k] < 2),
+    ),
+    Case("compressed_thoughts", _rounds([200], [200, 9], [100]), _hidden_but_from_next),
+    Case("helper_images", _rounds([600], [500, 8, 120], []), _hidden_but_from_next),
+    Case("media_cross_attention", _rounds([], [64, 200], []), _flamingo),
+    Case("draft_tree", _tree, _medusa),
+    Case(
+        "shared_prefix",
+        _rounds([3000], [1500], []),
+        lambda d, b, q, k: (k <= q) & ((d.segment[b, k] == 0) | _same(d.index, b, q, k)),
+    ),
+    Case(
+        "denoising_groups",
+        _rounds([], [40], [300]),
+        lambda d, b, q, k: (d.segment[b, k] == 1) | _same_span(d, b, q, k),
+    ),
+    Case("neighbourhood", _patches, _natten, _grid, ragged=False),
+    _variant("perceive_deliberate", _original),
+    _variant("transition_conditioned", _transition),
+    _variant("local_visual_chain", _chain),
+    _variant("final_pair_only", _final),
+]
+CASES: dict[str, Case] = {case.source: case for case in _CASES}
+
+_STRIDED = """
+layout: [text]
+rules:
+  - text sees text causally where key.pos > query.pos - 128
+  - text sees text causally where key.pos % 128 == query.pos % 128
+"""
+
+
+def _packed(d: Any, b: Any, q: Any, k: Any) -> Any:
+    return (k <= q) & _same(d.document, b, q, k)
+
+
+HARD_CASES: dict[str, Case] = {
+    "documents of 1,000": Case("causal", _documents(1000), _packed),
+    "documents of 8": Case("causal", _documents(8), _packed),
+    "scattered tags": _variant("local_visual_chain", _chain, scattered=True),
+    "strided": Case(
+        _STRIDED, _text, lambda d, b, q, k: (k <= q) & ((q - k < 128) | ((q - k) % 128 == 0))
+    ),
+}
