@@ -1,0 +1,1 @@
+"""Attention under a spec: the paths that run it, and the choice among them."""

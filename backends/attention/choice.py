@@ -1,0 +1,167 @@
+"""Attention under one batch's mask, by the path that the caller names or the cheapest one."""
+
+import math
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from perceive_graph.attention import autocast_dtype, cast
+from perceive_graph.backends.attention import run, whole
+from perceive_graph.backends.attention.costs import costs_for
+from perceive_graph.backends.attention.inputs import read_settings, require_fit, require_one_dtype
+from perceive_graph.backends.attention.plan import Plan
+from perceive_graph.backends.attention.run import Settings
+from perceive_graph.binding.batch import Batch
+from perceive_graph.binding.handle import handle_of
+from perceive_graph.errors import BindError, unknown
+
+# `auto` takes our Triton kernel only once benchmarks/gpu.sh has passed on a real GPU.
+TRITON_HAS_PASSED_ON_A_GPU = False
+
+PATHS = "auto", "dense", "sdpa", "flex", "triton"
+_FEW_ROWS = 16
+_DENSE_KEYS = 2048  # past this, a dense mask would outgrow q, k and v
+
+
+class Choice(NamedTuple):
+    path: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.reason}"
+
+
+def attention(batch: Batch) -> "Attention":
+    if "handle" not in batch.memo:
+        batch.memo["handle"] = handle_of(batch)
+    return Attention(batch)
+
+
+class Attention:
+    """Call it as `pg.attend`, less the batch. Plans and masks stay with the batch."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+
+    def __call__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        backend: str = "auto",
+        *,
+        scale: float | None = None,
+        dropout_p: float = 0.0,
+        seed: int | None = None,
+    ) -> Tensor:
+        """`seed` fixes which weights dropout takes; by default it is drawn from torch."""
+        require_fit(q, k, v, self.batch.visibility.shape)
+        if (dtype := autocast_dtype(q)) is not None:
+            q, k, v = cast(q, dtype), cast(k, dtype), cast(v, dtype)
+            with torch.autocast(q.device.type, enabled=False):
+                return self(q, k, v, backend, scale=scale, dropout_p=dropout_p, seed=seed)
+        require_one_dtype(q, k, v)
+        settings = read_settings(q, scale, dropout_p, seed)
+        training = _needs_gradients(q, k, v)
+        path = self._path(backend, q, k, v, training, settings)
+        return self._run(path, q, k, v, training, settings)
+
+    def explain(self, q: Tensor, k: Tensor, v: Tensor, *, dropout_p: float = 0.0) -> Choice:
+        """The path that `auto` takes for these tensors, and why."""
+        require_fit(q, k, v, self.batch.visibility.shape)
+        return self._choose(q, k, v, _needs_gradients(q, k, v), dropout_p)
+
+    def plan(self, q: Tensor) -> Plan:
+        """The calls that the `sdpa` path makes for queries of this shape."""
+        batch = self._on(q.device)
+        costs = costs_for(q.device.type, q.shape[1] * q.shape[3])
+        make = partial(Plan, batch.visibility, costs, q.device)
+        return whole.kept(batch, ("attention plan", costs), make)
+
+    def gradients(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        grad: Tensor,
+        backend: str,
+        *,
+        scale: float | None,
+        dropout_p: float,
+        seed: int,
+    ) -> tuple[Tensor, ...]:
+        """The backward pass from the inputs alone, for a compiled graph that keeps no more."""
+        settings = read_settings(q, scale, dropout_p, seed)
+        path = self._path(backend, q, k, v, True, settings)
+        if path == "sdpa" or (path == "flex" and q.is_cpu):
+            return run.backward(self.plan(q), q, k, v, grad, settings)
+        q, k, v = (each.detach().requires_grad_() for each in (q, k, v))
+        return torch.autograd.grad(self._run(path, q, k, v, True, settings), (q, k, v), grad)
+
+    def _path(
+        self, backend: str, q: Tensor, k: Tensor, v: Tensor, training: bool, settings: Settings
+    ) -> str:
+        if backend not in PATHS:
+            raise BindError(unknown("attention path", str(backend), PATHS))
+        if settings.dropout_p and backend in ("flex", "triton"):
+            raise BindError(f"the '{backend}' path has no dropout; use 'auto', 'sdpa' or 'dense'")
+        if not all(self.batch.visibility.shape):
+            return "sdpa"  # whose plan is then empty
+        if backend == "auto":
+            return self._choose(q, k, v, training, settings.dropout_p).path
+        return backend
+
+    def _choose(self, q: Tensor, k: Tensor, v: Tensor, training: bool, dropout_p: float) -> Choice:
+        size, queries, keys = shape = self.batch.visibility.shape
+        if queries <= _FEW_ROWS and not training:
+            return Choice("dense", "with so few rows, planning would take longer than it can save")
+        costs = costs_for(q.device.type, q.shape[1] * q.shape[3])
+        dense_cost = costs.per_call + size * costs.of_group(queries, keys)
+        if q.is_cpu and training:
+            dense_cost = math.inf  # the planner's backward pass is quicker even with no pair saved
+        elif dense_cost < 4 * costs.per_call:
+            return Choice("dense", "the whole mask is less work than a few further calls")
+        plan = self.plan(q)
+        share = plan.pairs / max(1, math.prod(shape))
+        facts = f"{len(plan.calls)} SDPA call(s) compute {share:.0%} of the pairs"
+        masked = sum(call.pairs for call in plan.calls if call.masked)
+        fits_kernel = q.is_cuda and not dropout_p and q.dtype != torch.float64
+        fits_kernel &= q.shape[3] == v.shape[3] and 32 <= q.shape[3] <= 256
+        if TRITON_HAS_PASSED_ON_A_GPU and fits_kernel and 4 * masked > plan.pairs:
+            return Choice("triton", f"{facts}, but over a quarter of those need a mask")
+        if dense_cost < plan.cost and keys <= _DENSE_KEYS:
+            return Choice("dense", f"{facts}, which saves less than the calls cost")
+        return Choice("sdpa", facts)
+
+    def _run(
+        self, path: str, q: Tensor, k: Tensor, v: Tensor, training: bool, settings: Settings
+    ) -> Tensor:
+        batch = self._on(q.device)
+        if path == "sdpa":
+            attend = partial(run.forward, self.plan(q), settings=settings)
+        elif path == "dense" and q.is_cpu and not training:
+            # Copying a cache to zero its padding takes longer than a decoding step, so look first.
+            out = whole.dense(batch, q, k, v, settings)
+            if math.isfinite(out.sum(dtype=torch.float32)):
+                return out
+            return whole.with_zero_padding(whole.dense, batch, q, k, v, settings)
+        else:
+            attend = partial(
+                whole.with_zero_padding, getattr(whole, path), batch, settings=settings
+            )
+        # FlexAttention has no backward pass on the CPU, so it borrows the planner's.
+        if training and (path == "sdpa" or (path == "flex" and q.is_cpu)):
+            return run.with_planned_backward(attend, self.plan(q), q, k, v, settings)
+        return attend(q, k, v) if training else attend(q.detach(), k.detach(), v.detach())
+
+    def _on(self, device: torch.device) -> Batch:
+        """The mask follows the tensors, as it must when layers sit on several devices."""
+        if device == self.batch.device:
+            return self.batch
+        return whole.kept(self.batch, ("attention on", device), partial(self.batch.to, device))
+
+
+def _needs_gradients(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    return torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)

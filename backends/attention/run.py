@@ -1,0 +1,163 @@
+"""Runs a plan. The backward pass needs only the inputs, so memory stays linear."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad, scaled_dot_product_attention
+
+from perceive_graph.attention import empty_output
+from perceive_graph.backends.attention.costs import cpu_multiplies
+from perceive_graph.backends.attention.places import in_lines
+from perceive_graph.backends.attention.plan import Call, Plan
+from perceive_graph.backends.attention.tiles import add_gradients, stairs
+
+# The CPU kernel skips hidden keys only 512 at a time, so short causal groups go in steps.
+_CPU_CAUSAL_ROWS = 4096
+
+
+class Settings(NamedTuple):
+    scale: float
+    dropout_p: float = 0.0
+    seed: int = 0  # lets the backward pass drop the same weights
+
+
+def forward(plan: Plan, q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> Tensor:
+    q, k, v = in_lines(q), in_lines(k), in_lines(v)
+    out = empty_output(q, v).zero_()
+    with seeded(settings, q.device):
+        for call in plan.calls:
+            parts = call.rows.take(q), call.keys.take(k), call.keys.take(v)
+            if call.rows.view:
+                for rows, keys, mask in _steps(call, q):
+                    out[call.rows.view][:, :, rows] = sdpa(*_cut(parts, rows, keys), mask, settings)
+            else:
+                steps = [sdpa(*_cut(parts, r, c), m, settings) for r, c, m in _steps(call, q)]
+                call.rows.put(out, torch.cat(steps, dim=2) if steps[1:] else steps[0])
+    return out
+
+
+def backward(
+    plan: Plan, q: Tensor, k: Tensor, v: Tensor, grad: Tensor, settings: Settings
+) -> tuple[Tensor, Tensor, Tensor]:
+    dtype, wide = q.dtype, torch.promote_types(q.dtype, torch.float32)
+    in_tiles = q.is_cpu and not settings.dropout_p and (dtype == wide or not cpu_multiplies(dtype))
+    q, k, v, grad = (in_lines(each.to(wide if in_tiles else dtype)) for each in (q, k, v, grad))
+    dq, dk, dv = (torch.zeros(each.shape, dtype=wide, device=q.device) for each in (q, k, v))
+    with seeded(settings, q.device):
+        for call in plan.calls:
+            parts = call.rows.take(q), call.keys.take(k), call.keys.take(v)
+            its_grad = call.rows.without_repeats(call.rows.take(grad))
+            sides = (call.rows, dq), (call.keys, dk), (call.keys, dv)
+            sums = tuple(
+                places.take(total) if places.view else total.new_zeros(part.shape)
+                for (places, total), part in zip(sides, parts, strict=True)
+            )
+            if in_tiles:
+                add_gradients(call, parts, its_grad, sums, settings.scale)
+            else:
+                _add_vendor_gradients(call, parts, its_grad, sums, settings)
+            for (places, total), part in zip(sides, sums, strict=True):
+                if not places.view:
+                    places.add(total, part)
+    return dq.to(dtype), dk.to(dtype), dv.to(dtype)
+
+
+def with_planned_backward(
+    attend: Callable[..., Tensor], plan: Plan, q: Tensor, k: Tensor, v: Tensor, settings: Settings
+) -> Tensor:
+    """Attention by any forward pass, with the plan's backward pass."""
+    out: Tensor = _Planned.apply(q, k, v, attend, plan, settings)  # type: ignore[no-untyped-call]
+    return out
+
+
+class _Planned(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        attend: Callable[[Tensor, Tensor, Tensor], Tensor],
+        plan: Plan,
+        settings: Settings,
+    ) -> Tensor:
+        ctx.save_for_backward(q, k, v)
+        ctx.plan, ctx.settings = plan, settings
+        return attend(q.detach(), k.detach(), v.detach())
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v = ctx.saved_tensors
+        with torch.autocast(grad.device.type, enabled=False):
+            return *backward(ctx.plan, q, k, v, grad, ctx.settings), None, None, None
+
+
+@contextmanager
+def seeded(settings: Settings, device: torch.device) -> Iterator[None]:
+    if not settings.dropout_p:
+        yield
+        return
+    module = torch if device.type == "cpu" else torch.get_device_module(device)
+    where = () if device.type == "cpu" else (device,)
+    before = module.get_rng_state(*where)
+    module.set_rng_state(torch.Generator(device).manual_seed(settings.seed).get_state(), *where)
+    try:
+        yield
+    finally:
+        module.set_rng_state(before, *where)
+
+
+def _steps(call: Call, like: Tensor) -> Iterator[tuple[slice, slice, Tensor | bool]]:
+    """The rows and keys of each SDPA call, and its mask or else whether it is causal."""
+    _, rows, keys = call.shape
+    everything = slice(None)
+    if call.masked:
+        bias = call.bias(like.dtype)
+        yield everything, everything, pad(bias, (call.shared, 0)) if call.shared else bias
+    elif call.causal and like.is_cpu and (call.shared or rows < _CPU_CAUSAL_ROWS):
+        step = min(rows, 64 if keys < 384 else 192)
+        mask = pad(stairs(step, like.dtype), (keys - step, 0))
+        for stop in range(rows, 0, -step):
+            count, seen = min(step, stop), call.shared + stop
+            yield slice(stop - count, stop), slice(seen), mask[-count:, -seen:]
+    elif call.causal and call.shared:
+        from torch.nn.attention.bias import causal_lower_right  # slow to import
+
+        yield everything, everything, causal_lower_right(rows, keys)
+    else:
+        yield everything, everything, call.causal
+
+
+def _cut(parts: tuple[Tensor, ...], rows: slice, keys: slice) -> tuple[Tensor, Tensor, Tensor]:
+    return parts[0][:, :, rows], parts[1][:, :, keys], parts[2][:, :, keys]
+
+
+def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | bool, settings: Settings) -> Tensor:
+    bias, causal = (None, mask) if isinstance(mask, bool) else (mask, False)
+    sharing = q.shape[1] // k.shape[1]
+    if sharing > 1 and bias is not None and not q.is_cpu:
+        # The GPU kernel that takes a mask takes no grouped heads; SDPA would make all the scores.
+        k, v, sharing = k.repeat_interleave(sharing, 1), v.repeat_interleave(sharing, 1), 1
+    return scaled_dot_product_attention(
+        q, k, v, bias, settings.dropout_p, causal, scale=settings.scale, enable_gqa=sharing > 1
+    )
+
+
+def _add_vendor_gradients(
+    call: Call,
+    parts: tuple[Tensor, ...],
+    grad: Tensor,
+    sums: tuple[Tensor, ...],
+    settings: Settings,
+) -> None:
+    for rows, keys, mask in _steps(call, grad):
+        with torch.enable_grad():
+            q, k, v = (each.detach().requires_grad_() for each in _cut(parts, rows, keys))
+            out = sdpa(q, k, v, mask, settings)
+        grads = torch.autograd.grad(out, (q, k, v), grad[:, :, rows])
+        for total, part in zip(_cut(sums, rows, keys), grads, strict=True):
+            total += part

@@ -1,0 +1,63 @@
+"""The backward pass of one call on the CPU, in tiles of whole rows that stay in cache.
+
+SDPA's own backward pass needs row sums that only its forward pass can supply. A tile holds all
+the keys of its rows, so it finds them itself, and adds its gradients in place.
+"""
+
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from perceive_graph.backends.attention.plan import Call
+
+_CELLS_PER_THREAD = 2**17
+
+
+@lru_cache(maxsize=16)
+def stairs(size: int, dtype: torch.dtype) -> Tensor:
+    """An additive causal mask."""
+    return torch.full((size, size), -torch.inf, dtype=dtype, device="cpu").triu_(1)
+
+
+def add_gradients(
+    call: Call, parts: tuple[Tensor, ...], grad: Tensor, sums: tuple[Tensor, ...], scale: float
+) -> None:
+    count, rows, keys = call.shape
+    heads = parts[1].shape[1]
+    sharing = grad.shape[1] // heads
+    # Heads that share keys count as further rows: [groups x key heads, sharing, rows, D].
+    q, grad, dq = (
+        each.reshape(count * heads, sharing, rows, -1) for each in (parts[0], grad, sums[0])
+    )
+    k, v, dk, dv = (each.flatten(0, 1) for each in (*parts[1:], *sums[1:]))
+    bias = call.bias(q.dtype) if call.masked else None
+
+    step = max(16, (64 if call.causal and keys < 512 else 128 if call.causal else 256) // sharing)
+    step = -(-rows // -(-rows // step))
+    threads = torch.get_num_threads()
+    stack = min(count * heads, threads * max(1, _CELLS_PER_THREAD // (sharing * step * keys)))
+    stack = stack // heads * heads or max(n for n in range(1, stack + 1) if heads % n == 0)
+    scratch = q.new_empty(2, stack * sharing * step * keys)
+    for head in range(0, count * heads, stack):
+        these = slice(head, head + stack)
+        for top in range(0, rows, step):
+            tile = these, slice(None), slice(top, top + step)
+            its_q, its_grad = q[tile].flatten(1, 2), grad[tile].flatten(1, 2)
+            size, height = len(its_q), min(step, rows - top)
+            width = call.shared + top + height if call.causal else keys
+            seen = these, slice(width)
+            its_k = k[seen]
+            weights, change = scratch[:, : size * sharing * height * width].view(2, size, -1, width)
+            weights.baddbmm_(its_q, its_k.mT, beta=0, alpha=scale)
+            if call.causal:
+                weights.view(-1, height, width)[..., -height:].add_(stairs(height, q.dtype))
+            elif bias is not None:
+                its_bias = bias[head // heads : -(-(head + size) // heads), :, tile[2]]
+                weights.view(len(its_bias), -1, height, width)[..., call.shared :].add_(its_bias)
+            torch.softmax(weights, -1, out=weights)
+            dv[seen].baddbmm_(weights.mT, its_grad)
+            torch.bmm(its_grad, v[seen].mT, out=change).mul_(weights)
+            change.addcmul_(weights, change.sum(-1, keepdim=True), value=-1)
+            dk[seen].baddbmm_(change.mT, its_q, alpha=scale)
+            torch.mul(torch.bmm(change, its_k).view(size, sharing, height, -1), scale, out=dq[tile])
