@@ -7,24 +7,50 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from perceive_graph.analysis.audit import audit as audit
+    from perceive_graph.analysis.diff import diff as diff
+    from perceive_graph.attention import attend as attend
     from perceive_graph.binding.batch import Batch as Batch
+    from perceive_graph.binding.collate import documents as documents
+    from perceive_graph.binding.collate import from_lengths as from_lengths
+    from perceive_graph.binding.collate import label_tokens as label_tokens
+    from perceive_graph.binding.decoding import decode_mask as decode_mask
+    from perceive_graph.binding.decoding import decode_positions as decode_positions
+    from perceive_graph.binding.positions import positions as positions
     from perceive_graph.errors import BindError as BindError
     from perceive_graph.errors import SpecError as SpecError
+    from perceive_graph.proof.verdicts import Report as Report
+    from perceive_graph.registry import backend_names as backend_names
     from perceive_graph.registry import lower as lower
     from perceive_graph.spec import Spec as Spec
     from perceive_graph.spec import load as load
     from perceive_graph.spec import loads as loads
+    from perceive_graph.targets import block_mask as block_mask
     from perceive_graph.targets import dense as dense
+    from perceive_graph.targets import sparsity_map as sparsity_map
 
 _HOMES = {
     "Batch": "binding.batch",
     "BindError": "errors",
+    "Report": "proof.verdicts",
     "Spec": "spec",
     "SpecError": "errors",
+    "attend": "attention",
+    "audit": "analysis.audit",
+    "backend_names": "registry",
+    "block_mask": "targets",
+    "decode_mask": "binding.decoding",
+    "decode_positions": "binding.decoding",
     "dense": "targets",
+    "diff": "analysis.diff",
+    "documents": "binding.collate",
+    "from_lengths": "binding.collate",
+    "label_tokens": "binding.collate",
     "load": "spec",
     "loads": "spec",
     "lower": "registry",
+    "positions": "binding.positions",
+    "sparsity_map": "targets",
 }
 __all__ = list(_HOMES)
 

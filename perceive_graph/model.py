@@ -1,6 +1,6 @@
 """A spec once its text is resolved: params, layout, clauses and checks."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple, TypeAlias
@@ -85,6 +85,10 @@ class Clause:
     @property
     def exprs(self) -> list[Expr]:
         return [*self.queries.values(), *self.keys.values(), self.relation]
+
+    def joins(self, queries: Iterable[str], keys: Iterable[str]) -> bool:
+        """Whether it can give an edge from one of these segments to one of those."""
+        return not (self.queries.keys().isdisjoint(queries) or self.keys.keys().isdisjoint(keys))
 
     def given(self, values: Mapping[Var, Expr]) -> "Clause":
         comparisons = tuple(

@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from perceive_graph.errors import BindError
+import networkx as nx
+
+from perceive_graph.errors import BindError, Problem, SpecError, unknown
 from perceive_graph.instance import instantiate
 from perceive_graph.language.loader import read_file, read_text
 from perceive_graph.model import Definition
-from perceive_graph.proof.flow import Flow
+from perceive_graph.proof.flow import Flow, Graph
 from perceive_graph.proof.prover import decide
 from perceive_graph.proof.validity import require_nonzero_divisors, require_subjects
 from perceive_graph.proof.verdicts import Report, Result
@@ -17,20 +19,21 @@ from perceive_graph.proof.verdicts import Report, Result
 if TYPE_CHECKING:
     import torch
 
+    from perceive_graph.analysis.explain import Explanation
     from perceive_graph.binding.batch import Batch
 
 
 def load(name_or_path: str | os.PathLike[str], /, **params: int) -> "Spec":
     """Load a bundled spec by name, or a file. Keywords fix params."""
-    return _validated(read_file(name_or_path), params)
+    return validated(read_file(name_or_path), params)
 
 
 def loads(text: str, /, **params: int) -> "Spec":
     """Load a spec from its YAML text. Keywords fix params."""
-    return _validated(read_text(text), params)
+    return validated(read_text(text), params)
 
 
-def _validated(definition: Definition, params: Mapping[str, int]) -> "Spec":
+def validated(definition: Definition, params: Mapping[str, int]) -> "Spec":
     require_nonzero_divisors(definition)
     spec = Spec(definition, params)
     require_subjects(definition, definition.checks)
@@ -77,11 +80,43 @@ class Spec:
 
     def check(self, *, warnings: bool = True) -> Report:
         """The verdict on each check, for all sequences and all values of the params not fixed."""
-        return Report(self._results, ())
+        return Report(self._results, self._warnings if warnings else ())
+
+    def graph(self, layer: str | None = None) -> Graph:
+        """A networkx graph of spans, with an edge from each to those that it sees.
+
+        Under `mix` and `repeat: any` a node is a segment. An edge has its `rule` and `line`, and
+        all of its `rules`. With `layer`, only that kind of layer counts.
+        """
+        from perceive_graph.analysis.graph import span_graph
+
+        if layer is not None and layer not in self.definition.layer_kinds:
+            raise SpecError(unknown("kind of layer", layer, self.definition.layer_kinds))
+        return span_graph(self.instance, layer)
+
+    def dag(self, layer: str | None = None) -> "nx.DiGraph[int]":
+        """The graph with each cycle as one node, whose `members` are its spans."""
+        return nx.condensation(self.graph(layer))
+
+    def explain(self, source: str, target: str) -> "Explanation":
+        """Whether and how the tokens of one selector reach those of another."""
+        from perceive_graph.analysis.explain import explain
+
+        return explain(self.instance, self.fixed, source, target)
+
+    @cached_property
+    def _flow(self) -> Flow:
+        return Flow(self.definition, self.fixed)
+
+    @cached_property
+    def _warnings(self) -> tuple[Problem, ...]:
+        from perceive_graph.analysis.lint import warnings_for
+
+        return warnings_for(self._flow, self.instance, self._results)
 
     @cached_property
     def _results(self) -> tuple[Result, ...]:
-        flow = Flow(self.definition, self.fixed)
+        flow = self._flow
         results = tuple(self._proved.get(c.name) or decide(flow, c) for c in self.definition.checks)
         self._proved.update({each.name: each for each in results if each.verdict == "proved"})
         return results

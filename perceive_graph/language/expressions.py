@@ -85,7 +85,7 @@ class Scope:
 
     def _name(self, text: Text, name: Token) -> Expr:
         if name in ("true", "false"):
-            return name == "true"
+            return str(name) == "true"
         if name not in self.names:
             message = _MISPLACED.get(name) or unknown("param", name, self.names)
             raise SpecError(message, place_of(text, name))

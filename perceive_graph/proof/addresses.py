@@ -109,7 +109,7 @@ class Addresses:
                     mine in fields
                     and mine.scope not in scopes(other)
                     and (atom.op == "==") == exact
-                ):  # type: ignore[union-attr]
+                ):
                     term, value = (
                         self.world.number(other, query),
                         self.document.value(other, at, i=self.i),

@@ -38,7 +38,7 @@ class Document:
         self.tokens = _tokens(instance, self.spans, fields)
         self.length = self.tokens.shape[1]
         self._given = mask
-        self._lowered = cache(lambda kind: lower(plan_for(instance, kind), self.tokens))
+        self.visibility = cache(lambda kind: lower(plan_for(instance, kind), self.tokens))
         self._rows: dict[tuple[str | None, int], int] = {}
         self._generated = [segment.generated for segment in definition.segments.values()]
         self._lasts = {Var("last", name): -1 for name in definition.segments}
@@ -52,7 +52,7 @@ class Document:
                 step = max(1, _CELLS_AT_ONCE // self.length)
                 rows = slice(query - query % step, query - query % step + step)
                 if self._given is None:
-                    tile = self._lowered(each).tile(slice(None), rows)[0]
+                    tile = self.visibility(each).tile(slice(None), rows)[0]
                 else:
                     tile = self._given[each][rows]
                 self._rows.update(zip(((each, r) for r in count(rows.start)), map(_bits, tile)))  # noqa: B905
@@ -147,7 +147,8 @@ class Search:
     def chain(self, source: int) -> list[int]:
         """A shortest chain to one of the source's targets, or an empty list."""
         targets = self.targets(source)
-        reached, parents = 1 << source, {}
+        reached = 1 << source
+        parents: dict[int, int] = {}
         expanded = dict.fromkeys([None, *self.document.kinds], self._cut & ~reached)
         idle = 0
         for kind in self._layers():

@@ -26,14 +26,7 @@ class Flow:
         return World(self.definition, self.fixed)
 
     def joining(self, queries: Collection[str], keys: Collection[str]) -> list[Clause]:
-        """The clauses that can give an edge from one of these segments to one of those."""
-        return [
-            clause
-            for clause in self.clauses
-            if not (
-                clause.queries.keys().isdisjoint(queries) or clause.keys.keys().isdisjoint(keys)
-            )
-        ]
+        return [clause for clause in self.clauses if clause.joins(queries, keys)]
 
     @cached_property
     def attention(self) -> Graph:

@@ -20,6 +20,8 @@ from perceive_graph.proof.solver import Term, Undecided, all_of, any_of, negated
 from perceive_graph.proof.world import Token
 
 _WIDENINGS = 600
+_STARTS = [make("-", Var(side, "pos"), Var(side, "offset")) for side in ("key", "query")]
+NO_LATER_SPAN = make("<=", *_STARTS)
 
 
 class Vocabulary(NamedTuple):
@@ -43,12 +45,14 @@ class Induction:
             world.hop(flow.joining(*ends), self.here, self.next, check.sampling),
         )
         self._arrives = world.ends(check, self.source, self.next)
+        # A shortest chain neither returns to its source nor passes a target.
         self._goes_on, self._came_through = (
             all_of(
                 [
                     world.within(routes.inner, token),
                     negated(world.selects(check.via or {}, token)),
                     negated(token.same(self.source)),
+                    negated(world.ends(check, self.source, token)),
                 ]
             )
             for token in (self.next, self.here)
@@ -70,9 +74,8 @@ class Induction:
         solver = self.world.solver
         return not (solver.possible(*self.leak(inside)) or solver.possible(*self.escape(inside)))
 
-    def short_of_target(self, token: Token) -> Term:
-        """The simplest invariant: the claim itself."""
-        return negated(self.world.ends(self.check, self.source, token))
+    def stating(self, test: Expr) -> Callable[[Token], Term]:
+        return lambda token: self.world.test(test, self.source, token)
 
     def strongest(self, vocabulary: Vocabulary) -> Callable[[Token], Term]:
         """Grow classes of tokens from nothing, until no hop leaves them."""
@@ -109,7 +112,7 @@ def vocabularies(flow: Flow, check: Check, routes: Routes) -> list[Vocabulary]:
     clauses = [clause for clause in flow.clauses if not live.isdisjoint(clause.queries)]
     key_pos, key_index = Var("key", "pos"), Var("key", "index")
     query_pos, query_index = Var("query", "pos"), Var("query", "index")
-    order = [make("<=", key_pos, query_pos)]
+    order = [make("<=", key_pos, query_pos), NO_LATER_SPAN]
     near = [make("<=", key_index, make("+", query_index, shift)) for shift in (-1, 0)]
     far = [make("<=", key_index, make("+", query_index, shift)) for shift in (-3, -2, 1, 2)]
     far += [make("<=", key_pos, make("+", query_pos, shift)) for shift in (-3, -2, 1, 2)]

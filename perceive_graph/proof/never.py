@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import pairwise
 
 from perceive_graph.model import Check
 from perceive_graph.proof.flow import Flow, Routes
 from perceive_graph.proof.geometry import TOTAL
-from perceive_graph.proof.invariants import Induction, Vocabulary, vocabularies
+from perceive_graph.proof.invariants import NO_LATER_SPAN, Induction, Vocabulary, vocabularies
 from perceive_graph.proof.samples import padded_out, sample, smallest
 from perceive_graph.proof.solver import Term, Undecided, negated
-from perceive_graph.proof.verdicts import Result
+from perceive_graph.proof.verdicts import Result, Witness
 from perceive_graph.proof.world import Token, World
 
 _SEARCHED_TOKENS = 20_000  # in a document where every chain is followed
@@ -39,7 +40,8 @@ class Never:
         if self.check.claim == "never sees" or not self.routes.inner:
             yield lambda: self._search(1) or self._none_longer()
             return
-        yield lambda: self._by_invariant(self._induction.short_of_target)
+        yield lambda: self._by_invariant(self._induction.stating(True))
+        yield lambda: self._by_invariant(self._induction.stating(NO_LATER_SPAN))
         yield partial(self._search, self.fewest + 1)
         coarsest, *finer = vocabularies(self.flow, self.check, self.routes)
         yield partial(self._by_classes, coarsest)
@@ -62,12 +64,13 @@ class Never:
         return self._search_far(self._induction.leak(inside))
 
     def _unroll(self, world: World, stages: list[list[str]]) -> list[Token]:
-        """A chain of different tokens, each in one of its stage's segments."""
+        """A chain with no shortcut to a target, and each token in its stage's segments."""
         chain = [world.some_token(names) for names in stages]
         world.solver.assume(
             world.starts(self.check, chain[0]),
             f"(distinct {' '.join(token.pos for token in chain)})",
             *(negated(world.selects(self.check.via or {}, token)) for token in chain[1:-1]),
+            *(negated(world.ends(self.check, chain[0], token)) for token in chain[1:-1]),
         )
         for (query, key), ends in zip(pairwise(chain), pairwise(stages), strict=True):
             world.solver.assume(
@@ -109,7 +112,11 @@ class Never:
             return None
         positions = [found.positions[token] for token in chain]
         witness = Search(found.document, self.check, found.i).replay(positions)
-        return witness and Result(self.check, "refuted", witness)
+        return self._refuted(witness) if witness else None
+
+    def _refuted(self, witness: Witness) -> Result:
+        is_shortest = len(witness.hops) == self.cleared + 1
+        return Result(self.check, "refuted", replace(witness, is_shortest=is_shortest))
 
     def _search_far(self, leak: list[Term]) -> Result | None:
         """A chain too long to unroll: the invariant's way out says which documents to try."""
@@ -124,6 +131,6 @@ class Never:
                 plain = found.document
                 for document in plain, padded_out(plain, False), padded_out(plain, True):
                     if witness := Search(document, self.check, found.i).first_failure():
-                        return Result(self.check, "refuted", witness)
+                        return self._refuted(witness)
                 world.solver.assume(f"(> {TOTAL} {plain.length * 3 // 2})")
         return None

@@ -11,7 +11,7 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
-from perceive_graph.model import Check
+from perceive_graph.model import Check, Clause
 from perceive_graph.proof.addresses import Addresses, Loop, find_loop
 from perceive_graph.proof.flow import Flow
 from perceive_graph.proof.geometry import TOTAL
@@ -39,7 +39,9 @@ class Reach:
         self.world = world = flow.world()
         self.depth = None if check.within is None else world.number(check.within)
         kinds = flow.definition.layer_kinds if self.depth else ()
-        self.clauses = {kind: flow.definition.clauses_given(flow.fixed, kind) for kind in kinds}
+        self.clauses: dict[str | None, list[Clause]] = {
+            kind: flow.definition.clauses_given(flow.fixed, kind) for kind in kinds
+        } or {None: flow.clauses}
         self.source, self.target = world.some_token(check.sources), world.some_token(check.targets)
         world.solver.assume(
             world.starts(check, self.source), world.ends(check, self.source, self.target)
@@ -104,7 +106,7 @@ class Reach:
         for other in list(self.pool)[:-1]:
             for query, key in (token, other), (other, token):
                 self._implies(query, key, query.same(key), "0")
-                for kind, clauses in (self.clauses or {None: self.flow.clauses}).items():
+                for kind, clauses in self.clauses.items():
                     self._implies(
                         query, key, world.sees(clauses, query, key), self._wait(query, kind)
                     )
@@ -155,7 +157,7 @@ class Reach:
         holds = all_of(
             f"(and {key.exists} {world.sees(clauses, query, key)})"
             for query, key in pairwise(body)
-            for clauses in self.clauses.values() or [self.flow.clauses]
+            for clauses in self.clauses.values()
         )
         unbroken = f"(=> (and (<= 0 {broken}) (< {broken} {turns})) {holds})"
         self._implies(first, last, all_of([aligned, unbroken]), f"(* {len(body) - 1} {turns})")

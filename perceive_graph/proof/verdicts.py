@@ -46,7 +46,7 @@ class Hop:
         if self.kind == "sampling":
             return f"{self.query} is sampled from {self.key}"
         if self.rule is None:
-            return f"{self.query} sees {self.key}, which no rule allows"
+            return f"{self.query} depends on {self.key}, which no rule allows"
         place = self.rule.place
         return f"{self.query} sees {self.key} by '{self.rule.text}' at {place.file}:{place.line}"
 
@@ -62,6 +62,7 @@ class Witness:
     target: TokenAt
     hops: tuple[Hop, ...]
     i: int | None = None
+    is_shortest: bool = False  # whether it is proved that no sequence has a shorter chain
 
     @property
     def chain(self) -> tuple[TokenAt, ...]:
@@ -71,10 +72,10 @@ class Witness:
         settings = {**self.params, **({} if self.i is None else {"i": self.i})}
         spans = [f"{span.name} x{span.length}" for span in self.sequence if span.length]
         lines = [f"with {describe_params(settings)}"] if settings else []
-        lines.append(f"in the sequence {', '.join(_abridged(spans))}")
-        lines += _abridged([f"{number}. {hop}" for number, hop in enumerate(self.hops, 1)])
+        lines.append(f"in the sequence {', '.join(abridged(spans))}")
+        lines += abridged([f"{number}. {hop}" for number, hop in enumerate(self.hops, 1)])
         if not self.hops:
-            lines.append(f"no such chain leads from {self.source} to {self.target} or its like")
+            lines.append(f"{self.source} reaches no target as claimed, though {self.target} is one")
         return "\n".join(lines)
 
 
@@ -89,10 +90,13 @@ class Result:
     def name(self) -> str:
         return self.check.name
 
+    def fails(self, strict: bool = False) -> bool:
+        return self.verdict == "refuted" or (strict and self.verdict == "bounded")
+
     @property
     def detail(self) -> str:
         if self.verdict == "bounded":
-            return f"no proof and no witness; it holds in all sequences of up to {self.holds_up_to} tokens"
+            return f"no proof, but it holds in all sequences of up to {self.holds_up_to} tokens"
         return str(self.witness or "")
 
     def __str__(self) -> str:
@@ -110,12 +114,7 @@ class Report(Mapping[str, Result]):
     @property
     def ok(self) -> bool:
         """Nothing is refuted."""
-        return all(result.verdict != "refuted" for result in self.results)
-
-    @property
-    def proved(self) -> bool:
-        """Everything is proved."""
-        return all(result.verdict == "proved" for result in self.results)
+        return not any(result.fails() for result in self.results)
 
     def __getitem__(self, name: str) -> Result:
         for result in self.results:
@@ -141,7 +140,7 @@ def describe_params(params: Mapping[str, int]) -> str:
     return ", ".join(f"{name}={str(value).lower()}" for name, value in params.items())
 
 
-def _abridged(parts: list[str]) -> list[str]:
+def abridged(parts: list[str]) -> list[str]:
     if len(parts) <= _SHOWN:
         return parts
     half = _SHOWN // 2

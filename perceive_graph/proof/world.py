@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from perceive_graph.expr import Expr, Var
 from perceive_graph.model import Check, Clause, Definition, Selection
@@ -19,12 +19,16 @@ from perceive_graph.proof.solver import (
 )
 
 
-class Token(NamedTuple):
+@dataclass(frozen=True)
+class Token:
     """The address of a valid token. Padding is never a key, so proofs can leave it out."""
 
     segment: Term
     index: Term
     offset: Term
+
+    def __iter__(self) -> Iterator[Term]:
+        return iter((self.segment, self.index, self.offset))
 
     @property
     def span(self) -> Term:
@@ -95,7 +99,7 @@ class World:
 
     def token_at(self, pos: Term) -> Token:
         """The token at a position; it exists exactly if the sequence reaches that far."""
-        token = self.mention(Token(*(self.solver.fresh() for _ in Token._fields)))
+        token = self.mention(Token(*(self.solver.fresh() for _ in range(3))))
         there = f"(and (<= 0 {pos}) (< {pos} {TOTAL}))"
         self.solver.assume(f"(= {there} {token.exists})", f"(=> {there} (= {token.pos} {pos}))")
         return token

@@ -1,0 +1,4 @@
+from perceive_graph.cli import app
+
+if __name__ == "__main__":
+    app(prog_name="perceive-graph")

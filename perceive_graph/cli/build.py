@@ -1,0 +1,100 @@
+"""The verb `build`."""
+
+import inspect
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from perceive_graph.cli.common import (
+    Inputs,
+    Layer,
+    Settings,
+    SpecArgument,
+    parse_settings,
+    say,
+    say_result,
+)
+from perceive_graph.errors import BindError, unknown
+from perceive_graph.files import replacing
+from perceive_graph.registry import load_backend, lower
+from perceive_graph.spec import load
+
+
+def build(
+    spec: SpecArgument,
+    inputs: Inputs = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Where torch.save puts the result.")
+    ] = None,
+    backends: Annotated[
+        list[str] | None,
+        typer.Option("--backend", "-b", help="dense by default. Several are saved as a dict."),
+    ] = None,
+    options: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--option", metavar="NAME=VALUE", help="Such as block_size=64 or dtype=bfloat16."
+        ),
+    ] = None,
+    settings: Settings = None,
+    layer: Layer = None,
+) -> None:
+    """Check a spec, then build its masks for the given lengths. Exits 1 if a check is refuted."""
+    from perceive_graph.analysis.example import example
+
+    loaded = load(spec, **parse_settings(settings))
+    labels = example(loaded.instance, inputs or []).labels()
+    report = loaded.check(warnings=False)
+    if not report.ok:
+        # A leak at other params does not touch the masks that are asked for.
+        report = loaded.with_params(**loaded.params).check(warnings=False)
+    for result in report.values():
+        say_result(result)
+    if not report.ok:
+        raise typer.Exit(1)
+
+    import torch
+
+    built = {}
+    for name, own in _options_by_backend(backends or ["dense"], options or []).items():
+        start = time.perf_counter()
+        batch = loaded.bind_tokens(**labels)  # type: ignore[arg-type]
+        built[name] = lower(batch, name, layer=layer, **own)
+        size, length = batch.shape
+        elapsed = (time.perf_counter() - start) * 1e3
+        kind = type(built[name]).__name__
+        say(f"built   {name}: a {kind} for {size} x {length} tokens, in {elapsed:.1f} ms")
+    if output:
+        with replacing(output) as scratch:
+            torch.save(built if len(built) > 1 else next(iter(built.values())), scratch)
+        say(f"saved   {output}")
+
+
+def _options_by_backend(backends: list[str], options: list[str]) -> dict[str, dict[str, Any]]:
+    """Each option goes to the back ends that have a parameter of its name."""
+    accepted = {
+        name: list(inspect.signature(load_backend(name)).parameters)[1:] for name in backends
+    }
+    known = list(dict.fromkeys(option for names in accepted.values() for option in names))
+    values = {}
+    for option in options:
+        name, _, text = option.partition("=")
+        if name not in known:
+            raise BindError(unknown("option", name, known))
+        values[name] = _option_value(text)
+    return {name: {k: v for k, v in values.items() if k in own} for name, own in accepted.items()}
+
+
+def _option_value(text: str) -> Any:
+    import torch
+
+    if "," in text:
+        return tuple(map(_option_value, text.split(",")))
+    if text.removeprefix("-").isdecimal():
+        return int(text)
+    dtype = getattr(torch, text.removeprefix("torch."), None)
+    return (
+        dtype if isinstance(dtype, torch.dtype) else {"true": True, "false": False}.get(text, text)
+    )

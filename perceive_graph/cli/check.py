@@ -1,0 +1,44 @@
+"""The verbs `check` and `schema`."""
+
+import json
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from perceive_graph.checking import check_all, exit_code
+from perceive_graph.cli import reports
+from perceive_graph.cli.common import Settings, parse_settings
+from perceive_graph.errors import SpecError
+from perceive_graph.language.inheritance import bundled
+from perceive_graph.language.schema import json_schema
+
+
+class Format(StrEnum):
+    text = "text"
+    json = "json"
+    junit = "junit"
+    github = "github"
+
+
+def check(
+    specs: Annotated[
+        list[str] | None, typer.Argument(help="Files, folders or bundled names.")
+    ] = None,
+    settings: Settings = None,
+    strict: Annotated[bool, typer.Option("--strict", help="Fail on bounded too.")] = False,
+    format: Annotated[Format, typer.Option(help="How to print the report.")] = Format.text,
+    library: Annotated[bool, typer.Option("--library", help="Check every bundled spec.")] = False,
+) -> None:
+    """Prove the checks of specs. Exits 1 if one is refuted, and 2 on bad input."""
+    targets = [*(specs or []), *(bundled() if library else [])]
+    if not targets:
+        raise SpecError("name a file, a folder or a bundled spec to check")
+    outcomes = check_all(targets, parse_settings(settings))
+    reports.PRINTERS[format](outcomes, strict)
+    raise typer.Exit(exit_code(outcomes, strict))
+
+
+def schema() -> None:
+    """Print the JSON Schema of spec files, for editors."""
+    typer.echo(json.dumps(json_schema(), indent=2))

@@ -1,0 +1,74 @@
+"""Options and output that the verbs share."""
+
+import re
+from collections.abc import Callable
+from functools import wraps
+from typing import Annotated, ParamSpec
+
+import typer
+
+from perceive_graph.errors import BindError, SpecError
+from perceive_graph.proof.verdicts import Result
+
+SpecArgument = Annotated[str, typer.Argument(metavar="SPEC", help="A bundled name or a file.")]
+Settings = Annotated[
+    list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="Fix a param.")
+]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[NAME=VALUE]...",
+        help="Lengths, as prompt=900 or, per item, prompt=900,700; name a segment again for its "
+        "next span. Tags, as visual=4:800. Attrs, as anchor=3 or a value per token.",
+    ),
+]
+Layer = Annotated[str | None, typer.Option(help="A kind of layer, where the spec has several.")]
+
+_COLOURS = {"proved": "green", "refuted": "red", "bounded": "yellow"}
+_Arguments = ParamSpec("_Arguments")
+
+
+def parse_settings(settings: list[str] | None) -> dict[str, int]:
+    params: dict[str, int] = {}
+    for setting in settings or []:
+        name, _, value = (part.strip() for part in setting.partition("="))
+        if not re.fullmatch(r"true|false|[-+]?[0-9]{1,18}", value):
+            raise SpecError(
+                f"--set takes NAME=VALUE with true, false or an integer, not '{setting}'"
+            )
+        if name in params:
+            raise SpecError(f"--set gives '{name}' twice")
+        params[name] = value == "true" if value.isalpha() else int(value)
+    return params
+
+
+def printable(text: object) -> str:
+    """Users' text, unable to steer a terminal or to break a report."""
+    return "".join(char if char.isprintable() or char == "\n" else " " for char in str(text))
+
+
+def say(text: object, colour: str | None = None, indent: int = 0, err: bool = False) -> None:
+    for line in printable(text).splitlines():
+        typer.secho(" " * indent + line, fg=colour, err=err)
+
+
+def say_result(result: Result, indent: int = 0) -> None:
+    verdict = typer.style(f"{result.verdict:<8}", fg=_COLOURS[result.verdict], bold=True)
+    typer.echo(" " * indent + verdict + printable(f"{result.name}: {result.check.text}"))
+    say(result.detail, indent=indent + 8)
+
+
+def refusing(verb: Callable[_Arguments, None]) -> Callable[_Arguments, None]:
+    """Bad input ends in a message and exit status 2."""
+
+    @wraps(verb)
+    def run(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> None:
+        try:
+            verb(*arguments, **options)
+        except BrokenPipeError:
+            raise
+        except (SpecError, BindError, OSError) as error:
+            say(f"error: {error}", "red", err=True)
+            raise typer.Exit(2) from None
+
+    return run

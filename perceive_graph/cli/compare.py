@@ -1,0 +1,46 @@
+"""The verbs `explain` and `diff`."""
+
+from typing import Annotated
+
+import typer
+
+from perceive_graph.checking import load_all
+from perceive_graph.cli.common import Settings, SpecArgument, parse_settings, say
+from perceive_graph.errors import raise_problems
+from perceive_graph.language.inheritance import find
+from perceive_graph.spec import Spec, load
+
+
+def explain(
+    spec: SpecArgument,
+    source: Annotated[str, typer.Argument(help="A selector, such as answer.")],
+    target: Annotated[str, typer.Argument(help="A selector, such as prompt.visual.")],
+    settings: Settings = None,
+) -> None:
+    """Say whether and how SOURCE reaches TARGET, in how few layers, and through which spans."""
+    say(load(spec, **parse_settings(settings)).explain(source, target))
+
+
+def diff(
+    old: Annotated[str, typer.Argument(help="A bundled name or a file.")],
+    new: Annotated[str, typer.Argument(help="A bundled name or a file.")],
+    settings: Settings = None,
+    exit_code: Annotated[bool, typer.Option("--exit-code", help="Exit 1 if they differ.")] = False,
+) -> None:
+    """List the edges gained and lost, and the verdicts that changed."""
+    from perceive_graph.analysis.diff import diff as compare
+
+    difference = compare(*load_pair(old, new, settings))
+    say(difference)
+    raise typer.Exit(int(exit_code and bool(difference)))
+
+
+def load_pair(old: str, new: str, settings: list[str] | None) -> tuple[Spec, Spec]:
+    """Two specs, each with those of the settings that it declares."""
+    for target in old, new:
+        if find(target).is_dir():
+            raise IsADirectoryError(f"{target} is a folder, not a spec")
+    entries = load_all([old, new], parse_settings(settings))
+    raise_problems(error for entry in entries for error in entry.errors)
+    specs = [entry.spec for entry in entries if entry.spec]
+    return specs[0], specs[-1]

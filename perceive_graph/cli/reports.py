@@ -1,0 +1,147 @@
+"""The outcomes of `check` in each format."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from typing import Any
+from xml.etree import ElementTree
+
+import typer
+
+from perceive_graph.checking import Outcome, exit_code
+from perceive_graph.cli.common import printable, say, say_result
+from perceive_graph.errors import Place, Problem
+from perceive_graph.proof.verdicts import Hop, Result, Witness
+
+
+def print_text(outcomes: Sequence[Outcome], strict: bool) -> None:
+    for outcome in outcomes:
+        say(outcome.label)
+        for error in outcome.errors:
+            say(f"error: {error}", "red", indent=2)
+        for result in outcome.report.values():
+            say_result(result, indent=2)
+        for warning in outcome.report.warnings:
+            say(f"warning: {warning}", "yellow", indent=2)
+    say(_summary(outcomes))
+
+
+def print_json(outcomes: Sequence[Outcome], strict: bool) -> None:
+    specs = [
+        {
+            "spec": outcome.label,
+            "errors": [_problem(error) for error in outcome.errors],
+            "warnings": [_problem(warning) for warning in outcome.report.warnings],
+            "checks": [_result(result) for result in outcome.report.values()],
+        }
+        for outcome in outcomes
+    ]
+    typer.echo(json.dumps({"ok": exit_code(outcomes, strict) == 0, "specs": specs}, indent=2))
+
+
+def print_junit(outcomes: Sequence[Outcome], strict: bool) -> None:
+    def add(parent: ElementTree.Element, tag: str, text: object = "", **facts: object) -> Any:
+        element = ElementTree.SubElement(parent, tag, {k: printable(v) for k, v in facts.items()})
+        element.text = printable(text)
+        return element
+
+    root = ElementTree.Element("testsuites", name="perceive-graph")
+    for outcome in outcomes:
+        suite = add(root, "testsuite", name=outcome.label)
+        for error in outcome.errors:
+            case = add(suite, "testcase", classname=outcome.label, name="load", **_at(error.place))
+            add(case, "error", error, message=error.message)
+        for name, result in outcome.report.items():
+            place = _at(result.check.place)
+            case = add(suite, "testcase", classname=outcome.label, name=name, **place)
+            if result.verdict != "proved":
+                tag = "failure" if result.fails(strict) else "skipped"
+                add(case, tag, result.detail, message=f"{result.verdict}: {result.check.text}")
+        if outcome.report.warnings:
+            add(suite, "system-out", "\n".join(map(str, outcome.report.warnings)))
+    counted = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
+    for element in (root, *root):
+        for name, tag in counted.items():
+            element.set(name, str(len(element.findall(f".//{tag}"))))
+    ElementTree.indent(root)
+    typer.echo(ElementTree.tostring(root, encoding="utf-8", xml_declaration=True))
+
+
+def print_github(outcomes: Sequence[Outcome], strict: bool) -> None:
+    def escaped(text: object, special: str) -> str:
+        return "".join(f"%{ord(c):02X}" if c in special else c for c in printable(text))
+
+    def annotate(level: str, title: str, message: str, place: Place | None) -> None:
+        facts = {"col" if k == "column" else k: v for k, v in _at(place).items()} | {"title": title}
+        listed = ",".join(name + "=" + escaped(value, "%\n:,") for name, value in facts.items())
+        typer.echo(f"::{level} {listed}::" + escaped(message, "%\n"))
+
+    for outcome in outcomes:
+        for error in outcome.errors:
+            annotate("error", outcome.label, error.message, error.place)
+        for name, result in outcome.report.items():
+            if result.verdict != "proved":
+                level = "error" if result.fails(strict) else "warning"
+                title = f"{outcome.label}: {name} is {result.verdict}"
+                annotate(level, title, f"{result.check.text}\n{result.detail}", result.check.place)
+            hops = result.witness.hops if result.witness else ()
+            for rule in dict.fromkeys(hop.rule for hop in hops if hop.rule):
+                annotate("notice", outcome.label, f"on the chain that breaks {name}", rule.place)
+        for warning in outcome.report.warnings:
+            annotate("warning", outcome.label, warning.message, warning.place)
+    say(_summary(outcomes))
+
+
+PRINTERS: dict[str, Callable[[Sequence[Outcome], bool], None]] = {
+    "text": print_text,
+    "json": print_json,
+    "junit": print_junit,
+    "github": print_github,
+}
+
+
+def _summary(outcomes: Sequence[Outcome]) -> str:
+    counts: Counter[str] = Counter(r.verdict for each in outcomes for r in each.report.values())
+    counts["error(s)"] = sum(len(each.errors) for each in outcomes)
+    counts["warning(s)"] = sum(len(each.report.warnings) for each in outcomes)
+    return ", ".join(f"{count} {kind}" for kind, count in counts.items() if count) or "no checks"
+
+
+def _at(place: Place | None) -> dict[str, Any]:
+    return {"file": place.file, "line": place.line, "column": place.column} if place else {}
+
+
+def _problem(problem: Problem) -> dict[str, Any]:
+    return {"message": problem.message, **_at(problem.place)}
+
+
+def _result(result: Result) -> dict[str, Any]:
+    return {
+        "name": result.name,
+        "claim": result.check.text,
+        **_at(result.check.place),
+        "verdict": result.verdict,
+        "holds_up_to": result.holds_up_to,
+        "witness": result.witness and _witness(result.witness),
+    }
+
+
+def _witness(witness: Witness) -> dict[str, Any]:
+    return {
+        "params": witness.params,
+        "i": witness.i,
+        "sequence": [
+            {"segment": span.segment, "index": span.number, "length": span.length}
+            for span in witness.sequence
+        ],
+        "fields": witness.fields,
+        "source": asdict(witness.source),
+        "target": asdict(witness.target),
+        "hops": [_hop(hop) for hop in witness.hops],
+    }
+
+
+def _hop(hop: Hop) -> dict[str, Any]:
+    rule = hop.rule and {"text": hop.rule.text, **_at(hop.rule.place)}
+    return {"query": asdict(hop.query), "key": asdict(hop.key), "kind": hop.kind, "rule": rule}

@@ -1,0 +1,91 @@
+"""Specs and masks, drawn in a terminal."""
+
+from collections.abc import Sequence
+from itertools import groupby
+
+import numpy as np
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from perceive_graph.cli.common import printable
+from perceive_graph.model import Definition
+from perceive_graph.proof.document import Document
+from perceive_graph.proof.verdicts import describe_params
+from perceive_graph.spec import Spec
+
+_COLOURS = ["blue", "green", "magenta", "yellow", "cyan", "red"]
+_TABLE_REPEATS = 64  # with more, the table speaks of segments
+
+
+def print_library(definitions: Sequence[Definition]) -> None:
+    table = Table(box=box.SIMPLE_HEAD)
+    table.add_column("spec", no_wrap=True)
+    table.add_column("what it is")
+    for definition in definitions:
+        table.add_row(_text(definition.name, "bold"), _text(definition.doc))
+    Console().print(table)
+
+
+def print_spec(spec: Spec, document: Document, layer: str | None) -> None:
+    console = Console()
+    console.print(
+        Text.assemble(_text(spec.name, "bold"), "  ", _text(describe_params(spec.params)))
+    )
+    console.print(_text(spec.doc))
+    for kind in [layer] if layer else document.kinds:
+        if kind:
+            console.print(_text(f"\n{kind} layers", "bold"))
+        console.print(_who_sees_whom(spec, kind))
+        console.print(_mask(document, kind, console.width), soft_wrap=True)
+
+
+def _who_sees_whom(spec: Spec, layer: str | None) -> Table:
+    table = Table("span", "sees", "by", box=box.SIMPLE_HEAD)
+    if max(count or 0 for count in spec.instance.counts) > _TABLE_REPEATS:
+        for clause in spec.instance.clauses(layer):
+            table.add_row(
+                *(_text(", ".join(s)) for s in (clause.queries, clause.keys, [clause.rule.text]))
+            )
+        return table
+    graph = spec.graph(layer)
+    for span in graph:
+        by_rule: dict[str, list[str]] = {}
+        for key in (key for key in graph if graph.has_edge(span, key)):
+            by_rule.setdefault(graph.edges[span, key]["rule"], []).append(key)
+        alone = {"": ["only itself" if spec.definition.self_edges else "nothing"]}
+        for number, (rule, keys) in enumerate((by_rule or alone).items()):
+            table.add_row(
+                _text(span * (number == 0), "bold"), _text(", ".join(keys)), _text(rule, "dim")
+            )
+    return table
+
+
+def _mask(document: Document, layer: str | None, width: int) -> Text:
+    margin = max((len(span.name) for span in document.spans), default=0) + 1
+    step = max(1, -(-document.length // max(8, (width - margin) // 2)))
+    shown = np.arange(0, document.length, step)
+    visibility = document.visibility(layer).of_queries(shown[None]).of_keys(shown[None])
+    tokens = [document.at(pos) for pos in shown.tolist()]
+    ids = document.definition.segment_ids
+    colours = [_COLOURS[ids[token.segment] % len(_COLOURS)] for token in tokens]
+    labels = [
+        name * (at == 0)
+        for name, run in groupby(t.span for t in tokens)
+        for at, _ in enumerate(run)
+    ]
+    sampled = f", of which one in {step} is shown" * (step > 1)
+    text = _text(f"rows see columns: {document.length} tokens{sampled}\n", "dim")
+    for label, colour, row in zip(
+        labels, colours, visibility.tile(slice(None), slice(None))[0], strict=True
+    ):
+        text.append(f"{label:<{margin}}", f"not dim {colour}")
+        for seen, key_colour in zip(row, colours, strict=True):
+            text.append("# " if seen else ". ", f"not dim {key_colour}" if seen else "dim")
+        text.append("\n")
+    return text
+
+
+def _text(text: str, style: str = "") -> Text:
+    return Text(printable(text), style)
