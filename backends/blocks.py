@@ -20,6 +20,7 @@ _SPARE_CUTS = 64
 _LARGEST_BLOCK = 2**24
 _SEEN, _HIDDEN = 1, 2  # flags: the block may hold a visible pair, and may hold a hidden one
 _KINDS = np.array([_SEEN, _SEEN | _HIDDEN], np.uint8).reshape(2, 1, 1, 1)
+_ALL_HIDDEN = np.full(8, _HIDDEN, np.uint8).view(np.uint64)[0]
 
 
 class Strip(NamedTuple):
@@ -32,10 +33,11 @@ class Strip(NamedTuple):
 
 def block_shape(block_size: Any) -> tuple[int, int]:
     """The caller's `block_size` as queries and keys per block."""
+    if type(block_size) is int and 1 <= block_size <= _LARGEST_BLOCK:
+        return block_size, block_size
     pair = block_size if isinstance(block_size, tuple | list) else (block_size, block_size)
     if len(pair) != 2 or not all(
-        isinstance(n, int | Integral) and n is not True and 1 <= int(n) <= _LARGEST_BLOCK
-        for n in pair
+        isinstance(n, Integral) and n is not True and 1 <= int(n) <= _LARGEST_BLOCK for n in pair
     ):
         raise BindError(
             f"block_size must be an integer from 1 to {_LARGEST_BLOCK:,}, or a pair of them for "
@@ -67,7 +69,8 @@ def classify(columns: Columns, block: tuple[int, int]) -> Iterator[Strip]:
         yield summary.strip(slice(0, height), np.arange(width, dtype=np.int32))
         return
     # Each block within reach may take an entry in both directions.
-    reach = np.maximum(summary.last[0] - summary.first[0], 0).sum(axis=0).clip(max=width)
+    reach = summary.last[0] - np.minimum(summary.first[0], summary.last[0])
+    reach = reach.sum(axis=0, dtype=np.int64)
     reach = np.add.reduceat(reach, summary.first_piece[:-1], axis=1).clip(max=width)
     require_lists_fit(8 * int(reach.sum()) * size // len(reach), "use larger blocks")
     top, step = 0, max(1, cells // width)
@@ -101,13 +104,17 @@ class _Summary:
         self.wants = _extremes(np.bitwise_or, np.bitwise_and, wants, cuts)
         # Intervals in key blocks, for the self edges and then each lane.
         first, last = self.bounds[:, : 1 + count], self.bounds[::-1, count : 1 + 2 * count].copy()
-        last[:, 0] = self.bounds[::-1, OWN] + 1
-        if self.bounds[0, OWN].min() < 0:  # as unsigned, a missing self edge comes last
+        np.add(self.bounds[::-1, OWN], 1, out=last[:, 0])
+        if not last[1, 0].all():  # as unsigned, a missing self edge comes last
             least = np.minimum.reduceat(queries[OWN].view(np.uint32), cuts, axis=-1)
             first[0, 0] = np.minimum(least, keys.shape[2])
         first[1] += block[1] - 1
         last[0] += block[1] - 1
-        self.first, self.last = first // block[1], last // block[1]
+        narrow = np.min_scalar_type(keys.shape[2] // block[1] + 1)  # compares faster
+        self.first, self.last = (
+            (first // block[1]).astype(narrow),
+            (last // block[1]).astype(narrow),
+        )
 
         edges = np.arange(0, keys.shape[2], block[1])
         words = [lane.bits for lane in self.lanes]
@@ -134,7 +141,7 @@ class _Summary:
         pieces = np.s_[..., first_piece[0] : first_piece[-1], None]
         # Whole words of 8 flags let the pieces of a block merge 8 times as fast.
         width = len(key_blocks)
-        at = np.zeros(width + -width % 8, np.int32)
+        at = np.zeros(width + -width % 8, self.first.dtype)
         at[:width] = key_blocks
 
         inside = (self.first[pieces] <= at) & (at < self.last[pieces])
@@ -146,11 +153,10 @@ class _Summary:
                 allowed[:, number] &= self.bounds[:, low][pieces] <= values
                 allowed[:, number] &= values[::-1] < self.bounds[::-1, high][pieces]
         maybe, surely = (np.logical_or.reduce(allowed, axis=1) | inside[:, 0]).view(np.uint64)
-        every = np.uint64(0x0101010101010101)
-        flags = maybe | (surely ^ every) << np.uint64(1)
+        flags = (maybe + surely + surely) ^ _ALL_HIDDEN
         flags = np.bitwise_or.reduceat(flags, first_piece[:-1] - first_piece[0], axis=1)
         if self.ragged and rows.stop == len(self.first_piece) - 1:
-            flags[:, -1] |= every * np.uint64(_HIDDEN)
+            flags[:, -1] |= _ALL_HIDDEN
         return Strip(rows, key_blocks, flags.view(np.uint8)[..., :width] == _KINDS)
 
 
@@ -164,7 +170,8 @@ def _extremes(one: np.ufunc, other: np.ufunc, columns: Array, cuts: Array) -> Ar
 def _cuts(wants: Array, borders: Array, block: int) -> Array:
     """Where pieces start: at each block, and around long runs of rows that want the same keys."""
     length = wants.shape[2]
-    is_cut = np.ones(length + 1, bool)
+    is_cut = np.empty(length + 1, bool)
+    is_cut[0] = is_cut[-1] = True
     np.logical_or.reduce(wants[..., 1:] != wants[..., :-1], axis=(0, 1), out=is_cut[1:-1])
     changes = is_cut.nonzero()[0]
     if len(changes) == 2:

@@ -19,39 +19,44 @@ def block_mask(batch: Batch, *, block_size: int | tuple[int, int] = 128) -> Bloc
     height, width = block_counts(shape, block)
     require_lists_fit(16 * size * height * width, "use larger blocks, or sparsity_map")
     columns = pack(batch.visibility)
-    kinds = np.zeros((2, size, 1, height, width), bool)
+    kinds = np.zeros((2, size, height, width), bool)
     for rows, key_blocks, part in classify(columns, block):
-        kinds[:, :, 0][..., rows, slice(None) if len(key_blocks) == width else key_blocks] = part
+        kinds[..., rows, slice(None) if len(key_blocks) == width else key_blocks] = part
 
-    def move(array: Array) -> torch.Tensor:
-        return torch.from_numpy(array).to(batch.device)
-
-    by_query, of_query = _lists(kinds)
-    by_key, of_key = _lists(np.ascontiguousarray(kinds.swapaxes(3, 4)))
+    if height == width:  # one pass serves both directions
+        counts, indices = _lists(np.concatenate([kinds, kinds.swapaxes(2, 3)]), batch.device)
+    else:
+        ahead, back = _lists(kinds, batch.device), _lists(kinds.swapaxes(2, 3), batch.device)
+        counts, indices = ahead[0] + back[0], ahead[1] + back[1]
+    buffer = torch.from_numpy(_with_header(columns)).to(batch.device)
     return BlockMask(
         seq_lengths=(queries, keys),
-        kv_num_blocks=move(by_query[1]),
-        kv_indices=move(of_query[1]),
-        full_kv_num_blocks=move(by_query[0]),
-        full_kv_indices=move(of_query[0]),
-        q_num_blocks=move(by_key[1]),
-        q_indices=move(of_key[1]),
-        full_q_num_blocks=move(by_key[0]),
-        full_q_indices=move(of_key[0]),
+        full_kv_num_blocks=counts[0],
+        full_kv_indices=indices[0],
+        kv_num_blocks=counts[1],
+        kv_indices=indices[1],
+        full_q_num_blocks=counts[2],
+        full_q_indices=indices[2],
+        q_num_blocks=counts[3],
+        q_indices=indices[3],
         BLOCK_SIZE=block,
-        mask_mod=partial(_sees, move(_with_header(columns)), columns.lanes),
+        mask_mod=partial(_sees, buffer, columns.lanes),
     )
 
 
-def _lists(kinds: Array) -> tuple[Array, Array]:
-    """How many blocks each row holds, and their numbers followed by zeros."""
-    width = kinds.shape[-1]
-    narrow = np.min_scalar_type(width)
-    numbers = np.arange(width, dtype=narrow)
-    counts = np.add.reduce(kinds.view(np.uint8), axis=-1, dtype=narrow)
-    indices = np.zeros(kinds.shape, np.int32)
-    indices[numbers < counts[..., None]] = np.broadcast_to(numbers, kinds.shape)[kinds]
-    return counts.astype(np.int32), indices
+def _lists(grids: Array, device: torch.device) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """For each grid, how many blocks each line holds, and their numbers followed by zeros."""
+    grids = np.ascontiguousarray(grids)[:, :, None]  # an axis for heads
+    narrow = np.min_scalar_type(grids.shape[-1])
+    numbers = np.arange(grids.shape[-1], dtype=narrow)
+    in_every_line = np.ndarray(grids.shape, narrow, numbers, strides=(0, 0, 0, 0, narrow.itemsize))
+    counts = np.add.reduce(grids.view(np.uint8), axis=-1, dtype=narrow)
+    indices = np.zeros(grids.shape, np.int32)
+    indices[numbers < counts[..., None]] = in_every_line[grids]
+    return (
+        [torch.from_numpy(each).to(device) for each in counts.astype(np.int32)],
+        [torch.from_numpy(each).to(device) for each in indices],
+    )
 
 
 def _with_header(columns: Columns) -> Array:
@@ -78,7 +83,11 @@ def _sees(
     query: torch.Tensor,
     key: torch.Tensor,
 ) -> torch.Tensor:
+    """The `mask_mod`. Slots that no lane reads drop out of the compiled kernel."""
+
     def read(at: torch.Tensor) -> torch.Tensor:
+        # Indices are clamped, not checked: a check would name the buffer's size in the kernel,
+        # and torch's CPU template can fail to compile once such a size is dynamic.
         entry: torch.Tensor = torch.ops.aten._unsafe_index(buffer, [at.clamp(min=0)])
         return entry
 

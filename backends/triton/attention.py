@@ -62,8 +62,8 @@ def _require_matching(q: Tensor, k: Tensor, v: Tensor, sparsity: SparsityMap) ->
         or not k.shape == v.shape == (size, k.shape[1], keys, q.shape[3])
     ):
         raise BindError(
-            f"this map needs q as [{size}, H, {queries}, D], and k and v as [{size}, G, {keys}, D], "
-            f"not {list(q.shape)}, {list(k.shape)} and {list(v.shape)}"
+            f"this map needs q as [{size}, H, {queries}, D], and k and v as "
+            f"[{size}, G, {keys}, D], not {list(q.shape)}, {list(k.shape)} and {list(v.shape)}"
         )
     if k.shape[1] == 0 or q.shape[1] % k.shape[1]:
         raise BindError(f"{q.shape[1]} query heads do not split among {k.shape[1]} key heads")
