@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from perceive_graph.binding.decoding import decode_mask
-from perceive_graph.binding.inputs import to_host
-from perceive_graph.binding.positions import positions
+from perceive_graph.binding.inputs import as_tensor, to_host
+from perceive_graph.binding.positions import position_ids
 from perceive_graph.errors import BindError
 from perceive_graph.masks.tokens import Array
 from perceive_graph.spec import Spec, load
@@ -139,14 +139,32 @@ def build_perceive_deliberate_positions(
     _require_shape("multimodal_position_ids", multimodal_position_ids, (3, *prompt_shape))
     if layout.answer_input_length and answer_input_attention_mask is None:
         raise BindError("answer_input_attention_mask is required, since the layout has an answer")
-    question_shape = size, question_attention_mask.shape[-1]
-    batch = _spec("perceive_base", layout.num_pairs).bind(
-        prompt=_broadcast("multimodal_attention_mask", multimodal_attention_mask, prompt_shape),
-        question=_broadcast("question_attention_mask", question_attention_mask, question_shape),
-        answer=layout.answer_input_length,
-        device=multimodal_position_ids.device,
-    )
-    return positions(batch, prompt=multimodal_position_ids)
+    prompt = _broadcast("multimodal_attention_mask", multimodal_attention_mask, prompt_shape)
+    question_shape = size, max(1, question_attention_mask.shape[-1])
+    question = _broadcast("question_attention_mask", question_attention_mask, question_shape)
+    given = to_host("multimodal_position_ids", multimodal_position_ids)
+    if given.dtype.kind not in "iu":
+        raise BindError(f"multimodal_position_ids must hold integers, not {given.dtype}")
+
+    # Only the prompt and the question hold data. The rest is the spec's, moved along.
+    rest = _ids_after_question(layout.num_pairs, layout.answer_input_length)
+    latent_start = layout.question_start + question_shape[1]
+    ids = np.empty((3, size, latent_start + len(rest)), np.int64)
+    ids[..., : layout.question_start] = given
+    largest = np.maximum.reduce(ids[..., : layout.question_start])
+    start = np.maximum.reduce(largest, axis=1, keepdims=True, initial=-1, where=prompt) + 1
+    counted = question.cumsum(axis=1)
+    ids[..., layout.question_start : latent_start] = start + (counted - 1) * question
+    ids[..., latent_start:] = start + counted[:, -1:] + rest
+    return as_tensor(ids, multimodal_position_ids.device)
+
+
+@lru_cache(maxsize=1024)
+def _ids_after_question(pairs: int, answer: int) -> Array:
+    ids: Array = position_ids(
+        _spec("perceive_base", pairs).bind(prompt=0, question=0, answer=answer), {}
+    )[0]
+    return ids
 
 
 def build_answer_decode_mask(
@@ -177,7 +195,7 @@ def build_answer_decode_mask(
             _mask("generated_attention_mask", generated_attention_mask) & seen[-2]
         )
         row[:, -1] = seen[-1]
-    return torch.from_numpy(row[:, None, None]).to(question_attention_mask.device)
+    return as_tensor(row[:, None, None], question_attention_mask.device)
 
 
 @lru_cache(maxsize=256)
@@ -187,7 +205,8 @@ def _seen_by_answer(name: str, pairs: int) -> Array:
     These specs treat all valid tokens of a span alike here, so one row serves every step.
     """
     batch = _spec(name, pairs).bind(prompt=1, question=1, answer=2, visual=np.ones((1, 1), bool))
-    return decode_mask(batch).numpy()[0, 0, 0]
+    row: Array = decode_mask(batch).numpy()[0, 0, 0]
+    return row
 
 
 def _variant(local_visual_chain: bool, final_pair_only: bool, transition_conditioned: bool) -> str:

@@ -3,7 +3,7 @@ doc: >-
   depth-first times, and roots have `depth` 0.
 
 layout:
-  - prefix: {generated: true}
+  - prefix
   - node: {attrs: [enter, exit, depth], positions: span.start + token.depth}
 
 rules:

@@ -1,5 +1,6 @@
 """A spec bound to data."""
 
+import pickle
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any, TypeAlias
@@ -108,7 +109,11 @@ class Batch:
         # A loader's workers should do the lowering, and leave none of it to the training process.
         for kind in self.instance.definition.layer_kinds or [None]:
             self._whole(kind)
-        return {name: value for name, value in vars(self).items() if name != "memo"}
+        state = {name: value for name, value in vars(self).items() if name != "memo"}
+        return state | {"instance": _pickled(self.instance)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, instance=_unpickled(state["instance"]))
 
     def _view(self, key: object, **changes: Any) -> "Batch":
         if key not in self.memo:
@@ -147,6 +152,11 @@ class Batch:
         if ordered and ((later >= 0) & ((later <= earlier) | (earlier < 0))).any():
             raise BindError("key columns must increase, with any -1 at the end")
         return picked
+
+
+# Plans and proofs are cached by instance, so the batches that a worker sends must share one.
+_pickled = lru_cache(maxsize=256)(pickle.dumps)
+_unpickled = lru_cache(maxsize=256)(pickle.loads)
 
 
 @lru_cache(maxsize=256)

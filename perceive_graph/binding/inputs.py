@@ -12,6 +12,7 @@ from perceive_graph.instance import Instance
 from perceive_graph.masks.tokens import Array
 
 _LARGEST_ATTR = 2**61
+_CPU = torch.device("cpu")
 
 
 class Inputs:
@@ -24,7 +25,7 @@ class Inputs:
 
     @property
     def device(self) -> torch.device:
-        return self._target or (self._device[1] if self._device else torch.device("cpu"))
+        return self._target or (self._device[1] if self._device else _CPU)
 
     @property
     def size(self) -> int:
@@ -75,11 +76,16 @@ class Inputs:
 def to_host(name: str, value: torch.Tensor | Array) -> Array:
     if isinstance(value, np.ndarray):
         return value
+    if value.is_cpu and not value.requires_grad and value.dtype != torch.bfloat16:
+        return value.numpy()  # several times quicker than with `force`
     if value.is_meta:
         raise BindError(f"'{name}' is on the meta device, where it has no values to check")
-    if value.is_cpu and not value.is_floating_point() and not value.is_complex():
-        return value.numpy()  # several times quicker than with `force`
     return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+
+
+def as_tensor(array: Array, device: torch.device) -> torch.Tensor:
+    tensor = torch.from_numpy(array)
+    return tensor if device == _CPU else tensor.to(device)
 
 
 def as_integers(name: str, array: Array) -> Array:

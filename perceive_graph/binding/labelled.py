@@ -53,7 +53,7 @@ def bind_labelled(
     labels = _Labels(flat["segment"], flat.get("index"), flat.get("document"), heads)
     layout = layout_of(instance)
     if layout.required_in_all and labels.document is None and not unfinished:
-        for item in (~valid.any(axis=1)).nonzero()[0][:1]:
+        for item in np.flatnonzero(~valid.any(axis=1))[:1]:
             raise BindError(f"item {item} has no valid tokens, but the layout needs some")
 
     at = None if valid.all() else valid.ravel().nonzero()[0]

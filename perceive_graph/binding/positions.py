@@ -14,6 +14,7 @@ import torch
 
 from perceive_graph.binding.batch import Batch
 from perceive_graph.binding.given_ids import read_given
+from perceive_graph.binding.inputs import as_tensor
 from perceive_graph.binding.strip import Part, Strip
 from perceive_graph.errors import BindError, unknown
 from perceive_graph.expr import Expr, Op, Var, make, variables
@@ -35,14 +36,16 @@ class _Ids(NamedTuple):
 
 def positions(batch: Batch, /, **given: Any) -> torch.Tensor:
     """Position ids as [B, L] or [axes, B, L]. Keywords hold the ids of `given` segments."""
-    return torch.from_numpy(position_ids(batch, given)).to(batch.device)
+    return as_tensor(position_ids(batch, given), batch.device)
 
 
 def position_ids(batch: Batch, given: Mapping[str, Any]) -> Array:
     plan = _plan(batch.instance)
     for name in given:
-        if name not in plan.given:
-            raise BindError(unknown("segment with `positions: given`:", name, plan.given))
+        if name not in batch.instance.segments:
+            raise BindError(unknown("segment", name, batch.instance.segments))
+        if batch.instance.segments[name].positions != "given":
+            raise BindError(f"'{name}' does not have `positions: given`, so it takes no ids")
     strip = Strip(batch.tokens)
     offsets, lengths = strip.count_valid()
     step = lengths * plan.counts[strip.spans.segment]
@@ -93,7 +96,6 @@ def position_ids(batch: Batch, given: Mapping[str, Any]) -> Array:
 class _Plan(NamedTuple):
     counts: Array  # by segment: whether each of its valid tokens moves the count on by one
     others: list[tuple[int, Segment]]  # the segments whose mode is not `count`
-    given: list[str]
     additive: list[bool]  # by segment: whether its formulas at most add `span.start`
     axes: dict[str, int]  # of the segments that have several formulas
 
@@ -105,7 +107,6 @@ def _plan(instance: Instance) -> _Plan:
     return _Plan(
         np.array([s.positions == "count" and s.advances for s in segments] + [False]),
         [(number, s) for number, s in enumerate(segments) if s.positions != "count"],
-        [s.name for s in segments if s.positions == "given"],
         [all(_START not in variables(_less_start(f)) for f in own) for own in formulas.values()],
         {name: len(own) for name, own in formulas.items() if len(own) > 1},
     )
