@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from perceive_graph.attention import autocast_dtype, cast
-from perceive_graph.backends.attention import run, whole
-from perceive_graph.backends.attention.costs import costs_for
+from perceive_graph.backends.attention import guard, run, whole
+from perceive_graph.backends.attention.costs import costs_for, cpu_emulates
 from perceive_graph.backends.attention.inputs import read_settings, require_fit, require_one_dtype
+from perceive_graph.backends.attention.memo import kept, plan_for
 from perceive_graph.backends.attention.plan import Plan
 from perceive_graph.backends.attention.run import Settings
 from perceive_graph.binding.batch import Batch
@@ -22,6 +23,7 @@ TRITON_HAS_PASSED_ON_A_GPU = False
 
 PATHS = "auto", "dense", "sdpa", "flex", "triton"
 _FEW_ROWS = 16
+_FEW_CALLS = 8
 _DENSE_KEYS = 2048  # past this, a dense mask would outgrow q, k and v
 
 
@@ -75,10 +77,7 @@ class Attention:
 
     def plan(self, q: Tensor) -> Plan:
         """The calls that the `sdpa` path makes for queries of this shape."""
-        batch = self._on(q.device)
-        costs = costs_for(q.device.type, q.shape[1] * q.shape[3])
-        make = partial(Plan, batch.visibility, costs, q.device)
-        return whole.kept(batch, ("attention plan", costs), make)
+        return plan_for(self._on(q.device), q)
 
     def gradients(
         self,
@@ -95,7 +94,7 @@ class Attention:
         """The backward pass from the inputs alone, for a compiled graph that keeps no more."""
         settings = read_settings(q, scale, dropout_p, seed)
         path = self._path(backend, q, k, v, True, settings)
-        if path == "sdpa" or (path == "flex" and q.is_cpu):
+        if path == "sdpa" and (not q.is_cpu or guard.tame(q, k, v)):
             return run.backward(self.plan(q), q, k, v, grad, settings)
         q, k, v = (each.detach().requires_grad_() for each in (q, k, v))
         return torch.autograd.grad(self._run(path, q, k, v, True, settings), (q, k, v), grad)
@@ -115,13 +114,14 @@ class Attention:
 
     def _choose(self, q: Tensor, k: Tensor, v: Tensor, training: bool, dropout_p: float) -> Choice:
         size, queries, keys = shape = self.batch.visibility.shape
+        training |= dropout_p > 0  # so that a repeated forward pass drops the same weights
         if queries <= _FEW_ROWS and not training:
             return Choice("dense", "with so few rows, planning would take longer than it can save")
         costs = costs_for(q.device.type, q.shape[1] * q.shape[3])
-        dense_cost = costs.per_call + size * costs.of_group(queries, keys)
-        if q.is_cpu and training:
-            dense_cost = math.inf  # the planner's backward pass is quicker even with no pair saved
-        elif dense_cost < 4 * costs.per_call:
+        dense_cost = size * costs.of_group(queries, keys)
+        if training and q.is_cpu and cpu_emulates(autocast_dtype(q) or q.dtype):
+            dense_cost *= 4  # the planner's backward pass works in float32 instead
+        if dense_cost < _FEW_CALLS * costs.per_call:
             return Choice("dense", "the whole mask is less work than a few further calls")
         plan = self.plan(q)
         share = plan.pairs / max(1, math.prod(shape))
@@ -140,27 +140,25 @@ class Attention:
     ) -> Tensor:
         batch = self._on(q.device)
         if path == "sdpa":
-            attend = partial(run.forward, self.plan(q), settings=settings)
-        elif path == "dense" and q.is_cpu and not training:
-            # Copying a cache to zero its padding takes longer than a decoding step, so look first.
-            out = whole.dense(batch, q, k, v, settings)
-            if math.isfinite(out.sum(dtype=torch.float32)):
-                return out
-            return whole.with_zero_padding(whole.dense, batch, q, k, v, settings)
+            plan = self.plan(q)
+            attend = partial(run.forward, plan, settings=settings)
+            if training:
+                attend = partial(run.with_planned_backward, attend, lambda _: plan, settings)
         else:
-            attend = partial(
-                whole.with_zero_padding, getattr(whole, path), batch, settings=settings
-            )
-        # FlexAttention has no backward pass on the CPU, so it borrows the planner's.
-        if training and (path == "sdpa" or (path == "flex" and q.is_cpu)):
-            return run.with_planned_backward(attend, self.plan(q), q, k, v, settings)
-        return attend(q, k, v) if training else attend(q.detach(), k.detach(), v.detach())
+            attend = partial(getattr(whole, path), batch, settings)
+        if not q.is_cpu:
+            if path == "sdpa":
+                return attend(q, k, v)  # which reads no padding
+            return guard.with_zero_padding(attend, batch, q, k, v)
+        if path == "flex":
+            attend = partial(guard.with_zero_padding, attend, batch)
+        return guard.on_cpu(attend, batch, q, k, v, training)
 
     def _on(self, device: torch.device) -> Batch:
         """The mask follows the tensors, as it must when layers sit on several devices."""
         if device == self.batch.device:
             return self.batch
-        return whole.kept(self.batch, ("attention on", device), partial(self.batch.to, device))
+        return kept(self.batch, ("attention on", device), partial(self.batch.to, device))
 
 
 def _needs_gradients(q: Tensor, k: Tensor, v: Tensor) -> bool:

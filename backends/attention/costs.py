@@ -7,15 +7,16 @@ import torch
 
 
 class Costs(NamedTuple):
-    per_key: int  # gathering a key, adding up its gradient, and loading it for few rows
+    per_key: int  # loading a key and adding up its gradient, however few rows see it
+    per_gather: int  # further, for a key that is copied; 0 where a view must not hold padding
     per_row: int
     per_call: int
     causal_rows: int  # the fewest rows that are worth a causal call of their own
     masked_rows: int  # the most rows under one mask, which keeps memory linear
     call_cells: int  # past this many pairs, adding further groups to a call gains nothing
 
-    def of_group(self, rows: Any, keys: Any) -> Any:
-        return (rows + self.per_key) * keys + self.per_row * rows
+    def of_group(self, rows: Any, keys: Any, gathered: float = 0) -> Any:
+        return (rows + self.per_key + gathered * self.per_gather) * keys + self.per_row * rows
 
 
 @cache
@@ -23,13 +24,13 @@ def costs_for(device_type: str, width: int) -> Costs:
     """`width` is heads times head size: the wider a pair, the less a call counts beside it."""
     width = 1 << max(width, 32).bit_length() - 1
     if device_type == "cpu":
-        return Costs(32, 32, 2**21 // width, 192, 1024, 2**17)
+        return Costs(24, 40, 32, 2**22 // width, 192, 1024, 2**17)
     # Estimated from the arithmetic, bandwidth and launch rates of data-centre GPUs; not measured.
-    return Costs(512, 256, 2**32 // width, 128, 4096, 2**27)
+    return Costs(512, 0, 256, 2**32 // width, 128, 4096, 2**27)
 
 
 @cache
-def cpu_multiplies(dtype: torch.dtype) -> bool:
-    """Whether this CPU has matrix instructions for a 16-bit type."""
+def cpu_emulates(dtype: torch.dtype) -> bool:
+    """Whether this CPU lacks matrix instructions for a 16-bit type, and so is slow with it."""
     names = ("amx_bf16", "avx512_bf16", "bf16") if dtype == torch.bfloat16 else ("amx_fp16",)
-    return any(torch.cpu.get_capabilities().get(name) for name in names)
+    return dtype.itemsize == 2 and not any(torch.cpu.get_capabilities().get(name) for name in names)

@@ -9,6 +9,8 @@ from perceive_graph.backends.attention.costs import Costs
 from perceive_graph.backends.attention.strands import NOWHERE, Strands, runs
 from perceive_graph.masks.tokens import Array
 
+_TYPICAL_CALLS = 4
+
 
 class Group(NamedTuple):
     rows: Array
@@ -100,10 +102,12 @@ def _merge(strands: Strands, queries: int, costs: Costs) -> tuple[float, Array]:
         joined, all_rows = np.minimum(hull[:, 1:], hull[:, :-1]), rows[1:] + rows[:-1]
         all_keys = keys_in(joined, loose[1:] + loose[:-1])
         waste = all_rows * all_keys - rows[1:] * keys[1:] - rows[:-1] * keys[:-1]
-        saved = costs.per_key * (keys[1:] + keys[:-1] - all_keys) + costs.per_key**2 / 4
+        # Many groups share their calls, but each of a few has one to itself.
+        saved = costs.per_call * min(1, max(1 / 32, _TYPICAL_CALLS / len(rows)))
+        saved += costs.of_group(0, keys[1:] + keys[:-1] - all_keys, gathered=0.5)
         pays = (waste <= saved) & (item[1:] == item[:-1]) & (all_rows <= costs.masked_rows)
         if not pays.any():
-            return float(costs.of_group(rows, keys).sum()), heads
+            return float(costs.of_group(rows, keys, gathered=0.5).sum()), heads
         # Coarse ranks, with ties going to even places, let about half of the groups merge a round.
         rank = np.full(len(pays) + 2, NOWHERE)
         rank[1:-1] = np.where(pays, 2 * np.frexp(np.maximum(waste, 0.5))[1], NOWHERE)

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from perceive_graph.masks.tokens import Array
 
+_HUGE_PAGES_FROM = 2**22
+
 
 class Places:
     """`columns[g]` of item `items[g]`, for each group g of a call.
@@ -72,6 +74,16 @@ class Places:
             self._numbers[layout] = torch.from_numpy(firsts).to(self.device), offsets
         count = 1 + (size - 1) * by_item + (heads - 1) * by_head + (length - 1) * by_column
         return tensor.as_strided((count, width), (width, 1)), torch.add(*self._numbers[layout])
+
+
+def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    size = math.prod(shape) * dtype.itemsize
+    if device.type != "cpu" or size < _HUGE_PAGES_FROM:
+        return torch.zeros(shape, dtype=dtype, device=device)
+    # NumPy asks for huge pages that are zero already, which saves most of the page faults.
+    memory = np.zeros(size + 64, np.uint8)
+    aligned = memory[-memory.ctypes.data % 64 :][:size]
+    return torch.from_numpy(aligned).view(dtype).view(shape)
 
 
 def in_lines(tensor: Tensor) -> Tensor:

@@ -95,9 +95,12 @@ class Plan:
     def __init__(self, visibility: Visibility, costs: Costs, device: torch.device) -> None:
         size, queries, _ = visibility.shape
         groups = groups_of(strands_of(visibility), queries, costs) if all(visibility.shape) else []
+        groups = [_widened(group, costs) for group in groups]
         self.calls = [Call(alike, visibility, device) for alike in _batched(groups, costs)]
         self.pairs = sum(call.pairs for call in self.calls)
-        self.cost = sum(_cost(*call.shape, call.causal, costs) for call in self.calls)
+        self.cost = sum(
+            _cost(*call.shape, call.causal, bool(call.keys.view), costs) for call in self.calls
+        )
         room = _KEPT_CELLS_PER_ROW * size * queries
         for call in self.calls:
             count, rows, keys = call.shape
@@ -106,12 +109,28 @@ class Plan:
 
 
 def additive(seen: Tensor, dtype: torch.dtype) -> Tensor:
-    bias = torch.zeros(seen.shape, dtype=dtype, device=seen.device)
-    return bias.masked_fill_(~seen, -torch.inf)
+    # Arithmetic is several times quicker than a masked fill: 1 - 1/1 is 0, and 1 - 1/0 is -inf.
+    return seen.view(torch.uint8).to(dtype).reciprocal_().neg_().add_(1)
 
 
-def _cost(count: int, rows: int, keys: int, causal: bool, costs: Costs) -> float:
-    return float(costs.per_call + count * (costs.of_group(rows, keys) - causal * rows**2 / 2))
+def _cost(count: int, rows: int, keys: int, causal: bool, view: bool, costs: Costs) -> float:
+    each = costs.of_group(rows, keys, gathered=not view) - causal * rows**2 / 2
+    return float(costs.per_call + count * each)
+
+
+def _gaps(group: Group) -> int:
+    return int(group.keys[-1] - group.keys[0]) + 1 - len(group.keys)
+
+
+def _widened(group: Group, costs: Costs) -> Group:
+    """The group with the gaps in its keys filled and masked, if that costs less than a copy."""
+    rows, keys, gaps = len(group.rows), len(group.keys), _gaps(group)
+    as_view, as_copy = costs.of_group(rows, keys + gaps), costs.of_group(rows, keys, gathered=1)
+    if group.causal or not gaps or as_view >= as_copy or rows > costs.masked_rows:
+        return group
+    shared = np.zeros(keys + gaps, bool)
+    shared[group.keys - group.keys[0]] = group.shared
+    return group._replace(keys=np.arange(keys + gaps) + group.keys[0], shared=shared)
 
 
 def _batched(groups: list[Group], costs: Costs) -> Iterator[list[Group]]:
@@ -128,9 +147,9 @@ def _batched(groups: list[Group], costs: Costs) -> Iterator[list[Group]]:
     for group in sorted(groups, key=shape):
         its_rows, its_keys, count = len(group.rows), len(group.keys), len(alike)
         most_rows, most_keys = max(rows, its_rows), max(keys, its_keys)
-        together = _cost(count + 1, most_rows, most_keys, group.causal, costs)
-        apart = _cost(count, rows, keys, group.causal, costs)
-        apart += _cost(1, its_rows, its_keys, group.causal, costs)
+        together = _cost(count + 1, most_rows, most_keys, group.causal, False, costs)
+        apart = _cost(count, rows, keys, group.causal, count == 1 and not _gaps(alike[0]), costs)
+        apart += _cost(1, its_rows, its_keys, group.causal, not _gaps(group), costs)
         fits = (count + 1) * most_rows * most_keys <= costs.call_cells
         if alike and not (fits and together <= apart and kind(group) == kind(alike[0])):
             yield alike

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from perceive_graph.attention import empty_output
-from perceive_graph.backends.attention.costs import cpu_multiplies
-from perceive_graph.backends.attention.places import in_lines
+from perceive_graph.backends.attention.costs import cpu_emulates
+from perceive_graph.backends.attention.places import in_lines, zeros
 from perceive_graph.backends.attention.plan import Call, Plan
 from perceive_graph.backends.attention.tiles import add_gradients, stairs
 
@@ -26,7 +26,7 @@ class Settings(NamedTuple):
 
 def forward(plan: Plan, q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> Tensor:
     q, k, v = in_lines(q), in_lines(k), in_lines(v)
-    out = empty_output(q, v).zero_()
+    out = zeros((len(q), q.shape[2], q.shape[1], v.shape[3]), q.dtype, q.device).transpose(1, 2)
     with seeded(settings, q.device):
         for call in plan.calls:
             parts = call.rows.take(q), call.keys.take(k), call.keys.take(v)
@@ -36,16 +36,16 @@ def forward(plan: Plan, q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> 
             else:
                 steps = [sdpa(*_cut(parts, r, c), m, settings) for r, c, m in _steps(call, q)]
                 call.rows.put(out, torch.cat(steps, dim=2) if steps[1:] else steps[0])
-    return out
+    return out.detach()  # autograd would forbid changing a view in place
 
 
 def backward(
     plan: Plan, q: Tensor, k: Tensor, v: Tensor, grad: Tensor, settings: Settings
 ) -> tuple[Tensor, Tensor, Tensor]:
     dtype, wide = q.dtype, torch.promote_types(q.dtype, torch.float32)
-    in_tiles = q.is_cpu and not settings.dropout_p and (dtype == wide or not cpu_multiplies(dtype))
+    in_tiles = q.is_cpu and not settings.dropout_p and (dtype == wide or cpu_emulates(dtype))
     q, k, v, grad = (in_lines(each.to(wide if in_tiles else dtype)) for each in (q, k, v, grad))
-    dq, dk, dv = (torch.zeros(each.shape, dtype=wide, device=q.device) for each in (q, k, v))
+    dq, dk, dv = (zeros(each.shape, wide, q.device) for each in (q, k, v))
     with seeded(settings, q.device):
         for call in plan.calls:
             parts = call.rows.take(q), call.keys.take(k), call.keys.take(v)
@@ -66,10 +66,15 @@ def backward(
 
 
 def with_planned_backward(
-    attend: Callable[..., Tensor], plan: Plan, q: Tensor, k: Tensor, v: Tensor, settings: Settings
+    attend: Callable[..., Tensor],
+    plan_for: Callable[[Tensor], Plan],
+    settings: Settings,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
 ) -> Tensor:
     """Attention by any forward pass, with the plan's backward pass."""
-    out: Tensor = _Planned.apply(q, k, v, attend, plan, settings)  # type: ignore[no-untyped-call]
+    out: Tensor = _Planned.apply(q, k, v, attend, plan_for, settings)  # type: ignore[no-untyped-call]
     return out
 
 
@@ -81,11 +86,11 @@ class _Planned(torch.autograd.Function):
         k: Tensor,
         v: Tensor,
         attend: Callable[[Tensor, Tensor, Tensor], Tensor],
-        plan: Plan,
+        plan_for: Callable[[Tensor], Plan],
         settings: Settings,
     ) -> Tensor:
         ctx.save_for_backward(q, k, v)
-        ctx.plan, ctx.settings = plan, settings
+        ctx.plan_for, ctx.settings = plan_for, settings
         return attend(q.detach(), k.detach(), v.detach())
 
     @staticmethod
@@ -93,7 +98,7 @@ class _Planned(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v = ctx.saved_tensors
         with torch.autocast(grad.device.type, enabled=False):
-            return *backward(ctx.plan, q, k, v, grad, ctx.settings), None, None, None
+            return *backward(ctx.plan_for(q), q, k, v, grad, ctx.settings), None, None, None
 
 
 @contextmanager
@@ -121,7 +126,7 @@ def _steps(call: Call, like: Tensor) -> Iterator[tuple[slice, slice, Tensor | bo
     elif call.causal and like.is_cpu and (call.shared or rows < _CPU_CAUSAL_ROWS):
         step = min(rows, 64 if keys < 384 else 192)
         mask = pad(stairs(step, like.dtype), (keys - step, 0))
-        for stop in range(rows, 0, -step):
+        for stop in reversed(range(rows, 0, -step)):
             count, seen = min(step, stop), call.shared + stop
             yield slice(stop - count, stop), slice(seen), mask[-count:, -seen:]
     elif call.causal and call.shared:
@@ -136,15 +141,19 @@ def _cut(parts: tuple[Tensor, ...], rows: slice, keys: slice) -> tuple[Tensor, T
     return parts[0][:, :, rows], parts[1][:, :, keys], parts[2][:, :, keys]
 
 
-def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | bool, settings: Settings) -> Tensor:
+def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | bool | None, settings: Settings) -> Tensor:
     bias, causal = (None, mask) if isinstance(mask, bool) else (mask, False)
     sharing = q.shape[1] // k.shape[1]
     if sharing > 1 and bias is not None and not q.is_cpu:
         # The GPU kernel that takes a mask takes no grouped heads; SDPA would make all the scores.
         k, v, sharing = k.repeat_interleave(sharing, 1), v.repeat_interleave(sharing, 1), 1
-    return scaled_dot_product_attention(
-        q, k, v, bias, settings.dropout_p, causal, scale=settings.scale, enable_gqa=sharing > 1
-    )
+    attend = partial(scaled_dot_product_attention, scale=settings.scale, enable_gqa=sharing > 1)
+    if settings.dropout_p and not (q.requires_grad or k.requires_grad or v.requires_grad):
+        # A GPU may pick another kernel when gradients are wanted, and so drop other weights.
+        with torch.enable_grad():
+            q = q.detach().requires_grad_(not q.is_inference())
+            return attend(q, k, v, bias, settings.dropout_p, causal).detach()
+    return attend(q, k, v, bias, settings.dropout_p, causal)
 
 
 def _add_vendor_gradients(

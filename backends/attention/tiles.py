@@ -12,6 +12,7 @@ from torch import Tensor
 from perceive_graph.backends.attention.plan import Call
 
 _CELLS_PER_THREAD = 2**17
+_SKEW = 16  # lines a power of two apart would evict each other from the cache
 
 
 @lru_cache(maxsize=16)
@@ -38,7 +39,7 @@ def add_gradients(
     threads = torch.get_num_threads()
     stack = min(count * heads, threads * max(1, _CELLS_PER_THREAD // (sharing * step * keys)))
     stack = stack // heads * heads or max(n for n in range(1, stack + 1) if heads % n == 0)
-    scratch = q.new_empty(2, stack * sharing * step * keys)
+    scratch = q.new_empty(2, stack * sharing * step * (keys + _SKEW))
     for head in range(0, count * heads, stack):
         these = slice(head, head + stack)
         for top in range(0, rows, step):
@@ -48,16 +49,20 @@ def add_gradients(
             width = call.shared + top + height if call.causal else keys
             seen = these, slice(width)
             its_k = k[seen]
-            weights, change = scratch[:, : size * sharing * height * width].view(2, size, -1, width)
+            pitch = width + _SKEW * (width % 512 == 0)
+            lines = scratch[:, : size * sharing * height * pitch].view(2, size, -1, pitch)
+            weights, change = lines[..., :width]
             weights.baddbmm_(its_q, its_k.mT, beta=0, alpha=scale)
             if call.causal:
                 weights.view(-1, height, width)[..., -height:].add_(stairs(height, q.dtype))
             elif bias is not None:
                 its_bias = bias[head // heads : -(-(head + size) // heads), :, tile[2]]
                 weights.view(len(its_bias), -1, height, width)[..., call.shared :].add_(its_bias)
-            torch.softmax(weights, -1, out=weights)
+            if pitch > width:
+                lines[0, ..., width:] = -torch.inf
+            torch.softmax(lines[0], -1, out=lines[0])
             dv[seen].baddbmm_(weights.mT, its_grad)
-            torch.bmm(its_grad, v[seen].mT, out=change).mul_(weights)
+            change.baddbmm_(its_grad, v[seen].mT, beta=0).mul_(weights)
             change.addcmul_(weights, change.sum(-1, keepdim=True), value=-1)
             dk[seen].baddbmm_(change.mT, its_q, alpha=scale)
             torch.mul(torch.bmm(change, its_k).view(size, sharing, height, -1), scale, out=dq[tile])

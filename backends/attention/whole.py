@@ -4,47 +4,50 @@ import math
 from collections.abc import Callable
 from functools import cache, partial
 from importlib import import_module
-from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from perceive_graph.backends.attention.guard import without_padding_gradient
+from perceive_graph.backends.attention.memo import kept, plan_for
 from perceive_graph.backends.attention.plan import additive
-from perceive_graph.backends.attention.run import Settings, sdpa, seeded
+from perceive_graph.backends.attention.run import Settings, sdpa, seeded, with_planned_backward
 from perceive_graph.binding.batch import Batch
 from perceive_graph.errors import BindError
-from perceive_graph.masks.tokens import Array
 from perceive_graph.registry import lower
 
-T = TypeVar("T")
-
-_SMALL_TILE = 2**15  # cells that are compared sooner than `pg.dense` has found its rectangles
+_SMALL_TILE = 2**16  # cells that are compared sooner than `pg.dense` has found its rectangles
 
 
-def kept(batch: Batch, key: tuple[Any, ...], make: Callable[[], T]) -> T:
-    """What all the layers share. It may be made during inference and used in training."""
-    if key not in batch.memo:
-        with torch.inference_mode(False):
-            batch.memo[key] = make()
-    made: T = batch.memo[key]
-    return made
-
-
-def dense(batch: Batch, q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> Tensor:
-    bias, blind = kept(batch, ("attention bias", q.dtype), lambda: _bias(batch, q.dtype))
+def dense(batch: Batch, settings: Settings, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    bias, blind, keys = kept(batch, ("attention bias", q.dtype), lambda: _bias(batch, q.dtype))
+    if keys is not None:
+        k, v = k[:, :, keys], v[:, :, keys]
+    size, heads, rows, width = q.shape
+    if rows == 1 and heads != k.shape[1]:
+        # As rows of one head, the queries that share keys read them once.
+        q = q.reshape(size, k.shape[1], -1, width)
     with seeded(settings, q.device):
         out = sdpa(q, k, v, bias, settings)
-    return out if blind is None else out.masked_fill(blind, 0)
+    if out.shape[1] != heads:
+        out = out.reshape(size, heads, rows, -1)
+    if blind is not None:
+        return out.masked_fill(blind, 0)
+    return without_padding_gradient(out, batch) if out.requires_grad else out
 
 
-def flex(batch: Batch, q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> Tensor:
+def flex(batch: Batch, settings: Settings, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    if q.dtype == torch.float64:
+        raise BindError("the 'flex' path takes no float64; use 'auto', 'sdpa' or 'dense'")
     mask = kept(batch, ("attention blocks",), partial(lower, batch, "flex"))
-    grouped = q.shape[1] != k.shape[1]
-    return _compiled_flex()(q, k, v, block_mask=mask, scale=settings.scale, enable_gqa=grouped)
+    options = {"scale": settings.scale, "enable_gqa": q.shape[1] != k.shape[1]}
+    attend = partial(_compiled_flex(), block_mask=mask, **options)
+    if q.is_cpu:  # where FlexAttention has no backward pass, so it borrows the planner's
+        return with_planned_backward(attend, partial(plan_for, batch), settings, q, k, v)
+    return attend(q, k, v)
 
 
-def triton(batch: Batch, q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> Tensor:
+def triton(batch: Batch, settings: Settings, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     try:
         kernels = import_module("perceive_graph.backends.triton.attention")
     except ImportError as error:
@@ -56,42 +59,26 @@ def triton(batch: Batch, q: Tensor, k: Tensor, v: Tensor, settings: Settings) ->
     return out
 
 
-def with_zero_padding(
-    path: Callable[..., Tensor], batch: Batch, q: Tensor, k: Tensor, v: Tensor, settings: Settings
-) -> Tensor:
-    """A kernel multiplies what padding holds by zero, and NaN survives that."""
-    rows, keys = kept(batch, ("attention padding",), lambda: _padding(batch))
-    if keys is not None:
-        k, v = k.masked_fill(keys, 0), v.masked_fill(keys, 0)
-    if rows is None:
-        return path(batch, q, k, v, settings)
-    return path(batch, q.masked_fill(rows, 0), k, v, settings).masked_fill(rows, 0)
-
-
-def _bias(batch: Batch, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
-    """The additive mask, and the rows that must be zeroed because it does not hide them."""
-    visibility = batch.visibility
+def _bias(batch: Batch, dtype: torch.dtype) -> tuple[Tensor | None, Tensor | None, slice | None]:
+    """The additive mask, the rows to zero since it does not hide them, and the keys it covers."""
+    visibility, keys = batch.visibility, None
     valid = visibility.valid[:, None, :, None]
     if math.prod(visibility.shape) <= _SMALL_TILE:
-        seen = torch.from_numpy(visibility.tile(slice(None), slice(None))[:, None] & valid)
-        seen = seen.to(batch.device)
+        tile = visibility.tile(slice(None), slice(None))[:, None] & valid
+        used = tile.any(axis=(0, 1, 2)).nonzero()[0]
+        if len(used) and used[-1] - used[0] < visibility.shape[2] * 3 // 4:
+            keys = slice(used[0], used[-1] + 1)
+            tile = tile[..., keys]
+        if tile.all():
+            return None, None, keys
+        seen = torch.from_numpy(tile).to(batch.device)
     else:
-        seen = lower(batch, "dense") & torch.from_numpy(valid).to(batch.device)
+        seen = lower(batch, "dense") & torch.tensor(valid, device=batch.device)
     if seen.is_cpu or (valid.all() and (visibility.own >= 0).all()):
-        return additive(seen, dtype), None
+        return additive(seen, dtype), None, keys
     # The CPU kernels give zeros for a row that sees nothing; not all the others do.
     blind = ~seen.any(dim=-1, keepdim=True)
-    return additive(seen | blind, dtype), blind
-
-
-def _padding(batch: Batch) -> tuple[Tensor | None, Tensor | None]:
-    def absent(valid: Array) -> Tensor | None:
-        return None if valid.all() else torch.from_numpy(~valid[:, None, :, None]).to(batch.device)
-
-    keys, columns = batch.tokens.valid, batch.key_columns
-    if columns is not None:
-        keys = np.take_along_axis(keys, columns, axis=1) & (columns >= 0)
-    return absent(batch.visibility.valid), absent(keys)
+    return additive(seen | blind, dtype), blind, keys
 
 
 @cache
