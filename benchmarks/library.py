@@ -19,11 +19,11 @@ import numpy as np
 import torch
 
 import perceive_graph as pg
+from benchmarks import by_hand
+from benchmarks.by_hand import CHUNK, PAIRS, SINKS, WINDOW
 
 Data = dict[str, torch.Tensor]  # the keywords of `bind_tokens`, each [B, L]
 Row = dict[str, np.ndarray]  # the same for the valid tokens of one item
-
-WINDOW, CHUNK, SINKS, KERNEL, PAIRS = 1024, 2048, 4, 7, 8
 
 
 @cache
@@ -151,98 +151,8 @@ def _tree(length: int, rng: np.random.Generator) -> Row:
     return _spans([0, 1], [length - nodes, nodes]) | names
 
 
-def _grid(length: int) -> dict[str, int]:
-    return {"kernel": KERNEL, "height": length // isqrt(length), "width": isqrt(length)}
-
-
 def _patches(length: int, rng: np.random.Generator) -> Row:
     return _spans([0], length // isqrt(length) * isqrt(length))
-
-
-def _same(column: torch.Tensor, b: Any, q: Any, k: Any) -> Any:
-    return column[b, q] == column[b, k]
-
-
-def _same_span(d: Any, b: Any, q: Any, k: Any) -> Any:
-    return _same(d.segment, b, q, k) & _same(d.index, b, q, k)
-
-
-def _perceive(latent_sees: Callable[..., Any], only_last: bool) -> Callable[..., Any]:
-    """Segments: 0 prompt, 1 question, 2 look, 3 think, 4 answer."""
-
-    def sees(d: Any, b: Any, q: Any, k: Any) -> Any:
-        query, key = d.segment[b, q], d.segment[b, k]
-        think = (key == 3) & (d.index[b, k] == PAIRS - 1) if only_last else key == 3
-        latent = (query == 2) | (query == 3)
-        own = (q == k) | (~latent & (query == key) & (k < q))
-        seen = latent_sees(query == 2, d.index[b, q], key, d.visual[b, k], q - k)
-        return own | ((query == 4) & ((key == 1) | think)) | (latent & seen)
-
-    return sees
-
-
-def _original(look: Any, pair: Any, key: Any, visual: Any, distance: Any) -> Any:
-    return (key == 1) | (look & (key == 0)) | (distance == 1)
-
-
-def _final(look: Any, pair: Any, key: Any, visual: Any, distance: Any) -> Any:
-    return (pair == PAIRS - 1) & ((key == 1) | torch.where(look, key == 0, distance == 1))
-
-
-def _chain(look: Any, pair: Any, key: Any, visual: Any, distance: Any) -> Any:
-    return visual | (look & (pair == 0) & (key == 1)) | (distance == 1)
-
-
-def _transition(look: Any, pair: Any, key: Any, visual: Any, distance: Any) -> Any:
-    reads = (look & visual) | ((pair == 0) & ((key == 1) | (look & (key == 0))))
-    return reads | ((key >= 2) & (distance > 0))
-
-
-def _gemma(d: Any, b: Any, q: Any, k: Any) -> Any:
-    return (k > q - WINDOW) & ((k <= q) | ((d.segment[b, q] == 1) & _same_span(d, b, q, k)))
-
-
-def _bagel(d: Any, b: Any, q: Any, k: Any) -> Any:
-    key = d.segment[b, k]
-    return ((k <= q) & (key != 2)) | ((key != 0) & _same_span(d, b, q, k))
-
-
-def _octo(d: Any, b: Any, q: Any, k: Any) -> Any:
-    return (d.segment[b, k] <= d.segment[b, q]) & (d.index[b, k] <= d.index[b, q])
-
-
-def _bd3lm(d: Any, b: Any, q: Any, k: Any) -> Any:
-    earlier = (d.segment[b, k] == 1) & (d.index[b, k] < d.index[b, q])
-    return earlier | _same_span(d, b, q, k)
-
-
-def _dflash(d: Any, b: Any, q: Any, k: Any) -> Any:
-    return (q == k) | (k < d.anchor[b, q]) | ((d.segment[b, k] == 1) & _same_span(d, b, q, k))
-
-
-def _hidden_but_from_next(d: Any, b: Any, q: Any, k: Any) -> Any:
-    """Causal, but segment 1 is seen only by itself and by segment 2, in its own round."""
-    own_round = (d.segment[b, q] <= 2) & _same(d.index, b, q, k)
-    return (k <= q) & ((d.segment[b, k] != 1) | own_round)
-
-
-def _flamingo(d: Any, b: Any, q: Any, k: Any) -> Any:
-    return (d.segment[b, q] > d.segment[b, k]) & _same(d.index, b, q, k)
-
-
-def _medusa(d: Any, b: Any, q: Any, k: Any) -> Any:
-    ancestor = (d.enter[b, k] <= d.enter[b, q]) & (d.exit[b, k] >= d.exit[b, q])
-    return (k <= q) & ((d.segment[b, k] == 0) | ancestor)
-
-
-def _natten(d: Any, b: Any, q: Any, k: Any) -> Any:
-    grid = _grid(d.valid.shape[1])
-    height, width, half = grid["height"], grid["width"], KERNEL // 2
-    row, column = (
-        (q // width).clamp(half, height - 1 - half),
-        (q % width).clamp(half, width - 1 - half),
-    )
-    return ((row - k // width).abs() <= half) & ((column - k % width).abs() <= half)
 
 
 def _fixed(**params: int) -> Callable[[int], dict[str, int]]:
@@ -250,7 +160,7 @@ def _fixed(**params: int) -> Callable[[int], dict[str, int]]:
 
 
 def _variant(name: str, latent_sees: Callable[..., Any], scattered: bool = False) -> Case:
-    sees = _perceive(latent_sees, only_last=latent_sees is not _original)
+    sees = by_hand.perceive(latent_sees, only_last=latent_sees is not by_hand.original)
     return Case(name, _look_think(scattered), sees, _fixed(pairs=PAIRS))
 
 
@@ -282,35 +192,35 @@ _CASES = [
         _in_order(30, 3, 0.1, 3),
         lambda d, b, q, k: d.segment[b, k] <= d.segment[b, q].clamp(min=1),
     ),
-    Case("bidirectional_images", _mixed(300, 256), _gemma, _fixed(window=WINDOW), "local"),
-    Case("noised_splits", _mixed(150, 700, 700), _bagel),
-    Case("readouts", _rounds([16], [320, 4], []), _octo),
-    Case("block_diffusion", _diffusion, _bd3lm),
-    Case("anchored_drafts", _drafts, _dflash),
+    Case("bidirectional_images", _mixed(300, 256), by_hand.gemma, _fixed(window=WINDOW), "local"),
+    Case("noised_splits", _mixed(150, 700, 700), by_hand.bagel),
+    Case("readouts", _rounds([16], [320, 4], []), by_hand.octo),
+    Case("block_diffusion", _diffusion, by_hand.bd3lm),
+    Case("anchored_drafts", _drafts, by_hand.dflash),
     Case(
         "gist",
         _in_order(30, 0.2, 10),
         lambda d, b, q, k: (k <= q) & (d.segment[b, q] - d.segment[b, k] < 2),
     ),
-    Case("compressed_thoughts", _rounds([200], [200, 9], [100]), _hidden_but_from_next),
-    Case("helper_images", _rounds([600], [500, 8, 120], []), _hidden_but_from_next),
-    Case("media_cross_attention", _rounds([], [64, 200], []), _flamingo),
-    Case("draft_tree", _tree, _medusa),
+    Case("compressed_thoughts", _rounds([200], [200, 9], [100]), by_hand.hidden_but_from_next),
+    Case("helper_images", _rounds([600], [500, 8, 120], []), by_hand.hidden_but_from_next),
+    Case("media_cross_attention", _rounds([], [64, 200], []), by_hand.flamingo),
+    Case("draft_tree", _tree, by_hand.medusa),
     Case(
         "shared_prefix",
         _rounds([3000], [1500], []),
-        lambda d, b, q, k: (k <= q) & ((d.segment[b, k] == 0) | _same(d.index, b, q, k)),
+        lambda d, b, q, k: (k <= q) & ((d.segment[b, k] == 0) | by_hand.same(d.index, b, q, k)),
     ),
     Case(
         "denoising_groups",
         _rounds([], [40], [300]),
-        lambda d, b, q, k: (d.segment[b, k] == 1) | _same_span(d, b, q, k),
+        lambda d, b, q, k: (d.segment[b, k] == 1) | by_hand.same_span(d, b, q, k),
     ),
-    Case("neighbourhood", _patches, _natten, _grid, ragged=False),
-    _variant("perceive_deliberate", _original),
-    _variant("transition_conditioned", _transition),
-    _variant("local_visual_chain", _chain),
-    _variant("final_pair_only", _final),
+    Case("neighbourhood", _patches, by_hand.natten, by_hand.grid, ragged=False),
+    _variant("perceive_deliberate", by_hand.original),
+    _variant("transition_conditioned", by_hand.transition),
+    _variant("local_visual_chain", by_hand.chain),
+    _variant("final_pair_only", by_hand.final),
 ]
 CASES: dict[str, Case] = {case.source: case for case in _CASES}
 
@@ -322,14 +232,10 @@ rules:
 """
 
 
-def _packed(d: Any, b: Any, q: Any, k: Any) -> Any:
-    return (k <= q) & _same(d.document, b, q, k)
-
-
 HARD_CASES: dict[str, Case] = {
-    "documents of 1,000": Case("causal", _documents(1000), _packed),
-    "documents of 8": Case("causal", _documents(8), _packed),
-    "scattered tags": _variant("local_visual_chain", _chain, scattered=True),
+    "documents of 1,000": Case("causal", _documents(1000), by_hand.packed),
+    "documents of 8": Case("causal", _documents(8), by_hand.packed),
+    "scattered tags": _variant("local_visual_chain", by_hand.chain, scattered=True),
     "strided": Case(
         _STRIDED, _text, lambda d, b, q, k: (k <= q) & ((q - k < 128) | ((q - k) % 128 == 0))
     ),

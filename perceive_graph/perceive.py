@@ -222,7 +222,11 @@ def _spec(name: str, pairs: int, **params: int) -> Spec:
     return _bundled(name).with_params(pairs=int(pairs), **params)
 
 
-_bundled = cache(load)
+@cache
+def _bundled(name: str) -> Spec:
+    spec = load(name)
+    spec.check(warnings=False)  # once for all params, so that no new flags or pairs need a proof
+    return spec
 
 
 def _require_shape(name: str, tensor: torch.Tensor, shape: tuple[int, ...]) -> None:

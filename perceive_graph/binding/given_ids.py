@@ -27,7 +27,7 @@ def read_given(name: str, value: Any, strip: Strip, part: Part) -> Array:
         ids = _read(name, value)
     if ids.shape[-2:] == (size, length):
         return _restarted(strip.fold(ids), strip)[..., part.columns]
-    packed = len(strip.spans.document) > 0 and strip.spans.document[-1] > 0
+    packed = strip.joined or bool(strip.spans.document[-1:].any())
     if not packed and ids.shape[-2:] == (size, part.width):
         return ids
     shapes = dict.fromkeys(f"[{size}, {n}]" for n in [part.width] * (not packed) + [length])

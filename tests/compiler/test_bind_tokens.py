@@ -1,6 +1,7 @@
 import itertools
 import random
 import re
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -135,6 +136,24 @@ def test_without_an_index_the_reading_is_the_lowest_admitted_one(layout):
             except pg.BindError as error:
                 found = "asks" if "give `index`" in str(error) else None
             assert found in ("asks", min(readings, default=None)), (names, unfinished)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_document_is_admitted_on_its_own(layout):
+    text, rng = f"layout: {layout}", random.Random(layout)
+    spec, oracle = pg.loads(text), Oracle(yaml.safe_load(text))
+    whole, prefixes = admitted_rows(oracle, 4)
+    pools = [sorted(rows - {()}) for rows in (whole, whole, prefixes)]
+    pools.append(sorted({row[1:] for row in whole if len(row) > 1} or whole))
+    for unfinished in [False, True] * 60:
+        first, second = (rng.choice(rng.choice(pools)) for _ in range(2))
+        if any(index > 1 for _, index in first + second):
+            continue  # it may need more spans than the brute force lists
+        segment, index = torch.tensor([[["abc".index(s), i] for s, i in first + second]]).unbind(-1)
+        document = torch.tensor([[0] * len(first) + [1] * len(second)])
+        admitted = first in whole and second in (prefixes if unfinished else whole)
+        with nullcontext() if admitted else pytest.raises(pg.BindError, match="item 0, token"):
+            spec.bind_tokens(segment, index, None, document, unfinished=unfinished)
 
 
 def bind(layout, row, **options):
