@@ -5,7 +5,6 @@ safe. So is a visible block that sticks out of the mask, as in torch's own block
 """
 
 from collections.abc import Iterator
-from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,17 +32,17 @@ class Strip(NamedTuple):
 
 def block_shape(block_size: Any) -> tuple[int, int]:
     """The caller's `block_size` as queries and keys per block."""
-    if type(block_size) is int and 1 <= block_size <= _LARGEST_BLOCK:
-        return block_size, block_size
     pair = block_size if isinstance(block_size, tuple | list) else (block_size, block_size)
-    if len(pair) != 2 or not all(
-        isinstance(n, Integral) and n is not True and 1 <= int(n) <= _LARGEST_BLOCK for n in pair
-    ):
+    if len(pair) != 2 or not (_is_block_side(pair[0]) and _is_block_side(pair[1])):
         raise BindError(
             f"block_size must be an integer from 1 to {_LARGEST_BLOCK:,}, or a pair of them for "
             f"queries and keys, not {block_size!r}"
         )
     return int(pair[0]), int(pair[1])
+
+
+def _is_block_side(side: Any) -> bool:
+    return (type(side) is int or isinstance(side, np.integer)) and 1 <= int(side) <= _LARGEST_BLOCK
 
 
 def block_counts(shape: tuple[int, int, int], block: tuple[int, int]) -> tuple[int, int]:

@@ -12,6 +12,8 @@ from perceive_graph.binding.batch import Batch
 from perceive_graph.masks.tokens import Array
 from perceive_graph.masks.visibility import Lane
 
+_CELLS_AT_ONCE = 2**20  # keeps temporaries small beside the result
+
 
 def block_mask(batch: Batch, *, block_size: int | tuple[int, int] = 128) -> BlockMask:
     block = block_shape(block_size)
@@ -19,15 +21,18 @@ def block_mask(batch: Batch, *, block_size: int | tuple[int, int] = 128) -> Bloc
     height, width = block_counts(shape, block)
     require_lists_fit(16 * size * height * width, "use larger blocks, or sparsity_map")
     columns = pack(batch.visibility)
-    kinds = np.zeros((2, size, height, width), bool)
-    for rows, key_blocks, part in classify(columns, block):
-        kinds[..., rows, slice(None) if len(key_blocks) == width else key_blocks] = part
+    grids = np.zeros((4, size, 1, height, width), bool)
+    ahead, back = grids[:2], grids[2:].reshape(2, size, 1, width, height)
+    for rows, key_blocks, kinds in classify(columns, block):
+        at = slice(None) if len(key_blocks) == width else key_blocks
+        ahead[..., rows, at] = kinds[:, :, None]
+        back[..., at, rows] = kinds.swapaxes(2, 3)[:, :, None]
 
-    if height == width:  # one pass serves both directions
-        counts, indices = _lists(np.concatenate([kinds, kinds.swapaxes(2, 3)]), batch.device)
-    else:
-        ahead, back = _lists(kinds, batch.device), _lists(kinds.swapaxes(2, 3), batch.device)
-        counts, indices = ahead[0] + back[0], ahead[1] + back[1]
+    counts: list[torch.Tensor] = []
+    indices: list[torch.Tensor] = []
+    for alike in [grids] if height == width else [ahead, back]:
+        for tensors, arrays in zip((counts, indices), _lists(alike), strict=True):
+            tensors += [torch.from_numpy(arrays[n]).to(batch.device) for n in range(len(alike))]
     buffer = torch.from_numpy(_with_header(columns)).to(batch.device)
     return BlockMask(
         seq_lengths=(queries, keys),
@@ -44,19 +49,20 @@ def block_mask(batch: Batch, *, block_size: int | tuple[int, int] = 128) -> Bloc
     )
 
 
-def _lists(grids: Array, device: torch.device) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-    """For each grid, how many blocks each line holds, and their numbers followed by zeros."""
-    grids = np.ascontiguousarray(grids)[:, :, None]  # an axis for heads
-    narrow = np.min_scalar_type(grids.shape[-1])
-    numbers = np.arange(grids.shape[-1], dtype=narrow)
-    in_every_line = np.ndarray(grids.shape, narrow, numbers, strides=(0, 0, 0, 0, narrow.itemsize))
-    counts = np.add.reduce(grids.view(np.uint8), axis=-1, dtype=narrow)
+def _lists(grids: Array) -> tuple[Array, Array]:
+    """How many blocks each line holds, and their numbers followed by zeros."""
+    width = grids.shape[-1]
+    numbers = np.arange(width, dtype=np.min_scalar_type(width))
+    counts = np.add.reduce(grids.view(np.uint8), axis=-1, dtype=numbers.dtype)
     indices = np.zeros(grids.shape, np.int32)
-    indices[numbers < counts[..., None]] = in_every_line[grids]
-    return (
-        [torch.from_numpy(each).to(device) for each in counts.astype(np.int32)],
-        [torch.from_numpy(each).to(device) for each in indices],
-    )
+    step = 1 + _CELLS_AT_ONCE * grids.shape[-2] // max(1, grids.size)
+    for top in range(0, grids.shape[-2], step):
+        lines = np.s_[..., top : top + step, :]
+        listed = grids[lines]
+        strides = 0, 0, 0, 0, numbers.itemsize
+        in_every_line = np.ndarray(listed.shape, numbers.dtype, numbers, strides=strides)
+        indices[lines][numbers < counts[..., None][lines]] = in_every_line[listed]
+    return counts.astype(np.int32), indices
 
 
 def _with_header(columns: Columns) -> Array:
