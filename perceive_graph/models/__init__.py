@@ -1,0 +1,6 @@
+"""Runs Hugging Face models under a spec. This needs the extra `perceive-graph[models]`."""
+
+from perceive_graph.models.labels import shift_labels
+from perceive_graph.models.masked import MaskedModel
+
+__all__ = ["MaskedModel", "shift_labels"]

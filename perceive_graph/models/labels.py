@@ -1,0 +1,35 @@
+"""Next-token targets that skip padding and stop at the end of a document."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from perceive_graph.binding.batch import Batch
+from perceive_graph.errors import BindError
+
+IGNORED = -100
+
+
+def shift_labels(labels: Tensor, batch: Batch) -> Tensor:
+    """[B, L]: the label that each row predicts, which is that of the next valid token."""
+    if labels.shape != batch.shape:
+        raise BindError(f"'labels' must have shape {list(batch.shape)}, not {list(labels.shape)}")
+    items, columns = batch.tokens.valid.nonzero()
+    (followers,) = np.nonzero(batch.tokens.pos[items, columns])
+    items, rows, targets = items[followers], columns[followers - 1], columns[followers]
+    shifted = torch.full_like(labels, IGNORED)
+    shifted[items, rows] = labels[items, targets]
+    return shifted
+
+
+def next_token_loss(logits: Tensor, shifted: Tensor, total: Tensor | int | None) -> Tensor:
+    """The mean over `total` labels, by default these. The logits may be only the last rows'."""
+    skipped = shifted.shape[1] - logits.shape[1]
+    if skipped and (shifted[:, :skipped] != IGNORED).any():
+        raise BindError(f"logits_to_keep={logits.shape[1]} leaves out rows that predict a label")
+    shifted = shifted[:, skipped:].to(logits.device)
+    labelled = shifted != IGNORED
+    scores = logits[labelled].to(torch.promote_types(logits.dtype, torch.float32))
+    loss = cross_entropy(scores, shifted[labelled], reduction="sum")
+    return loss / (max(1, len(scores)) if total is None else torch.as_tensor(total).to(loss))

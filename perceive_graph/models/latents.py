@@ -1,0 +1,104 @@
+"""Learned embeddings for the segments that hold no tokens."""
+
+from collections.abc import Callable, Iterable, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from perceive_graph.binding.batch import Batch
+from perceive_graph.errors import BindError, unknown
+from perceive_graph.instance import Instance
+from perceive_graph.masks.tokens import Array
+
+_SAMPLED_TOKENS = 4096
+
+
+class Latents(nn.Module):
+    """A [spans, length, width] table per segment. Spans share one row if their number is open."""
+
+    def __init__(
+        self, instance: Instance, segments: Iterable[str] | Mapping[str, int], embedding: nn.Module
+    ) -> None:
+        super().__init__()
+        given = [segments] if isinstance(segments, str) else segments
+        self.lengths = {
+            name: _length(instance, name, given[name] if isinstance(given, Mapping) else None)
+            for name in given
+        }
+        self.tables = nn.ParameterList()
+        if not self.lengths:
+            return
+        counts = {
+            segment.name: 1 if count is None else count
+            for block, count in zip(instance.layout, instance.counts, strict=True)
+            for segment in block.segments
+        }
+        weight = next(embedding.parameters())
+        ids = torch.arange(0, len(weight), -(-len(weight) // _SAMPLED_TOKENS), device=weight.device)
+        with torch.no_grad():  # through the module, since some scale what they look up
+            sample = embedding(ids).to(torch.promote_types(weight.dtype, torch.float32))
+        spread, mean = torch.std_mean(sample, dim=0)
+        for name, length in self.lengths.items():
+            noise = torch.randn(counts[name], length, len(mean)).to(mean)
+            self.tables.append(nn.Parameter(mean + spread * noise))
+
+    def __getitem__(self, segment: str) -> nn.Parameter:
+        if segment not in self.lengths:
+            raise BindError(unknown("latent segment", segment, self.lengths))
+        table: nn.Parameter = self.tables[list(self.lengths).index(segment)]
+        return table
+
+    def writer(
+        self, batch: Batch, columns: Array | None = None
+    ) -> Callable[[Tensor], Tensor] | None:
+        """What puts the latents into the embeddings of some [B, n] columns, or of all."""
+        tokens = batch.tokens
+
+        def cut(values: Array) -> Array:
+            values = np.broadcast_to(values, tokens.shape)
+            return values if columns is None else np.take_along_axis(values, columns, axis=1)
+
+        if not self.lengths:
+            return None
+        segment = cut(tokens.segment)
+        valid = cut(tokens.valid) & (columns is None or columns >= 0)
+        places = []
+        for name, table in zip(self.lengths, self.tables, strict=True):
+            at = (valid & (segment == batch.instance.definition.segment_ids[name])).nonzero()
+            # In training, even a table with no rows to fill takes part, as DDP expects.
+            if len(at[0]) or torch.is_grad_enabled():
+                index, offset = cut(tokens.index)[at] * (len(table) > 1), cut(tokens.offset)[at]
+                if (index >= len(table)).any() or (offset >= table.shape[1]).any():
+                    raise BindError(
+                        f"'{name}' has embeddings for {len(table)} span(s) of {table.shape[1]}, "
+                        f"but the batch has {index.max() + 1} of up to {offset.max() + 1}"
+                    )
+                places.append((table, at, (index, offset)))
+
+        def write(embeddings: Tensor) -> Tensor:
+            for table, at, rows in places:
+                where = tuple(torch.from_numpy(each).to(embeddings.device) for each in at)
+                embeddings = embeddings.index_put(where, table[rows].to(embeddings))
+            return embeddings
+
+        return write if places else None
+
+
+def _length(instance: Instance, name: str, length: int | None) -> int:
+    if name not in instance.segments:
+        raise BindError(unknown("segment", name, instance.segments))
+    if instance.segments[name].generated:
+        raise BindError(f"'{name}' is generated, so it cannot be latent")
+    shortest, longest = instance.lengths[name]
+    if length is None:
+        if shortest != longest:
+            raise BindError(f"the length of '{name}' is open, so give latents={{'{name}': length}}")
+        return shortest
+    if (
+        not isinstance(length, int)
+        or length < shortest
+        or (longest is not None and length > longest)
+    ):
+        raise BindError(f"the layout does not admit a length of {length!r} for '{name}'")
+    return length

@@ -1,0 +1,151 @@
+"""A Hugging Face model that runs under a spec."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from perceive_graph.attention import attend
+from perceive_graph.binding.batch import Batch
+from perceive_graph.errors import BindError
+from perceive_graph.models import routing
+from perceive_graph.models.collate import collate
+from perceive_graph.models.fitness import own_windows, pretrained, require_fit
+from perceive_graph.models.labels import next_token_loss, shift_labels
+from perceive_graph.models.latents import Latents
+from perceive_graph.models.numbering import numbering
+from perceive_graph.models.windows import within
+from perceive_graph.spec import Spec
+
+_NOT_TAKEN = {
+    "past_key_values": "`generate` and `start` keep a cache of their own",
+    "cache": "`generate` and `start` keep a cache of their own",
+    "use_cache": "`generate` and `start` keep a cache of their own",
+    "output_attentions": "`attend` never forms the attention weights",
+}
+
+
+class MaskedModel(nn.Module):
+    """A decoder or vision-language model under a spec. Between calls, the model is as it was.
+
+    `latents` names the segments whose embeddings are learned, with a length for each where the
+    layout leaves that open. `backend` is that of `attend`.
+    """
+
+    main_input_name = "input_ids"
+
+    def __init__(
+        self,
+        model: nn.Module,
+        spec: Spec,
+        latents: Iterable[str] | Mapping[str, int] = (),
+        backend: str = "auto",
+    ) -> None:
+        super().__init__()
+        base = pretrained(model)
+        require_fit(base)
+        self.model, self.spec, self.backend = model, spec, backend
+        self.latents = Latents(spec.instance, latents, base.get_input_embeddings())
+        self.training = model.training
+        self.register_state_dict_post_hook(_drop_tied)  # type: ignore[no-untyped-call]
+        self.register_load_state_dict_pre_hook(_restore_tied)  # type: ignore[no-untyped-call]
+
+    def __getattr__(self, name: str) -> Any:
+        # What the Trainer asks for. Handing on more could run the model without its mask.
+        if name == "config" or "_checkpointing" in name:
+            return getattr(pretrained(self.model), name)
+        return super().__getattr__(name)
+
+    def collate(self, /, **segments: Any) -> dict[str, Any]:
+        """The keywords of `forward`, from the token ids of each segment and any tags and attrs.
+
+        Latent segments are filled in. The labels are the tokens of `generated` segments.
+        """
+        return collate(self.spec, self.latents.lengths, segments)
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        batch: Batch | None = None,
+        labels: Tensor | None = None,
+        **inputs: Any,
+    ) -> Any:
+        """The model's output under the batch's mask. `labels` line up with `input_ids`."""
+        total = inputs.pop("num_items_in_batch", None)
+        batch, inputs = self.checked(batch, inputs | {"input_ids": input_ids})
+        if labels is not None and not isinstance(inputs.get("logits_to_keep", 0), int):
+            raise BindError("with labels, logits_to_keep must be a number of last rows")
+        shifted = None if labels is None else shift_labels(labels, batch)
+        base = pretrained(self.model)
+        windows = own_windows(base.get_decoder().config)
+
+        def in_layer(q: Tensor, k: Tensor, v: Tensor, layer: int, **options: Any) -> Tensor:
+            view = within(batch, windows[layer])
+            return attend(q, k, v, view, self.backend, layer=layer, **options)
+
+        ids = numbering(base, batch, inputs).ids(batch)
+        inputs["position_ids"] = torch.tensor(ids, device=inputs["attention_mask"].device)
+        outputs = routing.run(self.model, in_layer, inputs, self.latents.writer(batch))
+        if shifted is None:
+            return outputs
+        loss = next_token_loss(outputs.logits, shifted, total)
+        if outputs.get("aux_loss") is not None:
+            loss = loss + base.get_decoder().config.router_aux_loss_coef * outputs.aux_loss.to(loss)
+        return type(outputs)(loss=loss, **outputs)
+
+    def checked(self, batch: Batch | None, given: dict[str, Any]) -> tuple[Batch, dict[str, Any]]:
+        """The batch and the model's inputs, once it is certain that they belong together."""
+        if not isinstance(batch, Batch):
+            raise BindError("'batch' is missing: take it from `collate`, `bind` or `bind_tokens`")
+        if batch.layer_kind or batch.query_columns is not None or batch.key_columns is not None:
+            raise BindError("'batch' must be whole, not cut to one layer or to a rectangle")
+        if _identity(batch.instance) != _identity(self.spec.instance):
+            raise BindError(
+                f"the batch was bound by another spec or at other params than {self.spec!r}"
+            )
+        inputs = {name: value for name, value in given.items() if value is not None}
+        inputs.pop("return_dict", None)
+        for name, reason in _NOT_TAKEN.items():
+            if inputs.pop(name, False) is not False:
+                raise BindError(f"'{name}' cannot be used under a spec: {reason}")
+        name = "input_ids" if "input_ids" in inputs else "inputs_embeds"
+        if not isinstance(inputs.get(name), Tensor) or inputs[name].shape[:2] != batch.shape:
+            raise BindError(
+                f"give 'input_ids' or 'inputs_embeds' for the batch's {list(batch.shape)} tokens"
+            )
+        valid = batch.valid.to(inputs[name].device)
+        if not inputs.get("attention_mask", valid).to(valid).equal(valid):
+            raise BindError("'attention_mask' differs from the padding that the batch was bound to")
+        return batch, inputs | {"attention_mask": valid}
+
+    def attached(self) -> AbstractContextManager[Any]:
+        """Keeps our attention in place, for wrappers that run layers again in the backward pass."""
+        return routing.attached(pretrained(self.model).get_decoder())
+
+
+def _identity(instance: Any) -> tuple[Any, ...]:
+    """By value, since a batch from a loader's worker holds a copy of its spec."""
+    definition = instance.definition
+    rules = [rule.text for rule in definition.rules]
+    return list(definition.segments), rules, definition.self_edges, dict(instance.params)
+
+
+def _tied(module: nn.Module) -> dict[str, str]:
+    """Each further name of a shared parameter, with its first."""
+    first: dict[int, str] = {}
+    named = module.named_parameters(remove_duplicate=False)
+    return {name: first[id(p)] for name, p in named if first.setdefault(id(p), name) != name}
+
+
+def _drop_tied(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """The Trainer saves with safetensors, which refuses a tensor under two names."""
+    for name in _tied(module):
+        state.pop(prefix + name, None)
+
+
+def _restore_tied(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    for name, first in _tied(module).items():
+        if prefix + first in state:
+            state.setdefault(prefix + name, state[prefix + first])

@@ -1,0 +1,99 @@
+import pytest
+import torch
+import transformers as hf
+
+import perceive_graph as pg
+from perceive_graph.models import MaskedModel
+from tests.models.tiny import ids, pictures, tiny
+
+CAUSAL, GIST = pg.load("causal"), pg.load("gist")
+_LINEAR = {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "head_dim": 16}
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "reason"),
+    [
+        ("qwen3_5_text", _LINEAR, "layer 0 is 'linear_attention'"),
+        ("lfm2", {"full_attn_idxs": [0, 2]}, "layer 1 is 'conv'"),
+        ("mamba", {}, "bypasses"),
+        ("rwkv", {}, "mix tokens without"),
+        ("bloom", {}, "AttentionInterface"),
+        ("gemma2", {"head_dim": 16}, "soft-capping"),
+        ("gpt_oss", {"head_dim": 16, "num_local_experts": 4}, "sinks"),
+    ],
+)
+def test_models_that_would_lose_the_mask_or_a_feature(kind, changes, reason):
+    def run():
+        masked = MaskedModel(tiny(kind, **changes), CAUSAL)
+        masked(**masked.collate(text=ids(4)))
+
+    with pytest.raises(pg.BindError, match=reason):
+        run()
+
+
+def test_encoder_decoders_and_plain_modules():
+    config = hf.T5Config(vocab_size=8, d_model=8, d_ff=8, d_kv=4, num_layers=1, num_heads=1)
+    with pytest.raises(pg.BindError, match="cross-attention"):
+        MaskedModel(hf.T5ForConditionalGeneration(config), CAUSAL)
+    with pytest.raises(pg.BindError, match="expected a transformers model"):
+        MaskedModel(torch.nn.Linear(1, 1), CAUSAL)
+
+
+def test_a_layer_that_mixes_tokens_by_itself():
+    class Averaging(torch.nn.Module):
+        def forward(self, hidden_states, **_):
+            return hidden_states.cumsum(1), None
+
+    model = tiny("llama")
+    model.model.layers[1].self_attn = Averaging()
+    masked = MaskedModel(model, CAUSAL)
+    with pytest.raises(pg.BindError, match="layer 1 called attention 0 times"):
+        masked(**masked.collate(text=ids(4)))
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"batch": None}, "'batch' is missing"),
+        ({"batch": GIST.bind(prompt=1, gist=1, output=2)}, "another spec"),
+        ({"batch": CAUSAL.bind(text=5)}, r"\[1, 5\] tokens"),
+        ({"batch": CAUSAL.bind(text=4).select(keys=slice(2))}, "must be whole"),
+        ({"attention_mask": torch.tensor([[0, 1, 1, 1]])}, "differs from the padding"),
+        ({"position_ids": torch.tensor([[0, 1, 0, 1]])}, "differ from the spec's"),
+        ({"labels": torch.zeros(1, 3)}, "'labels' must have shape"),
+        ({"use_cache": True}, "cache of their own"),
+        ({"output_attentions": True}, "attention weights"),
+    ],
+)
+def test_inputs_that_do_not_fit(change, reason):
+    masked = MaskedModel(tiny("llama"), CAUSAL)
+    with pytest.raises(pg.BindError, match=reason):
+        masked(**masked.collate(text=ids(4)) | change)
+
+
+@pytest.mark.parametrize(
+    ("latents", "reason"),
+    [
+        (["gist"], "length of 'gist' is open"),
+        ({"gist": 0}, "does not admit"),
+        (["gst"], "gist"),
+        ({"output": 1}, "is generated"),
+    ],
+)
+def test_bad_latents(latents, reason):
+    with pytest.raises(pg.BindError, match=reason):
+        MaskedModel(tiny("llama"), GIST, latents)
+
+
+def test_bad_segments():
+    masked = MaskedModel(tiny("qwen3-vl"), GIST, {"gist": 2})
+    with pytest.raises(pg.BindError, match="must be token ids"):
+        masked.collate(prompt="text")
+    with pytest.raises(pg.BindError, match="missing input 'prompt'"):
+        masked.collate(output=ids(2))
+    with pytest.raises(pg.BindError, match="more than one span"):
+        masked.collate(prompt=pictures(), output=pictures())
+    with pytest.raises(pg.BindError, match="has embeddings for 1 span"):
+        masked(**masked.collate(prompt=ids(2), gist=3))
+    with pytest.raises(pg.BindError, match="needs 'mm_token_type_ids'"):
+        masked(**masked.collate(prompt=pictures()) | {"mm_token_type_ids": None})
