@@ -1,9 +1,27 @@
 """The verbs `list` and `show`."""
 
-from perceive_graph.cli.common import Inputs, Layer, Settings, SpecArgument, parse_settings
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from perceive_graph.cli.common import Inputs, Layer, Settings, SpecArgument, parse_settings, say
+from perceive_graph.cli.compare import load_pair
+from perceive_graph.errors import BindError
+from perceive_graph.files import replacing
 from perceive_graph.language.inheritance import bundled
 from perceive_graph.language.loader import read_file
-from perceive_graph.spec import load
+from perceive_graph.spec import Spec, load
+
+
+class Language(StrEnum):
+    mermaid = "mermaid"
+    dot = "dot"
+
+
+_SUFFIXES = {".mmd": Language.mermaid, ".dot": Language.dot, ".gv": Language.dot}
+_PICTURES = ".svg", ".png", ".pdf"
 
 
 def list_specs() -> None:
@@ -14,11 +32,61 @@ def list_specs() -> None:
 
 
 def show(
-    spec: SpecArgument, inputs: Inputs = None, settings: Settings = None, layer: Layer = None
+    spec: SpecArgument,
+    inputs: Inputs = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="A picture (.svg, .png, .pdf), .mmd or .dot."),
+    ] = None,
+    settings: Settings = None,
+    layer: Layer = None,
+    blocks: Annotated[
+        int | None, typer.Option(metavar="SIZE", help="Draw the block lists at this block size.")
+    ] = None,
+    witness: Annotated[
+        str | None, typer.Option(metavar="CHECK", help="Draw the chain that refutes this check.")
+    ] = None,
+    diff: Annotated[
+        str | None, typer.Option(metavar="OLD", help="Draw what changed since this spec.")
+    ] = None,
+    format: Annotated[Language | None, typer.Option(help="Give the graph as text.")] = None,
 ) -> None:
-    """Show who sees whom, and the mask of an example sequence."""
-    from perceive_graph.analysis.example import example
-    from perceive_graph.cli.terminal import print_spec
+    """Show who sees whom, and the mask of an example sequence: in the terminal, or as a figure."""
+    suffix = output.suffix.lower() if output else ""
+    if output and suffix in _PICTURES:
+        if format:
+            raise BindError(f"--format {format} gives text, but {output} names a picture")
+        from perceive_graph.pictures.figure import draw
 
-    loaded = load(spec, **parse_settings(settings))
-    print_spec(loaded, example(loaded.instance, inputs or [], usual_length=4).document(), layer)
+        old, new = load_pair(diff, spec, settings) if diff else (None, _load(spec, settings))
+        picture = draw(new, *inputs or [], layer=layer, blocks=blocks, witness=witness, against=old)
+        picture.save(output)
+    elif any(option is not None for option in (blocks, witness, diff)):
+        raise BindError("--blocks, --witness and --diff draw a picture; add -o FILE.svg")
+    elif language := format or _SUFFIXES.get(suffix):
+        if inputs:
+            raise BindError("the graph does not depend on lengths, tags or attrs; leave them out")
+        _write_graph(_load(spec, settings), language, layer, output)
+    elif output:
+        raise BindError(f"{output} must end in one of {', '.join([*_PICTURES, *_SUFFIXES])}")
+    else:
+        from perceive_graph.cli.terminal import print_spec
+
+        print_spec(_load(spec, settings), inputs or [], layer)
+    if output:
+        say(f"saved   {output}")
+
+
+def _load(spec: str, settings: list[str] | None) -> Spec:
+    return load(spec, **parse_settings(settings))
+
+
+def _write_graph(spec: Spec, language: Language, layer: str | None, output: Path | None) -> None:
+    from perceive_graph.pictures.text import dot, mermaid
+
+    text = (dot if language is Language.dot else mermaid)(spec, layer)
+    if output is None:
+        typer.echo(text, nl=False)
+    else:
+        with replacing(output) as scratch:
+            scratch.write_text(text, encoding="utf-8")

@@ -11,6 +11,8 @@ from rich.text import Text
 
 from perceive_graph.cli.common import printable
 from perceive_graph.model import Definition
+from perceive_graph.pictures.flow import require_layer
+from perceive_graph.pictures.sample import sample
 from perceive_graph.proof.document import Document
 from perceive_graph.proof.verdicts import describe_params
 from perceive_graph.spec import Spec
@@ -28,7 +30,9 @@ def print_library(definitions: Sequence[Definition]) -> None:
     Console().print(table)
 
 
-def print_spec(spec: Spec, document: Document, layer: str | None) -> None:
+def print_spec(spec: Spec, inputs: Sequence[str], layer: str | None) -> None:
+    require_layer(spec.instance, layer)
+    document = sample(spec.instance, inputs)
     console = Console()
     console.print(
         Text.assemble(_text(spec.name, "bold"), "  ", _text(describe_params(spec.params)))

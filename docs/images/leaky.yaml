@@ -1,0 +1,4 @@
+extends: perceive_deliberate
+
+rules:
+  - question sees prompt

@@ -1,0 +1,134 @@
+"""What the cells of a drawn mask hold. All of it is read from the compiler's own masks."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from perceive_graph.instance import Instance
+from perceive_graph.masks.lowering import lower
+from perceive_graph.masks.plan import Plan, plan_for
+from perceive_graph.masks.tokens import Array, Tokens
+from perceive_graph.pictures.axis import Axis
+from perceive_graph.registry import lower as lower_by
+
+ITSELF, SAME, GAINED, LOST = "a token sees itself", "in both", "gained", "lost"
+FULL, PARTIAL = "full block", "partial block"
+_CELLS_AT_ONCE = 2**21
+_BLOCK_CELLS = 400
+
+Cells = dict[str, Array]
+"""For each entry of the legend, its cells as bool [rows, keys]. No two entries share a cell."""
+
+
+@dataclass(frozen=True)
+class Scene:
+    """One sequence, or a rectangle of it."""
+
+    instance: Instance
+    tokens: Tokens
+    item: int = 0
+    queries: Array | None = None  # increasing columns; None for all
+    keys: Array | None = None
+
+    @cached_property
+    def axes(self) -> tuple[Axis, Axis]:
+        return self.axes_at(to_scale=False)
+
+    def axes_at(self, to_scale: bool) -> tuple[Axis, Axis]:
+        rows, keys = (
+            Axis(self.instance, self.tokens, self.item, columns, to_scale)
+            for columns in (self.queries, self.keys)
+        )
+        return rows, keys
+
+    def by_rule(self, layer: str | None) -> Cells:
+        """A cell goes to the first rule that allows it."""
+        clauses = defaultdict(list)
+        for clause in self.instance.clauses(layer):
+            clauses[clause.rule.text].append(clause)
+        plans = {text: Plan(own, self.instance, False) for text, own in clauses.items()}
+        plans[ITSELF] = Plan([], self.instance, self.instance.definition.self_edges)
+        return _exclusive({kind: self._pooled(self._rows(plan)) for kind, plan in plans.items()})
+
+    def visible(self, layer: str | None) -> Array:
+        return self._pooled(self._rows(plan_for(self.instance, layer)))
+
+    def against(self, old: "Scene", layer: str | None, old_layer: str | None) -> Cells:
+        """The two scenes have the same tokens."""
+        now = self._rows(plan_for(self.instance, layer))
+        before = old._rows(plan_for(old.instance, old_layer), self.axes)
+        gained = self._pooled(lambda rows: now(rows) > before(rows))
+        lost = self._pooled(lambda rows: now(rows) < before(rows))
+        return _exclusive({GAINED: gained, LOST: lost, SAME: self._pooled(now)})
+
+    def blocks(self, layer: str | None, size: int) -> tuple[Cells, list[Array], dict[str, int]]:
+        """The block lists that kernels get, with the cells' edges and the number of each kind."""
+        import torch
+
+        from perceive_graph.binding.batch import Batch
+
+        queries, keys = (None if each is None else each[None] for each in (self.queries, self.keys))
+        batch = Batch(self.instance, self.tokens, torch.device("cpu"), layer, queries, keys)
+        lists = lower_by(batch, "triton", block_size=size).forward
+        lengths = [axis.length for axis in self.axes]
+        height, width = (-(-length // size) for length in lengths)
+        step = max(1, -(-max(height, width) // _BLOCK_CELLS))
+        shape = -(-height // step), -(-width // step)
+        cells = {kind: np.zeros(shape, bool) for kind in (PARTIAL, FULL)}
+        counts = {FULL: 0, PARTIAL: 0}
+        offsets = lists.offsets.numpy()[2 * self.item * height :]
+        indices = lists.indices.numpy()
+        for number in range(2 * height):
+            kind, listed = (FULL, PARTIAL)[number % 2], indices[slice(*offsets[number:][:2])]
+            cells[kind][number // 2 // step, listed // step] = True
+            counts[kind] += len(listed)
+        edges = [
+            np.minimum(np.arange(count + 1) * step * size / max(1, length), 1)
+            for count, length in zip(shape, lengths, strict=True)
+        ]
+        return _exclusive(cells), edges, counts | {"skipped": height * width - sum(counts.values())}
+
+    def _rows(self, plan: Plan, axes: tuple[Axis, Axis] | None = None) -> Callable[[slice], Array]:
+        """Reads some of the sampled rows, against every key."""
+        rows = (axes or self.axes)[0]
+        # Spans keep what each plan finds out, and these plans are used once.
+        tokens = replace(self.tokens, spans=replace(self.tokens.spans, plans={}))
+        visibility = lower(plan, tokens).of_queries(rows.columns[rows.samples][None])
+        if self.keys is not None:
+            visibility = visibility.of_keys(self.keys[None])
+        return lambda cells: visibility.tile(slice(self.item, self.item + 1), cells)[0]
+
+    def _pooled(self, read: Callable[[slice], Array]) -> Array:
+        """A cell counts if a sampled row in it sees any key in it, so that thin stripes survive."""
+        rows, keys = self.axes
+        if not rows.length * keys.length:
+            return np.zeros((len(rows.cells), len(keys.cells)), bool)
+        step = max(1, _CELLS_AT_ONCE // keys.length)
+        strips = [
+            np.logical_or.reduceat(read(slice(top, top + step)), keys.cells, axis=1)
+            for top in range(0, len(rows.samples), step)
+        ]
+        return np.logical_or.reduceat(np.concatenate(strips), rows.samples.searchsorted(rows.cells))
+
+
+def boxes(cells: Array, row_edges: Array, key_edges: Array) -> Iterator[tuple[float, ...]]:
+    """Rectangles that cover the cells, as left, top, right, bottom."""
+    tops: dict[tuple[int, int], int] = {}
+    for number, row in enumerate([*cells, np.zeros(0, bool)]):
+        ends = np.diff(row, prepend=False, append=False).nonzero()[0].tolist()
+        runs = dict.fromkeys(zip(ends[::2], ends[1::2], strict=True), number)
+        for left, right in [run for run in tops if run not in runs]:
+            top = tops.pop((left, right))
+            yield key_edges[left], row_edges[top], key_edges[right], row_edges[number]
+        tops = runs | tops
+
+
+def _exclusive(cells: Cells) -> Cells:
+    taken = np.zeros_like(next(iter(cells.values())))
+    for own in cells.values():
+        own &= ~taken
+        taken |= own
+    return cells

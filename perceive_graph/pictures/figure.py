@@ -1,0 +1,224 @@
+"""`draw`: what each kind of picture shows."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import cycle
+from numbers import Integral
+from pathlib import PurePath
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from perceive_graph.analysis.diff import diff
+from perceive_graph.errors import BindError, SpecError, unknown
+from perceive_graph.instance import Instance, instantiate
+from perceive_graph.masks.tokens import Array
+from perceive_graph.pictures.canvas import FAINT, Picture
+from perceive_graph.pictures.cells import FULL, GAINED, ITSELF, LOST, PARTIAL, SAME, Scene
+from perceive_graph.pictures.flow import Arrow, FlowGraph, flow_graph, require_layer
+from perceive_graph.pictures.flow_panel import ALARM, Pen
+from perceive_graph.pictures.page import Page, Panel
+from perceive_graph.pictures.sample import sample
+from perceive_graph.proof.document import Document
+from perceive_graph.proof.verdicts import Hop, describe_params
+from perceive_graph.spec import Spec
+
+if TYPE_CHECKING:
+    from perceive_graph.binding.batch import Batch
+
+# Paul Tol's colours, which were chosen with colour-blind readers in mind.
+_COLOURS = [
+    *("#4477AA", "#DDAA33", "#228833", "#CC6677", "#66CCEE", "#AA3377"),
+    *("#EE7733", "#332288", "#44AA99", "#999933", "#882255", "#BBCCEE"),
+]
+_CHAIN, _SAMPLED, _OTHER = "the chain", "sampled from", "other edges"
+_PENS = {
+    ITSELF: Pen("#AFB6BE"),
+    FULL: Pen("#2B2D42"),
+    PARTIAL: Pen("#B39DDB"),
+    GAINED: Pen("#0077BB", 1.5, on_top=True),
+    LOST: Pen("#EE7733", 1.5, on_top=True),
+    SAME: Pen(FAINT),
+    _CHAIN: Pen(ALARM, 1.7, on_top=True),
+    _SAMPLED: Pen(ALARM, 1.7, dashed=True, on_top=True),
+    _OTHER: Pen(FAINT),
+}
+_MARKED_HOPS = 24
+
+
+def draw(
+    subject: "Spec | Batch",
+    *inputs: str,
+    layer: str | None = None,
+    blocks: int | None = None,
+    witness: str | None = None,
+    against: Spec | None = None,
+    item: int = 0,
+) -> Picture:
+    """A spec's flow graph beside the mask of an example, or the mask of one item of a batch.
+
+    `inputs` shape the example, as in "prompt=900" and "visual=4:800". `blocks` adds the block
+    lists at that block size, `witness` shows how the check of that name is refuted, and `against`
+    shows what changed since another spec.
+    """
+    if blocks is not None and (not isinstance(blocks, Integral) or blocks < 1):
+        raise BindError(f"blocks takes a block size of at least 1, not {blocks!r}")
+    if not isinstance(subject, Spec):
+        if inputs or witness or against:
+            raise BindError("a batch has its own sequence; inputs, witness and against need a spec")
+        return _batch_page(subject, item, layer, blocks).render()
+    require_layer(subject.instance, layer)
+    if sum(option is not None for option in (blocks, witness, against)) > 1:
+        raise BindError("one picture shows blocks, a witness or a diff; choose one of them")
+    if witness is not None:
+        if inputs or layer:
+            raise BindError("a witness has its own sequence and uses every layer; leave those out")
+        return _witness_page(subject, witness).render()
+    if against is not None:
+        return _diff_page(against, subject, inputs, layer).render()
+    scene = _scene(sample(subject.instance, inputs, blocks))
+    page = _page(scene, layer, blocks)
+    page.graph = flow_graph(subject.instance, layer)
+    return page.render()
+
+
+def _scene(document: Document) -> Scene:
+    return Scene(document.instance, document.tokens)
+
+
+def _kinds(instance: Instance, layer: str | None) -> Sequence[str | None]:
+    return [layer] if layer else instance.definition.layer_kinds or [None]
+
+
+def _page(scene: Scene, layer: str | None, blocks: int | None = None) -> Page:
+    definition = scene.instance.definition
+    texts = dict.fromkeys(rule.text for rule in definition.rules)
+    pens = {text: Pen(colour) for text, colour in zip(texts, cycle(_COLOURS))}
+    panels = []
+    for kind in _kinds(scene.instance, layer):
+        panels.append(Panel(scene.axes, scene.by_rule(kind), _captions(scene, kind)))
+        if blocks:
+            cells, edges, counts = scene.blocks(kind, blocks)
+            tally = ", ".join(f"{n:,} {name.split()[0]}" for name, n in counts.items())
+            captions = [f"blocks of {blocks:,}, to scale", tally]
+            panels.append(Panel(scene.axes_at(to_scale=True), cells, captions, edges))
+    return Page(definition.name, describe_params(scene.instance.params), pens | _PENS, panels)
+
+
+def _captions(scene: Scene, kind: str | None, prefix: str = "") -> list[str]:
+    rows, keys = scene.axes
+    size = f"{rows.length:,} x {keys.length:,}"
+    caveats = ["spans are not to scale"] * (not (rows.to_scale and keys.to_scale))
+    caveats += ["a cell holds many tokens"] * (not (rows.is_exact and keys.is_exact))
+    return [
+        f"{prefix}{f'{kind} layers: ' if kind else ''}rows see columns, {size}",
+        "; ".join(caveats),
+    ]
+
+
+def _batch_page(batch: "Batch", item: int, layer: str | None, blocks: int | None) -> Page:
+    if not hasattr(batch, "tokens"):
+        raise BindError(f"draw takes a Spec or a Batch, not {type(batch).__name__}")
+    size = batch.shape[0]
+    if not 0 <= item < size:
+        raise BindError(f"the batch has {size} item(s), so there is no item {item}")
+
+    def own(columns: Array | None) -> Array | None:
+        if columns is None:
+            return None
+        row = columns[item if len(columns) > 1 else 0]
+        return np.unique(row[row >= 0])
+
+    rectangle = own(batch.query_columns), own(batch.key_columns)
+    scene = Scene(batch.instance, batch.tokens, item, *rectangle)
+    page = _page(scene, batch.layer(layer).layer_kind, blocks)
+    page.subtitle = "; ".join(filter(None, [f"item {item} of {size:,}", page.subtitle]))
+    return page
+
+
+def _witness_page(spec: Spec, name: str) -> Page:
+    report = spec.check(warnings=False)
+    if name not in report:
+        raise SpecError(unknown("check", name, report))
+    if (witness := report[name].witness) is None:
+        raise SpecError(f"'{name}' is {report[name].verdict}, so it has no witness")
+    instance = instantiate(spec.definition, witness.params)
+    document = Document(instance, witness.sequence, witness.fields)
+    scene = _scene(document)
+
+    ends = [*witness.chain[:2], *witness.chain[-2:], witness.target]
+    graph = flow_graph(instance, None, {token.index for token in ends})
+
+    def arrow(hop: Hop) -> Arrow:
+        seen, seer = (graph.node_of(end.segment, end.index) for end in (hop.key, hop.query))
+        return Arrow(seen, seer, _SAMPLED if hop.kind == "sampling" else _CHAIN)
+
+    chain = dict.fromkeys(map(arrow, witness.hops))
+    taken = {each[:2] for each in chain if each.kind == _CHAIN}
+    others = {Arrow(*each[:2], _OTHER): None for each in graph.arrows if each[:2] not in taken}
+    return Page(
+        f"{spec.name}: {name} is refuted",
+        report[name].check.text,
+        _PENS,
+        [_chain_panel(scene, document, witness.hops, kind) for kind in document.kinds],
+        replace(graph, arrows=[*others, *chain]),
+        {graph.node_of(end.segment, end.index) for end in (*witness.chain, witness.target)},
+        _without_folders(str(witness), spec).splitlines(),
+    )
+
+
+def _chain_panel(scene: Scene, document: Document, hops: Sequence[Hop], kind: str | None) -> Panel:
+    seen = [
+        (number, hop.query.pos, hop.key.pos)
+        for number, hop in enumerate(hops, 1)
+        if document.row(hop.query.pos, kind) >> hop.key.pos & 1
+    ]
+    visible = scene.visible(kind)
+    chain = np.zeros_like(visible)
+    for _, query, key in seen:
+        chain[scene.axes[0].cell_of(query), scene.axes[1].cell_of(key)] = True
+    cells = {_CHAIN: chain, _OTHER: visible > chain}
+    return Panel(scene.axes, cells, _captions(scene, kind), hops=seen[:_MARKED_HOPS])
+
+
+def _diff_page(old: Spec, new: Spec, inputs: Sequence[str], layer: str | None) -> Page:
+    def names(spec: Spec) -> set[str]:
+        return {*spec.segments, *spec.definition.tags, *spec.definition.attrs}
+
+    def words(spec: Spec, other: Spec) -> list[str]:
+        foreign = names(other) - names(spec)
+        return [word for word in inputs if word.partition("=")[0].strip() not in foreign]
+
+    before = sample(old.instance, words(old, new), beside=new.instance)
+    after = sample(new.instance, words(new, old), beside=old.instance)
+    old_layer = layer if layer in old.definition.layer_kinds else None
+    old_kinds, new_kinds = _kinds(old.instance, old_layer), _kinds(new.instance, layer)
+    was, now = _scene(before), _scene(after)
+    panels = []
+    if before.spans == after.spans and (len(old_kinds) == 1 or old_kinds == new_kinds):
+        for kind, old_kind in zip(new_kinds, cycle(old_kinds)):
+            panels.append(Panel(now.axes, now.against(was, kind, old_kind), _captions(now, kind)))
+    else:
+        # No cell of one mask is a cell of the other, so they stand side by side.
+        for word, scene, kinds in ("old, ", was, old_kinds), ("new, ", now, new_kinds):
+            for kind in kinds:
+                cells = {"visible": scene.visible(kind)}
+                panels.append(Panel(scene.axes, cells, _captions(scene, kind, word)))
+
+    graphs = flow_graph(old.instance, old_layer), flow_graph(new.instance, layer)
+    had, has = (dict.fromkeys(arrow[:2] for arrow in graph.arrows) for graph in graphs)
+    arrows = [Arrow(*ends, SAME if ends in had else GAINED) for ends in has]
+    arrows += [Arrow(*ends, LOST) for ends in had if ends not in has]
+    graph = FlowGraph(graphs[1].nodes | graphs[0].nodes, arrows, {})
+    lines = _without_folders(str(diff(old, new)), old, new).splitlines()
+    notes = [line for line in lines if not line.startswith(" ")]
+    pens = _PENS | {"visible": _PENS[FULL]}
+    title = f"{old.name} → {new.name}"
+    return Page(title, describe_params(new.params), pens, panels, graph, notes=notes)
+
+
+def _without_folders(text: str, *specs: Spec) -> str:
+    """A figure travels, so it names files but not where they were."""
+    for file in sorted({r.place.file for s in specs for r in s.definition.rules}, key=len)[::-1]:
+        text = text.replace(f" at {file}:", f" at {PurePath(file).name}:")
+    return text

@@ -1,0 +1,70 @@
+"""The graph that pictures show: that of spans, with the middle of a long repeat as one node."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import NamedTuple
+
+from perceive_graph.analysis.graph import span_graph
+from perceive_graph.errors import SpecError, unknown
+from perceive_graph.instance import Instance
+
+_WHOLE_REPEATS = 5
+_SHOWN_AT_EACH_END = 2
+_SPAN_REPEATS = 128  # with more, nodes are segments
+
+
+class Arrow(NamedTuple):
+    seen: str
+    seer: str
+    kind: str  # what the legend calls it: mostly a rule's text
+
+
+@dataclass(frozen=True)
+class FlowGraph:
+    nodes: dict[str, bool]  # by name: whether the node stands for several spans
+    arrows: list[Arrow]
+    homes: dict[tuple[str, int | None], str]
+
+    def node_of(self, segment: str, index: int) -> str:
+        return self.homes.get((segment, index)) or self.homes[segment, None]
+
+
+def require_layer(instance: Instance, layer: str | None) -> None:
+    if layer is not None and layer not in instance.definition.layer_kinds:
+        raise SpecError(unknown("kind of layer", layer, instance.definition.layer_kinds))
+
+
+def flow_graph(instance: Instance, layer: str | None, kept: Collection[int] = ()) -> FlowGraph:
+    """Spans with a `kept` index have nodes of their own."""
+    require_layer(instance, layer)
+    layout = tuple(
+        replace(block, count=None) if (count or 0) > _SPAN_REPEATS else block
+        for block, count in zip(instance.definition.layout, instance.counts, strict=True)
+    )
+    instance = Instance(replace(instance.definition, layout=layout), instance.params)
+    graph = span_graph(instance, layer)
+    folded = _folded(instance, kept)
+    spans = {name: (facts["segment"], facts["index"]) for name, facts in graph.nodes(data=True)}
+    homes = {span: folded.get(span, name) for name, span in spans.items()}
+    nodes = {name: span in folded or span[1] is None for span, name in homes.items()}
+    arrows = (
+        Arrow(homes[spans[key]], homes[spans[query]], rule.text)
+        for query, key in graph.edges
+        for rule in graph.edges[query, key]["rules"]
+    )
+    return FlowGraph(nodes, list(dict.fromkeys(arrows)), homes)
+
+
+def _folded(instance: Instance, kept: Collection[int]) -> dict[tuple[str, int | None], str]:
+    names: dict[tuple[str, int | None], str] = {}
+    for block, count in zip(instance.layout, instance.counts, strict=True):
+        if count is None or count <= _WHOLE_REPEATS:
+            continue
+        segments = [segment.name for segment in block.segments]
+        middle = range(_SHOWN_AT_EACH_END, count - _SHOWN_AT_EACH_END)
+        for is_kept, run in groupby(middle, kept.__contains__):
+            if len(indices := list(run)) > 1 and not is_kept:
+                name = f"{', '.join(segments)} [{indices[0]} to {indices[-1]}]"
+                names.update({(segment, i): name for segment in segments for i in indices})
+    return names

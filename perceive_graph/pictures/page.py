@@ -1,0 +1,104 @@
+"""Puts a picture together: the title, the graph, masks beside it, and the legend below."""
+
+import textwrap
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from perceive_graph.masks.tokens import Array
+from perceive_graph.pictures.axis import Axis
+from perceive_graph.pictures.canvas import INK, MUTED, Canvas, Picture, own_style, text_width
+from perceive_graph.pictures.cells import Cells
+from perceive_graph.pictures.flow import FlowGraph
+from perceive_graph.pictures.flow_panel import Pen, draw_flow
+from perceive_graph.pictures.mask_panel import SIDE, draw_mask, head_room, marks_of
+from perceive_graph.proof.verdicts import abridged
+
+_GAP = 20.0
+_LINE = 11.0
+_SIZE = 7.5
+_CHARACTER = 4.2  # an ample mean width at that size
+_LEGEND_WIDTH = 370.0  # at least
+_MOST_ENTRIES = 36
+_BARS = ["#1F2328", "#8A6D3B", "#5B7C99", "#7D5BA6"]
+
+
+class Panel(NamedTuple):
+    axes: Sequence[Axis]
+    cells: Cells
+    captions: Sequence[str]
+    edges: Sequence[Array] | None = None
+    hops: Sequence[tuple[int, int, int]] = ()
+
+
+@dataclass
+class Page:
+    title: str
+    subtitle: str
+    pens: Mapping[str, Pen]  # by what the legend says, in its order
+    panels: list[Panel]
+    graph: FlowGraph | None = None
+    marked: Collection[str] = ()
+    notes: list[str] = field(default_factory=list)
+
+    def render(self) -> Picture:
+        with own_style():
+            canvas = Canvas()
+            canvas.text((0, 5), self.title, INK, 10.5, bold=True)
+            canvas.text((0, 18), self.subtitle, MUTED)
+            marks = marks_of([axis for panel in self.panels for axis in panel.axes])
+            bars = {name: Pen(_BARS[n % len(_BARS)]) for n, name in enumerate(marks)}
+            pens = {**self.pens, **bars}
+            self._draw_panels(canvas, pens)
+            used = {kind for panel in self.panels for kind, own in panel.cells.items() if own.any()}
+            used |= {arrow.kind for arrow in self.graph.arrows} if self.graph else set()
+            _draw_legend(canvas, {k: pen for k, pen in pens.items() if k in used | {*bars}}, marks)
+            _draw_notes(canvas, self.notes)
+            return canvas.finish()
+
+    def _draw_panels(self, canvas: Canvas, pens: Mapping[str, Pen]) -> None:
+        top, heading_width = 32.0, canvas.extent[0]
+        room = max(head_room(panel.axes) for panel in self.panels)
+        canvas.extent[0] = 0
+        if self.graph:
+            canvas.origin = np.array([0, top])
+            draw_flow(canvas, self.graph, pens, room + SIDE, self.marked)
+        for panel in self.panels:
+            canvas.origin = np.array([canvas.extent[0] and canvas.extent[0] + _GAP, top + room])
+            draw_mask(canvas, panel.axes, panel.cells, pens, *panel[2:])
+        canvas.extent[0] = max(canvas.extent[0], heading_width)
+
+
+def _draw_legend(canvas: Canvas, pens: Mapping[str, Pen], bars: Collection[str]) -> None:
+    canvas.origin = np.array([0, canvas.extent[1] + 14])
+    width = max(canvas.extent[0], _LEGEND_WIDTH)
+    kinds = list(pens)[:_MOST_ENTRIES]
+    widest = max((text_width(kind, _SIZE) for kind in kinds), default=0) + 30
+    columns = max(1, int(width // widest))
+    height = -(-len(kinds) // columns)
+    y = 0.0
+    for number, kind in enumerate(kinds):
+        x, y = number // height * width / columns, y if number % height else 0
+        pen, half = pens[kind], 1.3 if kind in bars else 3.5
+        if pen.dashed:
+            canvas.line([(x, y), (x + 9, y)], pen.colour, width=pen.width, dashed=True)
+        else:
+            canvas.rectangles([[x, y - half, x + 9, y + half]], fill=pen.colour)
+        for line in _wrapped(kind, width - 14) if columns == 1 else [kind]:
+            canvas.text((x + 14, y), line, INK, _SIZE)
+            y += _LINE
+    if more := len(pens) - len(kinds):
+        canvas.text((0, canvas.extent[1] - canvas.origin[1] + 8), f"and {more:,} more", MUTED)
+
+
+def _draw_notes(canvas: Canvas, notes: list[str]) -> None:
+    canvas.origin = np.array([0, canvas.extent[1] + 14])
+    lines = [line for note in abridged(notes) for line in _wrapped(note, canvas.extent[0])]
+    for number, line in enumerate(lines):
+        canvas.text((0, number * _LINE), line, INK, _SIZE)
+
+
+def _wrapped(text: str, width: float) -> list[str]:
+    return textwrap.wrap(text, int(min(200, width / _CHARACTER)), max_lines=4, placeholder=" …")

@@ -1,0 +1,42 @@
+"""An example sequence that is long enough to show what the rules do, and no longer."""
+
+from collections.abc import Sequence
+
+from perceive_graph.analysis.example import example
+from perceive_graph.expr import Expr, Op, variables
+from perceive_graph.instance import Instance
+from perceive_graph.proof.document import Document
+
+_FREE_TOKENS = 20  # shared by the spans whose length is open
+_LONGEST_MADE_UP = 100_000
+
+
+def sample(
+    instance: Instance,
+    words: Sequence[str],
+    block: int | None = None,
+    beside: Instance | None = None,
+) -> Document:
+    """It spans some windows and some blocks, also those of a spec that is shown `beside` it."""
+    spans = example(instance, words, usual_length=1).spans
+    free = max(1, sum(len(set(instance.lengths[name])) > 1 for name, _ in spans))
+    reach = max(_reach(instance), _reach(beside or instance))
+    total = min(max(_FREE_TOKENS, 3 * reach, 25 * (block or 0) // 2), _LONGEST_MADE_UP)
+    return example(instance, words, usual_length=max(3, total // free)).document()
+
+
+def _reach(instance: Instance) -> int:
+    """About the largest distance that a rule speaks of, such as a window or a chunk."""
+    distances = (
+        max(_largest_constant(key), _largest_constant(query))
+        for clause in instance.definition.clauses_in_any_layer(instance.params)
+        for key, _, query in clause.comparisons
+        if {var.name for var in variables(key, query)} & {"pos", "offset"}
+    )
+    return max(distances, default=0)
+
+
+def _largest_constant(expr: Expr) -> int:
+    if isinstance(expr, Op):
+        return max(map(_largest_constant, expr.args))
+    return abs(expr) if isinstance(expr, int) else 0
