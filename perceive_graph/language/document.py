@@ -13,6 +13,7 @@ from perceive_graph.errors import Place, SpecError
 _INTEGER = re.compile(r"[-+]?(0|[1-9](_?[0-9]){0,18})")
 _NULLS = ("", "~", "null", "Null", "NULL")
 _TOO_LARGE = f"a spec may be at most {limits.FILE_BYTES // 1024} KiB"
+_TOO_DEEP = f"values may nest at most {limits.YAML_DEPTH} deep"
 COMMA_HINT = "inside [...] or {...} YAML splits text at each comma, so put the text in quotes"
 
 
@@ -99,6 +100,9 @@ def read_document(source: Source) -> Table:
     if odd := yaml.reader.Reader.NON_PRINTABLE.search(source.text):
         message = f"YAML does not allow the character U+{ord(odd[0]):04X}; is the file UTF-8?"
         raise SpecError(message, source.place(*odd.span()))
+    if odd := re.search(r"^ *(?:-|\w+:)?(\xa0)", source.text, re.MULTILINE):
+        message = "this is a no-break space, which YAML takes for a letter; type a plain space"
+        raise SpecError(message, source.place(*odd.span(1)))
     try:
         return _Reader(source).document()
     except yaml.MarkedYAMLError as error:
@@ -111,8 +115,10 @@ def _explain(error: yaml.MarkedYAMLError, place: Place) -> str:
     cause = " ".join(filter(None, [error.problem, error.context]))
     if error.context_mark and error.context_mark.line + 1 != place.line:
         cause += f" from line {error.context_mark.line + 1}"
-    if re.match(r" *[\t\xa0]", place.excerpt):
-        return f"{cause}; indent with plain spaces, not tabs or no-break spaces"
+    if re.match(r" *\t", place.excerpt):
+        return f"{cause}; indent with spaces, not tabs"
+    if "nesting" in cause:
+        return _TOO_DEEP
     if "mapping values" in cause:
         return f"{cause}; check the indentation, and put text that holds a colon in quotes"
     if "flow" in cause:
@@ -154,7 +160,7 @@ class _Reader:
 
     def value(self, event: Any, depth: int) -> Any:
         if depth > limits.YAML_DEPTH:
-            raise SpecError(f"YAML may nest at most {limits.YAML_DEPTH} deep", self.place(event))
+            raise SpecError(_TOO_DEEP, self.place(event))
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self.anchors:
                 message = f"the alias '*{event.anchor}' names no finished value"

@@ -71,6 +71,8 @@ def _define(name: str, source: Source, path: Path | None) -> Definition:
             clauses += its_clauses
     for check_name, text in keys["checks"].items():
         with _noting(problems):
+            if not check_name.isprintable():
+                raise SpecError("a check's name is one line of printable text", check_name.place)
             checks.append(statements.check(str(check_name), text))
     raise_problems(problems)
     return Definition(

@@ -66,7 +66,7 @@ def place_of(text: Text, node: Syntax | Token) -> Place:
 def _unexpected(text: Text, error: UnexpectedToken) -> SpecError:
     choices = sorted(
         _DESCRIBED.get(name) or f"'{_parser().get_terminal(name).pattern.value}'"
-        for name in error.accepts or error.expected
+        for name in error.accepts or ["$END"]
     )
     expected = f"; expected {', '.join(choices[:-1])}{' or ' * (len(choices) > 1)}{choices[-1]}"
     if error.token.type == "$END":

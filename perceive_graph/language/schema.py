@@ -184,10 +184,12 @@ def json_schema() -> dict[str, Any]:
 
 
 def validate(document: Table) -> None:
+    details: list[ErrorDetails] = []
     try:
         _adapter().validate_python(document)
     except ValidationError as error:
-        raise_problems(_problem(document, detail) for detail in error.errors())
+        details = error.errors()
+    raise_problems(_problem(document, detail) for detail in details)
 
 
 def _problem(document: Table, detail: ErrorDetails) -> Problem:

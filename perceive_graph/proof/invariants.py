@@ -19,7 +19,7 @@ from perceive_graph.proof.flow import Flow, Routes
 from perceive_graph.proof.solver import Term, Undecided, all_of, any_of, negated
 from perceive_graph.proof.world import Token
 
-_WIDENINGS = 600
+_STEPS_PER_SEARCH = 5_000_000
 _STARTS = [make("-", Var(side, "pos"), Var(side, "offset")) for side in ("key", "query")]
 NO_LATER_SPAN = make("<=", *_STARTS)
 
@@ -42,6 +42,7 @@ class Induction:
         self.here, self.next = (world.some_token(dict.fromkeys(names)) for names in ends)
         world.solver.assume(
             world.starts(check, self.source),
+            world.ends(check, self.source, world.some_token(routes.targets)),
             world.hop(flow.joining(*ends), self.here, self.next, check.sampling),
         )
         self._arrives = world.ends(check, self.source, self.next)
@@ -97,7 +98,8 @@ class Induction:
 
             return any_of(member(key[0], literals) for key, literals in classes.items())
 
-        for _ in range(_WIDENINGS):
+        deadline = solver.steps_taken + _STEPS_PER_SEARCH
+        while solver.steps_taken < deadline:
             found = solver.example(self.escape(inside), [self.next.segment, *facts[self.next]])
             if found is None:
                 return inside

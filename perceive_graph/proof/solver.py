@@ -106,6 +106,10 @@ class Solver:
             low, high = (guess + 1, high) if found is None else (low, found[0])
         return high
 
+    @property
+    def steps_taken(self) -> int:
+        return int(self._ask("(get-info :rlimit)").strip("()").split()[-1])
+
     def _ask(self, command: str) -> str:
         script, self._pending = "\n".join([*self._pending, command]), []
         return str(z3.Z3_eval_smtlib2_string(self._context.ref(), script)).strip()

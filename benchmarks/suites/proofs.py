@@ -1,0 +1,118 @@
+"""Checking specs, as whole processes, against a process that only imports torch.
+
+The generated specs have 50 segments, 200 rules and 50 checks, drawn from seeds. In `scattered`,
+rules join random segments, so most checks are refuted and need a smallest witness. In `staged`,
+information flows through a pipeline, so checks need proofs.
+"""
+
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from benchmarks.harness import Options, Row, in_fresh_process, race
+
+PEER = "import torch"
+
+
+def generated_spec(seed: int, staged: bool) -> str:
+    rng = random.Random(seed)
+    names = [f"s{number}" for number in range(50)]
+    layout: list[Any] = []
+    for first in range(0, 50, 5):
+        layout += [{names[first]: {"tags": ["marked"]}}, {names[first + 1]: {"min": 1}}]
+        layout += [{"repeat": "n", "of": [{name: 1} for name in names[first + 2 : first + 4]]}]
+        layout += [{names[first + 4]: {"length": {"min": 1}, "generated": first == 45}}]
+    rules = {f"{name} sees {name} causally" for name in names}
+    rules |= {f"{names[at + 1]} sees {names[at]} causally" for at in range(49) if staged}
+    while len(rules) < 200:
+        query = rng.randrange(1, 50)
+        key = rng.randrange(max(0, query // 5 * 5 - 1) if staged else 0, query)
+        both_repeat = query % 5 in (2, 3) and key % 5 in (2, 3)
+        index = rng.choice(["[i]", "[<i]", "[i-1]"]) if both_repeat else ""
+        tag = rng.choice(["", ".marked"]) if key % 5 == 0 else ""
+        guard = rng.choice(["", "", "", " if flag"])
+        rules.add(f"s{query}{'[i]' * both_repeat} sees s{key}{index}{tag}{guard}")
+    checks = {"no_future": "all never reaches later all"}
+    while len(checks) < 50:
+        early, late = sorted(rng.sample(range(50), 2))
+        gate = min(late, early // 5 * 5 + 4)
+        checks[f"c{len(checks)}"] = rng.choice(
+            [
+                f"s{early} never reaches s{late}",
+                f"s{late} never sees s{early}",
+                f"s{late} never reaches s{early} except via s{gate}",
+                f"s{late} never reaches s{early}",
+                f"s{late} reaches s{early}",
+            ]
+        )
+    params = {"n": {"default": 4, "min": 1}, "flag": False}
+    spec = {"params": params, "layout": layout, "rules": sorted(rules), "checks": checks}
+    return yaml.safe_dump(spec, sort_keys=False)
+
+
+def _process(*arguments: str) -> Callable[[Any], str]:
+    def run(_: Any) -> str:
+        done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
+        if done.returncode > 1 or done.stderr:
+            raise RuntimeError(done.stdout + done.stderr)
+        return done.stdout
+
+    return run
+
+
+def _check(*arguments: str) -> Callable[[Any], str]:
+    return _process("-m", "perceive_graph", "check", *arguments)
+
+
+def _first_binds(name: str, with_checks: bool) -> tuple[float, float]:
+    """Milliseconds to load a spec and bind it once, and then for each later bind."""
+    import torch
+
+    import perceive_graph as pg
+    from perceive_graph.language.loader import read_file
+
+    dropped = [] if with_checks else [check.name for check in read_file(name).checks]
+    text = yaml.safe_dump({"extends": name, "drop": dropped})
+    pg.loads("layout: [a]").bind(a=1)  # imports and the parser's tables are not the checks' cost
+    inputs = {"prompt": 900, "question": 32, "answer": 32, "visual": torch.ones(1, 900)}
+    start = time.perf_counter()
+    spec = pg.loads(text)
+    spec.bind(**inputs)
+    first = (time.perf_counter() - start) * 1e3
+    return first, race({"bind": lambda _: spec.bind(**inputs)}, seconds=0.3)["bind"]
+
+
+def run(options: Options) -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as folder:
+        cases = {
+            "check one spec": (_check("transition_conditioned"), 2.0),
+            "check one spec, 4 pairs": (_check("transition_conditioned", "--set", "pairs=4"), 2.0),
+            "check one spec, 100,000 pairs": (
+                _check("transition_conditioned", "--set", "pairs=100000"),
+                2.0,
+            ),
+            "check the library": (_check("--library"), 1.0),
+        }
+        for kind in "scattered", "staged":
+            path = Path(folder, f"{kind}.yaml")
+            path.write_text(generated_spec(0, staged=kind == "staged"))
+            cases[f"check a generated spec, {kind}"] = _check(str(path)), 0.2
+        for case, (ours, target) in cases.items():
+            if options.wants(case):
+                summary = ours(None).splitlines()[-1]
+                times = race({"ours": ours, PEER: _process("-c", PEER)}, seconds=0, warm_up=0)
+                yield Row(case, times["ours"], PEER, times[PEER], target, note=summary)
+
+    for name in "perceive_deliberate", "transition_conditioned", "local_visual_chain":
+        if options.wants(case := f"what checks add to load and first bind, {name}"):
+            peer = race({PEER: _process("-c", PEER)}, seconds=0, warm_up=0)[PEER]
+            checked, bare = (in_fresh_process(_first_binds, name, flag) for flag in (True, False))
+            note = f"later binds: {checked[1]:.3f} ms with checks, {bare[1]:.3f} ms without"
+            yield Row(case, checked[0] - bare[0], PEER, peer, 10.0, note=note)
