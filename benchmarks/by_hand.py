@@ -90,8 +90,8 @@ def medusa(d: Any, b: Any, q: Any, k: Any) -> Any:
 
 
 def natten(d: Any, b: Any, q: Any, k: Any) -> Any:
-    grid = grid(d.valid.shape[1])
-    height, width, half = grid["height"], grid["width"], KERNEL // 2
+    sides = grid(d.valid.shape[1])
+    height, width, half = sides["height"], sides["width"], KERNEL // 2
     row, column = (
         (q // width).clamp(half, height - 1 - half),
         (q % width).clamp(half, width - 1 - half),

@@ -2,7 +2,7 @@
 
 Families: one item of 16,000 tokens, with new data for every call. Ours is `bind_tokens` plus
 `block_mask`. The peer is compiled `create_block_mask` with the hand-written `mask_mod` of
-benchmarks/library.py, which is tested to be the same mask; its compilation is not timed.
+benchmarks/by_hand.py, which is tested to be the same mask; its compilation is not timed.
 
 Spans: the same work on ten times the spans, at the same length and at ten times the length. The
 ratio is ten times the smaller case's time over the larger one's, so 1 is linear.
