@@ -1,0 +1,9 @@
+from perceive_graph.conformance import attended_keys, check_backend
+
+
+def test_mask():
+    check_backend("numpy")
+
+
+def test_attention():
+    check_backend("numpy_attention", attended_keys, blind_padding=True)

@@ -1,0 +1,149 @@
+"""A test that any back end can run against the dense mask."""
+
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from perceive_graph.binding.batch import Batch
+from perceive_graph.masks.tokens import Array
+from perceive_graph.registry import load_backend, lower
+from perceive_graph.spec import Spec, loads
+
+Reader = Callable[[Any, Batch], Any]
+"""Turns a back end's result into the mask that it stands for: bool [B, queries, keys]."""
+
+_HEAD = "layout: [head: {tags: [marked]}, {repeat: any, of: [part: {attrs: [rank]}]}, tail]\n"
+_MANY_SETS = [f"'tail sees part[{index}] where key.rank >= {index % 3}'" for index in range(34)]
+# Between them, these use every part of a `Visibility`.
+_SPECS = {
+    "causal": "rules: [all sees all causally]",
+    "spans": "rules: [all sees head, 'part[i] sees part[i], part[i-2]', tail sees tail causally]",
+    "tags": "rules: [head.marked sees head, part sees head.!marked, tail sees head.marked]",
+    "window": "rules: [all sees all where key.pos > query.pos - 5 and key.pos <= query.pos + 2]",
+    "bands": "rules: [part sees part where key.rank < query.rank and key.pos % 3 == query.pos % 3]",
+    "blind rows": "self_edges: false\nrules: ['part[i] sees part[<i]', tail sees head causally]",
+    "no rules": "rules: []",
+    "many key sets": f"rules: [{', '.join(_MANY_SETS)}]",
+    "layers": "layers: [near: 2, far: 1]\nrules: [tail sees all if far, all sees head if near]",
+}
+_LONG = 150  # tokens to a span: more than a block of the usual size
+
+
+def check_backend(
+    backend: str | Callable[..., Any],
+    read: Reader = lambda result, batch: result,
+    /,
+    *,
+    blind_padding: bool = False,
+    **options: Any,
+) -> int:
+    """Raise an `AssertionError` at the first wrong cell, or return the number of cases passed.
+
+    With `blind_padding`, a padding query must see nothing, as in `attend`; otherwise it keeps its
+    segment's edges, as in `dense`. `options` go to the back end.
+    """
+    build = load_backend(backend) if isinstance(backend, str) else backend
+    passed = 0
+    for name, batch in cases():
+        before = lower(batch, "dense")[:, 0].numpy()
+        expected = before & batch.visibility.valid[:, :, None] if blind_padding else before
+        try:
+            found = _as_mask(read(build(batch, **options), batch), expected.shape)
+        except Exception as error:
+            raise AssertionError(f"{name}: {type(error).__name__}: {error}") from error
+        for item, row, column in np.argwhere(found != expected)[:1].tolist():
+            fault = "sees a hidden key" if found[item, row, column] else "misses a visible key"
+            raise AssertionError(
+                f"{name}: item {item}, row {row} {fault} in column {column}; "
+                f"{np.count_nonzero(found != expected):,} cell(s) differ from the dense mask"
+            )
+        if not np.array_equal(lower(batch, "dense")[:, 0].numpy(), before):
+            raise AssertionError(f"{name}: the back end changed the batch, which others share")
+        passed += 1
+    return passed
+
+
+def attended_keys(attention: Callable[..., Any], batch: Batch) -> Array:
+    """A reader for results that are called as `attention(q, k, v)` on torch's [B, H, L, D].
+
+    With equal scores and one-hot values, the output is the weights themselves.
+    """
+    size, queries, keys = batch.visibility.shape
+    width = max(1, keys)
+    q, k = (torch.zeros(size, 1, length, width) for length in (queries, keys))
+    v = torch.eye(keys, width).repeat(size, 1, 1, 1)
+    weights = _on_host(attention(q, k, v))[:, 0, :, :keys]
+    seen: Array = weights != 0
+    even = seen / np.maximum(1, seen.sum(axis=2, keepdims=True))
+    if not np.allclose(weights, even, rtol=0.02, atol=0):
+        raise ValueError("equal scores did not give each visible key an equal share of the weight")
+    return seen
+
+
+def cases() -> Iterator[tuple[str, Batch]]:
+    """Fresh batches, the same ones each time, with a name that says what each is about."""
+    for name in _SPECS:
+        spec, random = _spec(name), np.random.default_rng(0)
+        parts = 36 if name == "many key sets" else 4
+        packed = _packed(spec, random, parts)
+        batches = {
+            "one item": _side_by_side(spec, random, 1, parts, 3, 1),
+            "equal items": _side_by_side(spec, random, 2, parts, 3, 1),
+            "padding": _side_by_side(spec, random, 3, parts, 5, 0.7),
+            "packed": packed,
+            "long": _side_by_side(spec, random, 2, 1, _LONG, 0.999),
+            "rectangle": packed.select(*_rectangle(random, *packed.shape)),
+            "last row": packed.select(slice(-1, None)),
+            "no keys": packed.select(keys=slice(0, 0)),
+        }
+        for shape, batch in batches.items():
+            for kind in spec.definition.layer_kinds or [None]:
+                yield ", ".join(filter(None, [name, shape, kind])), batch.layer(kind)
+
+
+@cache
+def _spec(name: str) -> Spec:
+    return loads(_HEAD + _SPECS[name])
+
+
+def _side_by_side(
+    spec: Spec, random: np.random.Generator, size: int, parts: int, width: int, share: float
+) -> Batch:
+    head, tail, *middle = torch.from_numpy(random.random((parts + 2, size, width)) < share)
+    marked = head & torch.from_numpy(random.random((size, width)) < 0.5)
+    rank = list(torch.from_numpy(random.integers(-3, 4, (parts, size, width))))
+    return spec.bind(head=head, part=middle, tail=tail, marked=marked, rank=rank)
+
+
+def _packed(spec: Spec, random: np.random.Generator, parts: int) -> Batch:
+    """Two documents to an item, with other boundaries in each item."""
+    spans = [(0, 0), *((1, index) for index in range(parts)), (2, 0)]
+    table = np.array([(*span, document) for document in range(2) for span in spans])
+    picks = np.sort(random.integers(len(table), size=(3, 3 * len(table))))
+    segment, index, document = torch.from_numpy(table[picks]).unbind(2)
+    valid, marked = torch.from_numpy(random.random((2, *picks.shape)) < [[[0.85]], [[0.5]]])
+    rank = torch.from_numpy(random.integers(-3, 4, picks.shape))
+    marked = marked & valid & (segment == 0)
+    return spec.bind_tokens(segment, index, valid, document, marked=marked, rank=rank)
+
+
+def _rectangle(random: np.random.Generator, size: int, length: int) -> list[torch.Tensor]:
+    """Rows in any order and some of the keys, with fillers on both sides."""
+    rows = random.integers(-1, length, (size, length // 2))
+    keys = np.sort(random.random((size, length)).argsort()[:, : 2 * length // 3])
+    rows[0, 1] = keys[0, -2:] = -1
+    return [torch.from_numpy(rows), torch.from_numpy(keys)]
+
+
+def _on_host(array: Any) -> Array:
+    return array.numpy(force=True) if isinstance(array, torch.Tensor) else np.asarray(array)
+
+
+def _as_mask(result: Any, shape: tuple[int, ...]) -> Array:
+    mask = _on_host(result)
+    if mask.dtype != bool or mask.shape not in (shape, (shape[0], 1, *shape[1:])):
+        raise TypeError(f"expected bool {list(shape)}, not {mask.dtype} {list(mask.shape)}")
+    return mask.reshape(shape)
