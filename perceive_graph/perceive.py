@@ -1,21 +1,24 @@
 """The LOOK/THINK masks as plain functions, for code that was written against such functions.
 
-The bundled specs decide what is visible. This module only picks a spec and checks arguments.
+The bundled specs decide what is visible. Small results are stretched from tables that they give.
 """
 
 import math
 from dataclasses import dataclass
-from functools import cache, lru_cache
 
 import numpy as np
 import torch
 
-from perceive_graph.binding.decoding import decode_mask
-from perceive_graph.binding.inputs import as_tensor, to_host
-from perceive_graph.binding.positions import position_ids
+from perceive_graph.binding.inputs import as_tensor, require_tag_on_valid, to_host
 from perceive_graph.errors import BindError
 from perceive_graph.masks.tokens import Array
-from perceive_graph.spec import Spec, load
+from perceive_graph.perceive_tables import (
+    ids_after_question,
+    seen_by_answer,
+    seen_by_span,
+    spec_for,
+)
+from perceive_graph.spec import Spec
 from perceive_graph.targets import dense
 
 __all__ = [
@@ -24,6 +27,8 @@ __all__ = [
     "build_perceive_deliberate_mask",
     "build_perceive_deliberate_positions",
 ]
+
+_SMALL_MASK = 2**20  # cells, up to which writing them all takes less time than binding
 
 
 @dataclass(frozen=True)
@@ -97,7 +102,7 @@ def build_perceive_deliberate_mask(
     prompt = _mask("multimodal_attention_mask", multimodal_attention_mask, prompt_shape)
     question_shape = size, layout.question_length
     question = _mask("question_attention_mask", question_attention_mask, question_shape)
-    answer: Array | int = 0
+    answer = prompt[:, :0]
     if layout.answer_input_length:
         answer_shape = size, layout.answer_input_length
         answer = _mask("answer_input_attention_mask", answer_input_attention_mask, answer_shape)
@@ -112,6 +117,7 @@ def build_perceive_deliberate_mask(
                 f"not {question_visible_through_pair}"
             )
         visual = _mask("multimodal_visual_mask", multimodal_visual_mask, prompt_shape)
+        require_tag_on_valid("multimodal_visual_mask", visual, prompt)
 
     name = _variant(local_visual_chain, final_pair_only, transition_conditioned)
     params: dict[str, int] = {}
@@ -120,10 +126,30 @@ def build_perceive_deliberate_mask(
     if name == "transition_conditioned":
         params["question_pairs"] = math.ceil(question_visible_through_pair)
     device = multimodal_attention_mask.device
-    spec = _spec(name, layout.num_pairs, **params)
+    spec = spec_for(name, layout.num_pairs, **params)
+    if max(1, size) * layout.sequence_length**2 <= _SMALL_MASK:
+        return as_tensor(_stretched(spec, prompt, question, answer, visual), device)
     return dense(
         spec.bind(prompt=prompt, question=question, answer=answer, visual=visual, device=device)
     )
+
+
+def _stretched(
+    spec: Spec, prompt: Array, question: Array, answer: Array, visual: Array | None
+) -> Array:
+    untagged, tagged = seen_by_span(spec)
+    size, latents = len(prompt), len(untagged) - 3
+    widths = np.array([prompt.shape[1], question.shape[1], *[1] * latents, answer.shape[1]])
+    valid = np.concatenate([prompt, question, np.ones((size, latents), bool), answer], axis=1)
+    rows = untagged.repeat(widths, axis=1) & valid[:, None]
+    if visual is not None:
+        np.copyto(rows[..., : widths[0]], tagged[:, None], where=visual[:, None])
+    mask: Array = rows.repeat(widths, axis=1)
+    length = valid.shape[1]
+    line = np.arange(2 * length) < length  # each row of the triangle is a window on this
+    mask &= np.ndarray((length, length), bool, line, offset=length - 1, strides=(-1, 1))
+    mask.reshape(size, length * length)[:, :: length + 1] = True
+    return mask[:, None]
 
 
 def build_perceive_deliberate_positions(
@@ -147,7 +173,7 @@ def build_perceive_deliberate_positions(
         raise BindError(f"multimodal_position_ids must hold integers, not {given.dtype}")
 
     # Only the prompt and the question hold data. The rest is the spec's, moved along.
-    rest = _ids_after_question(layout.num_pairs, layout.answer_input_length)
+    rest = ids_after_question(layout.num_pairs, layout.answer_input_length)
     latent_start = layout.question_start + question_shape[1]
     ids = np.empty((3, size, latent_start + len(rest)), np.int64)
     ids[..., : layout.question_start] = given
@@ -157,14 +183,6 @@ def build_perceive_deliberate_positions(
     ids[..., layout.question_start : latent_start] = start + (counted - 1) * question
     ids[..., latent_start:] = start + counted[:, -1:] + rest
     return as_tensor(ids, multimodal_position_ids.device)
-
-
-@lru_cache(maxsize=1024)
-def _ids_after_question(pairs: int, answer: int) -> Array:
-    ids: Array = position_ids(
-        _spec("perceive_base", pairs).bind(prompt=0, question=0, answer=answer), {}
-    )[0]
-    return ids
 
 
 def build_answer_decode_mask(
@@ -184,7 +202,7 @@ def build_answer_decode_mask(
     question_shape = size, layout.question_length
     question = _mask("question_attention_mask", question_attention_mask, question_shape)
     name = _variant(local_visual_chain, final_pair_only, transition_conditioned)
-    seen = _seen_by_answer(name, layout.num_pairs)
+    seen = seen_by_answer(spec_for(name, layout.num_pairs))
     answer_start = layout.answer_start
     row = np.empty((size, answer_start + generated), bool)
     row[:, : layout.question_start] = seen[0]
@@ -198,35 +216,12 @@ def build_answer_decode_mask(
     return as_tensor(row[:, None, None], question_attention_mask.device)
 
 
-@lru_cache(maxsize=256)
-def _seen_by_answer(name: str, pairs: int) -> Array:
-    """What an answer token sees of each span, and last of itself.
-
-    These specs treat all valid tokens of a span alike here, so one row serves every step.
-    """
-    batch = _spec(name, pairs).bind(prompt=1, question=1, answer=2, visual=np.ones((1, 1), bool))
-    row: Array = decode_mask(batch).numpy()[0, 0, 0]
-    return row
-
-
 def _variant(local_visual_chain: bool, final_pair_only: bool, transition_conditioned: bool) -> str:
     if local_visual_chain:
         return "local_visual_chain"
     if final_pair_only:
         return "final_pair_only"
     return "transition_conditioned" if transition_conditioned else "perceive_deliberate"
-
-
-@lru_cache(maxsize=256)
-def _spec(name: str, pairs: int, **params: int) -> Spec:
-    return _bundled(name).with_params(pairs=int(pairs), **params)
-
-
-@cache
-def _bundled(name: str) -> Spec:
-    spec = load(name)
-    spec.check(warnings=False)  # once for all params, so that no new flags or pairs need a proof
-    return spec
 
 
 def _require_shape(name: str, tensor: torch.Tensor, shape: tuple[int, ...]) -> None:
