@@ -1,5 +1,6 @@
 """`attend`, and the two operators that stand for it in a compiled graph."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -58,6 +59,12 @@ def autocast_dtype(like: Tensor) -> torch.dtype | None:
     if device != "meta" and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
     return None
+
+
+def without_autocast(like: Tensor) -> AbstractContextManager[Any]:
+    return (
+        torch.autocast(like.device.type, enabled=False) if autocast_dtype(like) else nullcontext()
+    )
 
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -128,7 +135,7 @@ def _run_forward(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> Tensor:
 def _run_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> list[Tensor]:
     attention, options = _restored(*arguments)
     # Autograd is switched off inside an operator; leaving inference mode switches it on again.
-    with torch.inference_mode(False), torch.autocast(q.device.type, enabled=False):
+    with torch.inference_mode(False), without_autocast(q):
         return [each.contiguous() for each in attention.gradients(q, k, v, grad, **options)]
 
 
