@@ -28,7 +28,7 @@ __all__ = [
     "build_perceive_deliberate_positions",
 ]
 
-_SMALL_MASK = 2**20  # cells, up to which writing them all takes less time than binding
+_SMALL_MASK = 2**21  # cells per item, or in all if they must travel to a device
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,7 @@ def build_perceive_deliberate_mask(
         params["question_pairs"] = math.ceil(question_visible_through_pair)
     device = multimodal_attention_mask.device
     spec = spec_for(name, layout.num_pairs, **params)
-    if max(1, size) * layout.sequence_length**2 <= _SMALL_MASK:
+    if layout.sequence_length**2 * (1 if device.type == "cpu" else max(1, size)) <= _SMALL_MASK:
         return as_tensor(_stretched(spec, prompt, question, answer, visual), device)
     return dense(
         spec.bind(prompt=prompt, question=question, answer=answer, visual=visual, device=device)

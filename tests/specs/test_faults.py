@@ -16,6 +16,12 @@ def refuted(spec):
     }
 
 
+def faults(batch, mask, layer=None):
+    """What an audit finds in a hand-written mask that all items share."""
+    audit = pg.audit(batch, mask.expand(batch.shape[0], 1, -1, -1), layer=layer)
+    return {(mismatch.kind, mismatch.key) for mismatch in audit.mismatches}
+
+
 def test_an_observation_that_sees_a_readout_is_caught():
     spec = with_rule("readouts", "observation[i] sees readout[i-1] where query.offset == 0")
     assert refuted(spec) == {"passive_readouts"}
@@ -33,12 +39,18 @@ def test_left_padding_moves_no_chunk():
     for pad in range(1, 5):
         batch = spec.bind(text=pg.from_lengths([9], 9 + pad, padding="left"))
         assert torch.equal(pg.dense(batch, layer="local")[..., pad:, pad:], plain)
+    chunk = torch.arange(10) // 4
+    by_column = (chunk[:, None] == chunk).tril() & (torch.arange(10) > 0)
+    batch = spec.bind(text=pg.from_lengths([9], 10, padding="left"))
+    assert faults(batch, by_column, "local") == {("extra", "text"), ("missing", "text")}
 
 
 def test_padding_is_hidden_in_training_as_in_inference():
     spec, prefix = pg.load("prefix_lm"), pg.from_lengths([4, 2], padding="left")
     training = pg.dense(spec.bind(prefix=prefix, suffix=3))
     assert not training[1, 0, 2:, :2].any()
+    unpadded = pg.dense(spec.bind(prefix=4, suffix=3))[0, 0]
+    assert faults(spec.bind(prefix=prefix, suffix=3), unpadded) == {("extra", "padding")}
     for step in 1, 2, 3:
         row = pg.decode_mask(spec.bind(prefix=prefix, suffix=step))
         assert torch.equal(row[:, :, 0], training[:, :, 3 + step, : 4 + step])
@@ -58,8 +70,9 @@ def test_drafts_that_see_their_targets_are_caught(rule, check):
 def test_no_rule_joins_packed_documents():
     document = pg.documents(cu_seqlens=[0, 3, 4, 6])
     spec = pg.loads("layout: [text]\nrules: [all sees all]")
-    mask = pg.dense(spec.bind_tokens(document * 0, document=document))
-    assert torch.equal(mask[0, 0], document == document.T)
+    batch = spec.bind_tokens(document * 0, document=document)
+    assert torch.equal(pg.dense(batch)[0, 0], document == document.T)
+    assert faults(batch, torch.ones(6, 6).bool()) == {("extra", "another document")}
 
 
 @pytest.mark.parametrize("runs_on", [False, True])
