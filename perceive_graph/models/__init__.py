@@ -1,6 +1,7 @@
 """Runs Hugging Face models under a spec. This needs the extra `perceive-graph[models]`."""
 
+from perceive_graph.models.decoding import Decoding
 from perceive_graph.models.labels import shift_labels
 from perceive_graph.models.masked import MaskedModel
 
-__all__ = ["MaskedModel", "shift_labels"]
+__all__ = ["Decoding", "MaskedModel", "shift_labels"]

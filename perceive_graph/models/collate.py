@@ -59,7 +59,8 @@ def _with_latents(
     spec: Spec, latents: Mapping[str, int], given: dict[str, Any]
 ) -> tuple[dict[str, Any], bool]:
     """Adds latent spans up to the first span that is missing, and says whether one is."""
-    bound = dict(given)
+    # With no list at all, `bind` would fill in a span of fixed length, for which there are no ids.
+    bound: dict[str, Any] = {name: [] for name in spec.segments} | given
     for block, count in zip(spec.instance.layout, spec.instance.counts, strict=True):
         names = [segment.name for segment in block.segments]
         lists = {name: given[name] for name in names if isinstance(given.get(name), list | tuple)}
@@ -67,11 +68,9 @@ def _with_latents(
         for index in range(rounds):
             for name in names:
                 if name in latents and name not in given:
-                    bound.setdefault(name, []).append(latents[name])
+                    bound[name].append(latents[name])
                 elif name not in given or (name in lists and index >= len(lists[name])):
                     return bound, True
-        if not rounds:
-            bound |= {name: [] for name in names if name not in given}
     return bound, False
 
 
@@ -90,16 +89,16 @@ def _is_row(value: Any) -> bool:
 
 def _span(name: str, value: Any) -> _Span:
     inputs = dict(value) if isinstance(value, Mapping) else {"input_ids": value}
-    ids, lengths = _padded(name, inputs.get("input_ids"))
+    ids, lengths = padded(name, inputs.get("input_ids"))
     valid = inputs.pop("attention_mask", None)
-    valid = from_lengths(lengths).to(ids.device) if valid is None else _padded(name, valid)[0]
-    inputs |= {key: _padded(name, inputs[key])[0] for key in _PER_TOKEN[1:] if key in inputs}
+    valid = from_lengths(lengths).to(ids.device) if valid is None else padded(name, valid)[0]
+    inputs |= {key: padded(name, inputs[key])[0] for key in _PER_TOKEN[1:] if key in inputs}
     if valid.shape != ids.shape:
         raise BindError(f"the attention_mask of '{name}' must have shape {list(ids.shape)}")
     return _Span(valid, inputs | {"input_ids": ids})
 
 
-def _padded(name: str, rows: Any) -> tuple[Tensor, list[int]]:
+def padded(name: str, rows: Any) -> tuple[Tensor, list[int]]:
     if isinstance(rows, Tensor) and rows.ndim == 2 and not rows.is_floating_point():
         return rows, [rows.shape[1]] * len(rows)
     if isinstance(rows, list | tuple) and rows and all(map(_is_row, rows)):

@@ -1,6 +1,6 @@
 """A Hugging Face model that runs under a spec."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -12,7 +12,9 @@ from perceive_graph.binding.batch import Batch
 from perceive_graph.errors import BindError
 from perceive_graph.models import routing
 from perceive_graph.models.collate import collate
+from perceive_graph.models.decoding import Decoding
 from perceive_graph.models.fitness import own_windows, pretrained, require_fit
+from perceive_graph.models.generation import generate
 from perceive_graph.models.labels import next_token_loss, shift_labels
 from perceive_graph.models.latents import Latents
 from perceive_graph.models.numbering import numbering
@@ -94,6 +96,37 @@ class MaskedModel(nn.Module):
         if outputs.get("aux_loss") is not None:
             loss = loss + base.get_decoder().config.router_aux_loss_coef * outputs.aux_loss.to(loss)
         return type(outputs)(loss=loss, **outputs)
+
+    def generate(
+        self,
+        input_ids: Tensor | None = None,
+        batch: Batch | None = None,
+        *,
+        segment: str | None = None,
+        starts_after: Mapping[str, int | Sequence[int]] | None = None,
+        drop_dead: bool = True,
+        **options: Any,
+    ) -> Any:
+        """As transformers' `generate`, greedy or sampled: `input_ids` and then the new tokens.
+
+        They go into `segment`, by default the next generated one. `starts_after` names the tokens
+        that lead into another segment. Latents on the way are run, but not returned.
+        """
+        options["input_ids"] = input_ids
+        return generate(self, batch, segment, starts_after or {}, drop_dead, options)
+
+    def start(
+        self,
+        input_ids: Tensor | None = None,
+        batch: Batch | None = None,
+        *,
+        segment: str | None = None,
+        drop_dead: bool = True,
+        **inputs: Any,
+    ) -> Decoding:
+        """Runs the prefill, for a decoding loop of your own."""
+        batch, inputs = self.checked(batch, inputs | {"input_ids": input_ids, "labels": None})
+        return Decoding(self, batch, inputs, segment, drop_dead)
 
     def checked(self, batch: Batch | None, given: dict[str, Any]) -> tuple[Batch, dict[str, Any]]:
         """The batch and the model's inputs, once it is certain that they belong together."""

@@ -89,7 +89,7 @@ def test_bad_segments():
     masked = MaskedModel(tiny("qwen3-vl"), GIST, {"gist": 2})
     with pytest.raises(pg.BindError, match="must be token ids"):
         masked.collate(prompt="text")
-    with pytest.raises(pg.BindError, match="missing input 'prompt'"):
+    with pytest.raises(pg.BindError, match="missing input 'prompt"):
         masked.collate(output=ids(2))
     with pytest.raises(pg.BindError, match="more than one span"):
         masked.collate(prompt=pictures(), output=pictures())

@@ -1,0 +1,184 @@
+"""Decodes a batch step by step, with a cache that drops dead keys."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from perceive_graph.analysis.liveness import frontiers
+from perceive_graph.binding.batch import Batch
+from perceive_graph.binding.cache import KeyCache
+from perceive_graph.binding.inputs import Inputs, require_known
+from perceive_graph.errors import BindError, unknown
+from perceive_graph.masks.tokens import Array
+from perceive_graph.models import routing
+from perceive_graph.models.collate import padded
+from perceive_graph.models.cursor import Cursor, Row
+from perceive_graph.models.fitness import own_windows, pretrained
+from perceive_graph.models.numbering import numbering
+from perceive_graph.models.sequence import Sequence
+from perceive_graph.models.windows import within
+from perceive_graph.proof.decoding import require_decodable
+
+if TYPE_CHECKING:
+    from perceive_graph.models.masked import MaskedModel
+
+
+class Decoding:
+    """`logits` is [B, vocabulary], from each item's last row. `MaskedModel.start` makes one."""
+
+    logits: Tensor
+
+    def __init__(
+        self,
+        masked: "MaskedModel",
+        batch: Batch,
+        inputs: dict[str, Any],
+        segment: str | None,
+        drop_dead: bool,
+    ) -> None:
+        require_decodable(batch.instance)
+        self._masked, self._base = masked, pretrained(masked.model)
+        self._windows = own_windows(self._base.get_decoder().config)
+        self._cuts_logits = "logits_to_keep" in inspect.signature(self._base.forward).parameters
+        self._device = inputs["attention_mask"].device
+        self.cache = KeyCache(drop_dead)
+        self._cursors: list[Cursor] = []
+        for item, end in enumerate(frontiers(batch.instance, batch.tokens)[0]):
+            if end is None:
+                raise BindError(f"item {item} has no valid token to go on from")
+            place = end.segment, end.index, end.length, dict(end.begun)
+            self._cursors.append(Cursor(masked.spec.instance, masked.latents.lengths, *place))
+        if segment is None:
+            moves = [(each, []) if each.generates else each.onward() for each in self._cursors]
+        else:
+            moves = self._entering(segment, anew=False)
+        self._sequence = Sequence(masked.spec, batch, numbering(self._base, batch, inputs))
+        self.logits = self._run(self._sequence, None, inputs)
+        self._append(moves, {})
+
+    @property
+    def batch(self) -> Batch:
+        """The sequence so far."""
+        return self._sequence.batch
+
+    @property
+    def segments(self) -> list[str | None]:
+        """The segment that takes each item's next token, or None if the layout has no room."""
+        return [cursor.segment if cursor.has_room else None for cursor in self._cursors]
+
+    @property
+    def generates(self) -> bool:
+        """Whether every item's next token belongs to a generated segment."""
+        return all(cursor.generates for cursor in self._cursors)
+
+    def enter(self, segment: str) -> Tensor:
+        """Begin a new span of a segment, after the latents that come before it."""
+        return self._append(self._entering(segment, anew=True), {})
+
+    def feed(
+        self, tokens: Any, starts_after: Mapping[int, str] | None = None, **fields: Tensor
+    ) -> Tensor:
+        """Append [B] or [B, n] tokens, or a list for each item, and return the new logits.
+
+        `fields` are their [B, n] tags and attrs. `starts_after` maps a token to the segment that
+        it leads into. After a span that is full, the next generated one begins.
+        """
+        ids, lengths = padded("tokens", tokens[:, None] if _is_vector(tokens) else tokens)
+        if len(ids) != len(self._cursors):
+            raise BindError(f"there are {len(self._cursors)} item(s), but tokens for {len(ids)}")
+        definition = self._masked.spec.definition
+        require_known(self.batch.instance, fields, [*definition.tags, *definition.attrs])
+        values = {name: Inputs().integers(name, each) for name, each in fields.items()}
+        for name in (name for name, each in values.items() if each.shape != ids.shape):
+            raise BindError(f"'{name}' must have shape {list(ids.shape)}, like the tokens")
+        moves = [
+            _through(cursor, row[:length], starts_after or {}, item)
+            for item, (cursor, row, length) in enumerate(
+                zip(self._cursors, ids.tolist(), lengths, strict=True)
+            )
+        ]
+        return self._append(moves, values)
+
+    def reorder(self, items: Tensor) -> None:
+        """Go on with these items, in this order. One may be named several times."""
+        self._sequence = self._sequence.reordered(items.numpy(force=True))
+        self._cursors = [self._cursors[item] for item in items.tolist()]
+        self.logits = self.logits[items]
+        self.cache.reorder(items)
+
+    def _entering(self, segment: str, anew: bool) -> list[tuple[Cursor, list[Row]]]:
+        if segment not in self._masked.spec.segments:
+            raise BindError(unknown("segment", segment, self._masked.spec.segments))
+        moves = []
+        for item, cursor in enumerate(self._cursors):
+            stays = not anew and cursor.segment == segment and cursor.has_room
+            move = (cursor, []) if stays else cursor.enter(segment)
+            if move is None:
+                raise BindError(
+                    f"item {item}: the layout does not admit '{segment}' after {cursor.length} "
+                    f"token(s) of '{cursor.segment}', with only latents between"
+                )
+            moves.append(move)
+        return moves
+
+    def _append(self, moves: list[tuple[Cursor, list[Row]]], fields: Mapping[str, Array]) -> Tensor:
+        rows = [each for _, each in moves]
+        if any(rows):
+            sequence, new = self._sequence.extended(rows, fields)
+            ids = [[row.token for row in each] + [0] * (new.shape[1] - len(each)) for each in rows]
+            logits = self._run(sequence, new, {"input_ids": torch.tensor(ids, device=self._device)})
+            if not all(rows):
+                idle = torch.tensor([not each for each in rows], device=logits.device)
+                logits = torch.where(idle[:, None], self.logits, logits)
+            self._sequence, self.logits = sequence, logits
+        self._cursors = [cursor for cursor, _ in moves]
+        return self.logits
+
+    @torch.no_grad()
+    def _run(self, sequence: Sequence, new: Array | None, inputs: dict[str, Any]) -> Tensor:
+        """Runs the `new` columns, or all, and gives the logits of each item's last row."""
+        masked, batch = self._masked, sequence.batch
+        queries = None if new is None else torch.from_numpy(new)
+
+        def in_layer(q: Tensor, k: Tensor, v: Tensor, layer: int, **options: Any) -> Tensor:
+            view, scale = within(batch, self._windows[layer]), options["scale"]
+            return self.cache.attend(
+                q, k, v, view, masked.backend, layer=layer, scale=scale, queries=queries
+            )
+
+        ids, last = sequence.numbering.ids(batch), sequence.ends - 1
+        if new is not None:
+            ids = ids[..., np.arange(len(new))[:, None], new] * (new >= 0)
+            last = new.argmax(axis=1)
+        inputs = inputs | {"position_ids": torch.tensor(ids, device=self._device)}
+        if self._cuts_logits and ids.shape[-1] > 1:
+            rows, last = np.unique(last, return_inverse=True)
+            inputs["logits_to_keep"] = torch.from_numpy(rows).to(self._device)
+        outputs = routing.run(masked.model, in_layer, inputs, masked.latents.writer(batch, new))
+        logits: Tensor = outputs.logits[np.arange(len(last)), last]
+        return logits
+
+
+def _is_vector(tokens: Any) -> bool:
+    return isinstance(tokens, Tensor) and tokens.ndim == 1
+
+
+def _through(
+    cursor: Cursor, tokens: list[int], starts_after: Mapping[int, str], item: int
+) -> tuple[Cursor, list[Row]]:
+    """A delimiter that the layout does not admit at its place counts as any other token."""
+    rows = []
+    for place, token in enumerate(tokens):
+        if not cursor.has_room:
+            raise BindError(f"item {item}: the layout has no room after '{cursor.segment}'")
+        rows.append(Row(cursor.segment, cursor.index, token, place))
+        cursor = replace(cursor, length=cursor.length + 1)
+        move = cursor.enter(starts_after[token]) if token in starts_after else None
+        cursor, latents = move or ((cursor, []) if cursor.has_room else cursor.onward())
+        rows += latents
+    return cursor, rows

@@ -1,0 +1,145 @@
+"""Sampling under a spec. transformers prepares the processors and criteria, and we run the loop."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from transformers import StoppingCriteriaList, StopStringCriteria
+from transformers.generation.utils import GenerateDecoderOnlyOutput
+
+from perceive_graph.binding.batch import Batch
+from perceive_graph.errors import BindError, unknown
+from perceive_graph.models.decoding import Decoding
+from perceive_graph.models.fitness import pretrained
+
+if TYPE_CHECKING:
+    from perceive_graph.models.masked import MaskedModel
+
+_MODES = "greedy_search", "sample"
+
+
+def generate(
+    masked: "MaskedModel",
+    batch: Batch | None,
+    segment: str | None,
+    starts_after: Mapping[str, int | Sequence[int]],
+    drop_dead: bool,
+    options: dict[str, Any],
+) -> Any:
+    base = pretrained(masked.model)
+    options.pop("labels", None)
+    streamer = options.pop("streamer", None)
+    takes = options.keys() & inspect.signature(base.forward).parameters.keys()
+    batch, inputs = masked.checked(batch, {name: options.pop(name) for name in takes})
+    delimiters = _delimiters(masked, starts_after)
+    if options.get("assistant_model") is not None:
+        raise BindError("'assistant_model' cannot be used under a spec")
+    # transformers does not hand the tokenizer on when the loop is not its own.
+    config = options.get("generation_config") or base.generation_config
+    if strings := options.get("stop_strings", config.stop_strings):
+        if options.get("tokenizer") is None:
+            raise BindError("'stop_strings' needs tokenizer=")
+        criteria = options.get("stopping_criteria") or []
+        stop = StopStringCriteria(options["tokenizer"], strings)
+        options |= {"stopping_criteria": StoppingCriteriaList([*criteria, stop])}
+        options |= {"stop_strings": None}
+    prompt = inputs.get("input_ids", torch.zeros_like(inputs["attention_mask"], dtype=torch.int64))
+
+    def loop(
+        _: Any,
+        ids: Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        **__: Any,
+    ) -> Any:
+        _require_plain(generation_config)
+        decoding = Decoding(masked, batch, inputs, segment, drop_dead)
+        if None in decoding.segments or (segment is None and not decoding.generates):
+            raise BindError("no generated span can follow these inputs; is a segment missing?")
+        items = torch.arange(len(prompt)).repeat_interleave(len(ids) // len(prompt))
+        if len(items) > len(prompt):
+            decoding.reorder(items)
+        if streamer is not None:
+            streamer.put(prompt[items].cpu())
+        steps = logits_processor, stopping_criteria, generation_config, streamer
+        output = _sample(decoding, ids, delimiters, *steps)
+        sequences = torch.cat([prompt[items], output.pop("ids")[:, prompt.shape[1] :]], dim=1)
+        if generation_config.return_dict_in_generate:
+            return GenerateDecoderOnlyOutput(sequences, **output)  # type: ignore[arg-type]
+        return sequences
+
+    # With these given, `generate` works out no positions of its own and stores none on the model.
+    unused = {"attention_mask": torch.ones_like(prompt), "position_ids": torch.zeros_like(prompt)}
+    return base.generate(_text(masked, batch, prompt), custom_generate=loop, **unused, **options)
+
+
+def _sample(
+    decoding: Decoding,
+    ids: Tensor,
+    delimiters: Mapping[int, str],
+    processors: Any,
+    criteria: Any,
+    config: Any,
+    streamer: Any,
+) -> dict[str, Any]:
+    fillers = config.pad_token_id, config.eos_token_id, 0
+    pad = int(torch.as_tensor(next(each for each in fillers if each is not None)).flatten()[0])
+    wanted = {"scores": config.output_scores, "logits": config.output_logits}
+    kept: dict[str, Any] = {name: () for name in wanted if wanted[name]}
+    running = torch.ones(len(ids), dtype=torch.bool, device=ids.device)
+    while running.any():
+        logits = decoding.logits.to(ids.device, torch.float32)
+        scores = processors(ids, logits.clone())
+        latest = {"scores": scores, "logits": logits}
+        kept = {name: (*earlier, latest[name]) for name, earlier in kept.items()}
+        chosen = scores.softmax(-1).multinomial(1)[:, 0] if config.do_sample else scores.argmax(-1)
+        chosen = chosen.where(running, pad)
+        ids = torch.cat([ids, chosen[:, None]], dim=1)
+        if streamer is not None:
+            streamer.put(chosen.cpu())
+        running = running & ~criteria(ids, kept.get("scores"))
+        pairs = zip(chosen.tolist(), running.tolist(), strict=True)
+        decoding.feed([[token] * goes_on for token, goes_on in pairs], delimiters)
+        running &= torch.tensor([each is not None for each in decoding.segments]).to(running)
+    if streamer is not None:
+        streamer.end()
+    return kept | {"ids": ids}
+
+
+def _require_plain(config: Any) -> None:
+    if (mode := config.get_generation_mode().value) not in _MODES:
+        raise BindError(f"under a spec, generation is greedy or sampled, not '{mode}'")
+    if config.guidance_scale not in (None, 1):
+        raise BindError("'guidance_scale' would run the model a second time, without the mask")
+    for name in "output_attentions", "output_hidden_states":
+        if getattr(config, name):
+            raise BindError(f"generation under a spec has no '{name}'")
+
+
+def _delimiters(
+    masked: "MaskedModel", starts_after: Mapping[str, int | Sequence[int]]
+) -> dict[int, str]:
+    owners: dict[int, str] = {}
+    for name, tokens in starts_after.items():
+        if name not in masked.spec.segments:
+            raise BindError(unknown("segment", name, masked.spec.segments))
+        for token in torch.as_tensor(tokens).flatten().tolist():
+            if owners.setdefault(token, name) != name:
+                raise BindError(f"token {token} is listed for both '{owners[token]}' and '{name}'")
+    return owners
+
+
+def _text(masked: "MaskedModel", batch: Batch, ids: Tensor) -> Tensor:
+    """What processors and criteria read: each item's real tokens, with no gaps, on the right.
+
+    Its first token fills the left, so that a repetition penalty falls on no other.
+    """
+    real = batch.valid
+    for name in masked.latents.lengths:
+        real &= ~batch.where(name)
+    real = real.to(ids.device).int()
+    first = ids.gather(1, real.argmax(dim=1, keepdim=True))
+    return ids.where(real.bool(), first).gather(1, real.argsort(dim=1, stable=True))
