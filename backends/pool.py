@@ -79,7 +79,7 @@ class Pool:
                 out = _pool_slots(gates.gather(1, index).to(wide), embeddings, keys, index, visible)
             else:
                 shown = None if self._seen.all() else self.visible.to(device).expand_as(gates)
-                out = _PoolAll.apply(gates, embeddings, keys, shown)  # type: ignore[no-untyped-call]
+                out = _PoolAll.apply(gates, embeddings, keys, shown)
                 # A row that sees nothing is zero already, but this also stops its gradient.
                 out = out * torch.from_numpy(self._seen.any(axis=1, keepdims=True)).to(device)
         return out.to(dtype)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from perceive_graph.attention import autocast_dtype, cast
+from perceive_graph.attention import autocast_dtype, cast, without_autocast
 from perceive_graph.backends.attention import guard, run, whole
 from perceive_graph.backends.attention.costs import costs_for, cpu_emulates
 from perceive_graph.backends.attention.inputs import read_settings, require_fit, require_one_dtype
@@ -24,6 +24,7 @@ TRITON_HAS_PASSED_ON_A_GPU = False
 PATHS = "auto", "dense", "sdpa", "flex", "triton"
 _FEW_ROWS = 16
 _FEW_CALLS = 8
+_MARGIN = 1.25  # one large call runs nearer its estimate than several small ones
 _DENSE_KEYS = 2048  # past this, a dense mask would outgrow q, k and v
 
 
@@ -62,7 +63,7 @@ class Attention:
         require_fit(q, k, v, self.batch.visibility.shape)
         if (dtype := autocast_dtype(q)) is not None:
             q, k, v = cast(q, dtype), cast(k, dtype), cast(v, dtype)
-            with torch.autocast(q.device.type, enabled=False):
+            with without_autocast(q):
                 return self(q, k, v, backend, scale=scale, dropout_p=dropout_p, seed=seed)
         require_one_dtype(q, k, v)
         settings = read_settings(q, scale, dropout_p, seed)
@@ -94,9 +95,10 @@ class Attention:
         """The backward pass from the inputs alone, for a compiled graph that keeps no more."""
         settings = read_settings(q, scale, dropout_p, seed)
         path = self._path(backend, q, k, v, True, settings)
+        q, k, v, grad = (each.detach() for each in (q, k, v, grad))
         if path == "sdpa" and (not q.is_cpu or guard.tame(q, k, v)):
             return run.backward(self.plan(q), q, k, v, grad, settings)
-        q, k, v = (each.detach().requires_grad_() for each in (q, k, v))
+        q, k, v = (each.requires_grad_() for each in (q, k, v))
         return torch.autograd.grad(self._run(path, q, k, v, True, settings), (q, k, v), grad)
 
     def _path(
@@ -128,11 +130,11 @@ class Attention:
         facts = f"{len(plan.calls)} SDPA call(s) compute {share:.0%} of the pairs"
         masked = sum(call.pairs for call in plan.calls if call.masked)
         fits_kernel = q.is_cuda and not dropout_p and q.dtype != torch.float64
-        fits_kernel &= q.shape[3] == v.shape[3] and 32 <= q.shape[3] <= 256
+        fits_kernel &= q.shape[3] == v.shape[3] <= 256
         if TRITON_HAS_PASSED_ON_A_GPU and fits_kernel and 4 * masked > plan.pairs:
             return Choice("triton", f"{facts}, but over a quarter of those need a mask")
-        if dense_cost < plan.cost and keys <= _DENSE_KEYS:
-            return Choice("dense", f"{facts}, which saves less than the calls cost")
+        if dense_cost < _MARGIN * plan.cost and keys <= _DENSE_KEYS:
+            return Choice("dense", f"{facts}, which saves too little to pay for them")
         return Choice("sdpa", facts)
 
     def _run(
@@ -150,7 +152,7 @@ class Attention:
             if path == "sdpa":
                 return attend(q, k, v)  # which reads no padding
             return guard.with_zero_padding(attend, batch, q, k, v)
-        if path == "flex":
+        if path in ("flex", "triton"):
             attend = partial(guard.with_zero_padding, attend, batch)
         return guard.on_cpu(attend, batch, q, k, v, training)
 

@@ -91,12 +91,12 @@ def _merge(strands: Strands, queries: int, costs: Costs) -> tuple[float, Array]:
         keys: Array = np.minimum(widths[:count].sum(axis=0) + loose, widths[count])
         return keys.astype(np.float64)
 
-    item, loose = strands.rows // queries, strands.own >= 0
+    item, alone = strands.rows // queries, strands.own >= 0
     # Rows that see the very same keys need no mask, so any number of them may stay together.
-    differs = (hull[:, 1:] != hull[:, :-1]).any(axis=0) | loose[1:] | loose[:-1] | bool(banded)
+    differs = (hull[:, 1:] != hull[:, :-1]).any(axis=0) | alone[1:] | alone[:-1] | bool(banded)
     heads = np.append(True, differs).nonzero()[0]
     rows = np.diff(heads, append=len(item))
-    hull, item, loose = hull[:, heads], item[heads], loose[heads].astype(np.int32)
+    hull, item, loose = hull[:, heads], item[heads], alone[heads].astype(np.int32)
     keys = keys_in(hull, loose)
     while True:
         joined, all_rows = np.minimum(hull[:, 1:], hull[:, :-1]), rows[1:] + rows[:-1]
@@ -116,9 +116,8 @@ def _merge(strands: Strands, queries: int, costs: Costs) -> tuple[float, Array]:
         hull[:, left], rows[left], keys[left] = joined[:, left], all_rows[left], all_keys[left]
         loose[left] += loose[left + 1]
         kept = np.delete(np.arange(len(rows)), left + 1)
-        hull, rows, keys, loose, item, heads = (
-            each.take(kept, axis=-1) for each in (hull, rows, keys, loose, item, heads)
-        )
+        hull, item, heads = hull.take(kept, axis=1), item[kept], heads[kept]
+        rows, keys, loose = rows[kept], keys[kept], loose[kept]
 
 
 def _with_keys(strands: Strands, heads: Array, causal: bool) -> list[Group]:

@@ -36,7 +36,7 @@ def on_cpu(attend: Attend, batch: Batch, q: Tensor, k: Tensor, v: Tensor, traini
     """`attend` as it is while the values are tame, which spares copying them."""
     if not training:
         out = attend(q, k, v)
-        if tame(out):
+        if not math.isnan(out.sum()):
             return out
     elif tame(q, k, v):
         return attend(q, k, v)
@@ -54,16 +54,8 @@ def on_cpu(attend: Attend, batch: Batch, q: Tensor, k: Tensor, v: Tensor, traini
 
 
 def tame(*tensors: Tensor) -> bool:
-    for tensor in tensors:
-        # A sum of squares takes one pass, and is quickest in the order of memory.
-        stored = tensor.detach().transpose(1, 2) if not tensor.is_contiguous() else tensor.detach()
-        if stored.is_contiguous() and stored.dtype == torch.float32:
-            largest = math.sqrt(stored.view(-1).dot(stored.view(-1)))
-        else:
-            largest = max(float(stored.amax()), -float(stored.amin())) if stored.numel() else 0
-        if not largest < _WILD:
-            return False
-    return True
+    values = [each.detach() for each in tensors if each.numel()]
+    return all(each.amax().item() < _WILD and each.amin().item() > -_WILD for each in values)
 
 
 def without_padding_gradient(out: Tensor, batch: Batch) -> Tensor:

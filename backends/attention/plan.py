@@ -27,7 +27,7 @@ class Call:
         keys, real_keys = _stack([group.keys for group in groups])
         shared, _ = _stack([group.shared for group in groups])
         shared &= real_keys
-        self.shape = len(groups), rows.shape[1], keys.shape[1]
+        self.shape: tuple[int, int, int] = len(groups), rows.shape[1], keys.shape[1]
         items = rows[:, 0] // queries
         rows, keys = rows % queries, keys % length
         self.keys = Places(items, keys, real_keys, device)
@@ -87,8 +87,8 @@ class Call:
         """Bands can leave a row with no key. Such a row is computed unmasked and thrown away."""
         rows, own = self.rows, self._visibility.own
         if (own[rows.items[:, None] % len(own), rows.columns] < 0).any():
-            self._blind = ~self._seen(torch.device("cpu")).numpy().any(axis=2)
-            self.rows = Places(rows.items, rows.columns, rows.real & ~self._blind, rows.device)
+            self._blind = blind = ~self._seen(torch.device("cpu")).any(dim=2).numpy()
+            self.rows = Places(rows.items, rows.columns, rows.real & ~blind, rows.device)
 
 
 class Plan:

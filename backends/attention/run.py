@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
+from perceive_graph.attention import without_autocast
 from perceive_graph.backends.attention.costs import cpu_emulates
 from perceive_graph.backends.attention.places import in_lines, zeros
 from perceive_graph.backends.attention.plan import Call, Plan
@@ -74,7 +75,7 @@ def with_planned_backward(
     v: Tensor,
 ) -> Tensor:
     """Attention by any forward pass, with the plan's backward pass."""
-    out: Tensor = _Planned.apply(q, k, v, attend, plan_for, settings)  # type: ignore[no-untyped-call]
+    out: Tensor = _Planned.apply(q, k, v, attend, plan_for, settings)
     return out
 
 
@@ -97,7 +98,7 @@ class _Planned(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v = ctx.saved_tensors
-        with torch.autocast(grad.device.type, enabled=False):
+        with without_autocast(grad):
             return *backward(ctx.plan_for(q), q, k, v, grad, ctx.settings), None, None, None
 
 

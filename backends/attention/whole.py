@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import cache, partial
 from importlib import import_module
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -65,7 +66,7 @@ def _bias(batch: Batch, dtype: torch.dtype) -> tuple[Tensor | None, Tensor | Non
     valid = visibility.valid[:, None, :, None]
     if math.prod(visibility.shape) <= _SMALL_TILE:
         tile = visibility.tile(slice(None), slice(None))[:, None] & valid
-        used = tile.any(axis=(0, 1, 2)).nonzero()[0]
+        used = np.flatnonzero(tile.any(axis=(0, 1, 2)))
         if len(used) and used[-1] - used[0] < visibility.shape[2] * 3 // 4:
             keys = slice(used[0], used[-1] + 1)
             tile = tile[..., keys]
@@ -85,4 +86,4 @@ def _bias(batch: Batch, dtype: torch.dtype) -> tuple[Tensor | None, Tensor | Non
 def _compiled_flex() -> Callable[..., Tensor]:
     from torch.nn.attention.flex_attention import flex_attention
 
-    return torch.compile(flex_attention)  # type: ignore[return-value]
+    return torch.compile(flex_attention)
