@@ -1,0 +1,38 @@
+"""The verb `probe`."""
+
+import os
+from typing import Annotated
+
+import typer
+
+from perceive_graph.cli.common import Inputs, Settings, SpecArgument, parse_settings, say
+from perceive_graph.spec import load
+
+_COLOURS = {"holds": "green", "leaks": "red", "untested": "yellow"}
+_USUAL_LENGTH = 4
+
+
+def probe(
+    spec: SpecArgument,
+    model: Annotated[
+        str,
+        typer.Option(metavar="NAME_OR_FOLDER", help="A Hugging Face model.", show_default=False),
+    ],
+    inputs: Inputs = None,
+    settings: Settings = None,
+) -> None:
+    """Test the `never` checks on a running model. Exits 1 on a leak, and 2 if one is untested."""
+    from perceive_graph.analysis.example import example
+
+    loaded = load(spec, **parse_settings(settings))
+    labels = example(loaded.instance, inputs or [], _USUAL_LENGTH).labels()
+    batch = loaded.bind_tokens(**labels)  # type: ignore[arg-type]
+
+    os.environ["USE_HUB_KERNELS"] = "NO"  # a quantized checkpoint may ask for code from the hub
+    from perceive_graph.probing.pretrained import load_model, probe_pretrained
+
+    findings = probe_pretrained(batch, load_model(model))
+    for finding in findings.values():
+        say(f"{finding.outcome:<9}{finding.name}: {finding.claim}", _COLOURS.get(finding.outcome))
+        say(finding.detail, indent=9)
+    raise typer.Exit(0 if findings.ok else 1 if findings.leaks else 2)

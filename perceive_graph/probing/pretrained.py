@@ -1,0 +1,74 @@
+"""Probes a Hugging Face model as it is, under the dense additive mask and eager attention."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+
+from perceive_graph.binding.batch import Batch
+from perceive_graph.errors import BindError
+from perceive_graph.probing.findings import Findings
+from perceive_graph.probing.run import probe
+from perceive_graph.targets import dense
+
+
+def load_model(name: str) -> Any:
+    """From the hub or a folder. No code that comes with the model is ever run."""
+    try:
+        from transformers import AutoModel
+    except ImportError as error:
+        raise BindError("probing a model by name needs perceive-graph[models]") from error
+    try:
+        # Naming the attention also keeps a config from asking for a kernel from the hub.
+        return AutoModel.from_pretrained(
+            name, trust_remote_code=False, attn_implementation="eager", dtype=torch.float32
+        )
+    except Exception as error:
+        raise BindError(f"the model '{name}' cannot be loaded: {error}") from error
+
+
+def probe_pretrained(batch: Batch, model: Any) -> Findings:
+    """The tokens are random, and each layer gets the mask of its kind."""
+    if model.config.is_encoder_decoder:
+        raise BindError(f"{type(model).__name__} has an encoder and a decoder; a spec covers one")
+    decoder = model.get_decoder()
+    pattern = batch.instance.definition.layers or (None,)
+    masks = {kind: dense(batch, dtype=model.dtype, layer=kind) for kind in pattern}
+    masks = {kind: mask.to(model.device) for kind, mask in masks.items()}
+    served = []
+
+    def own_mask(module: Any, args: Any, keywords: dict[str, Any]) -> Any:
+        if "attention_mask" not in keywords:
+            return None
+        served.append(module)
+        mask = masks[pattern[module.layer_idx % len(pattern)]]
+        is_square = getattr(keywords["attention_mask"], "ndim", 0) == 4
+        return args, keywords | {"attention_mask": mask} if is_square else keywords
+
+    def call() -> Any:
+        words = decoder.get_input_embeddings().num_embeddings
+        ids = torch.randint(words, batch.shape, generator=torch.Generator().manual_seed(0))
+        mask = masks[pattern[0]]
+        return decoder(input_ids=ids.to(model.device), attention_mask=mask, use_cache=False)
+
+    with ExitStack() as undo:
+        for module in decoder.modules() if len(masks) > 1 else ():
+            if isinstance(getattr(module, "layer_idx", None), int):
+                undo.enter_context(module.register_forward_pre_hook(own_mask, with_kwargs=True))
+        _require_runs(decoder, call)
+        if len(masks) > 1 and not served:
+            raise BindError(f"{type(model).__name__} cannot be given a mask for each layer")
+        return probe(batch, decoder, call=call)
+
+
+def _require_runs(decoder: nn.Module, call: Callable[[], Any]) -> None:
+    try:
+        with torch.no_grad():
+            call()
+    except Exception as error:
+        raise BindError(
+            f"{type(decoder).__name__} does not run on this sample with a 4-D mask: "
+            f"{type(error).__name__}: {error}"
+        ) from error

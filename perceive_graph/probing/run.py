@@ -1,0 +1,168 @@
+"""`probe`: runs the trials of each claim, and tells leaks from rounding."""
+
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from perceive_graph.binding.batch import Batch
+from perceive_graph.errors import BindError
+from perceive_graph.probing.findings import Finding, Findings
+from perceive_graph.probing.rig import Rig
+from perceive_graph.probing.trials import Claim, Sample, Trial
+
+# A hidden key adds exactly nothing. But routing one token to another expert changes the shapes of
+# products, and so how other rows are rounded; a change this small is put to the gradient.
+_FAINT = 1e-4
+_ROUNDINGS = 8
+
+
+class _Leak(NamedTuple):
+    stage: int
+    source: int
+    change: float  # relative to the row's largest entry
+    is_certain: bool = True
+
+
+def probe(
+    batch: Batch,
+    model: nn.Module,
+    /,
+    *args: Any,
+    call: Callable[[], Any] | None = None,
+    layers: Iterable[nn.Module] | None = None,
+    **keywords: Any,
+) -> Findings:
+    """Test the `never` checks of the batch's spec on `model(*args, **keywords)`, or on `call()`.
+
+    `layers` are the modules that mix tokens, one attention step each. By default they are the
+    members of the model's lists of modules. The model runs in eval mode, and is left as it was.
+    """
+    if not isinstance(batch, Batch) or not isinstance(model, nn.Module):
+        raise BindError("probe takes a batch from bind or bind_tokens, and then an nn.Module")
+    if batch.query_columns is not None or batch.key_columns is not None:
+        raise BindError("a probe takes the whole batch, not a rectangle")
+    if call is not None and (args or keywords):
+        raise BindError("give either the model's arguments or call=, not both")
+    sample = Sample(batch)
+    claims = sample.claims()
+    if not any(claim.in_force for claim in claims):
+        name = batch.instance.definition.name
+        raise BindError(f"{name} has no `never` check in force, so there is nothing to probe")
+    with ExitStack() as undo:
+        for module in model.modules():
+            undo.callback(setattr, module, "training", module.training)
+        model.eval()
+        rig = Rig(model, call or partial(model, *args, **keywords), batch.shape, layers)
+        unusable = _unusable(rig, batch.valid)
+        blind = unusable or _blind(rig, sample)
+        return Findings(tuple(_finding(rig, sample, each, unusable, blind) for each in claims))
+
+
+def _unusable(rig: Rig, valid: Tensor) -> str | None:
+    """Why a change in a row would mean nothing."""
+    again = rig.run(None)
+    for stage, repeat in zip(rig.baseline, again, strict=False):
+        rows, repeated = (each.rows[valid.to(stage.rows.device)] for each in (stage, repeat))
+        if rows.isnan().any():
+            return f"the model gives NaN {stage.where}"
+        if not rows.equal(repeated):
+            return f"the model gives other results each time, first {stage.where}"
+    return None
+
+
+def _blind(rig: Rig, sample: Sample) -> str | None:
+    """Why the lack of a change would mean nothing."""
+    control = sample.control()
+    if control is None or _first_leak(rig, control):
+        return None
+    return (
+        f"{sample.name(control.item, control.sources[0])} does not even depend on the tokens that "
+        "it may see, so no leak could show; are the model's output projections still zero?"
+    )
+
+
+def _finding(
+    rig: Rig, sample: Sample, claim: Claim, unusable: str | None, blind: str | None
+) -> Finding:
+    found = partial(Finding, claim.name, claim.text)
+    if not claim.in_force:
+        return found("skipped", "its condition is false at these params")
+    if not claim.trials:
+        advice = "give more tokens, other tags or attrs, or other params, such as a smaller window"
+        return found("untested", f"this sample has no pair of tokens that it speaks of; {advice}")
+    if unusable:
+        return found("untested", unusable)
+    leaks = [(leak, trial) for trial in claim.trials if (leak := _first_leak(rig, trial))]
+    if not leaks:
+        pairs = sum(len(trial.sources) * len(trial.targets) for trial in claim.trials)
+        tested = f"{pairs:,} pair(s) of tokens, through {len(rig.layers)} layer(s)"
+        return found("untested", blind) if blind else found("holds", tested)
+    leak, trial = min(leaks, key=lambda entry: (not entry[0].is_certain, entry[0].stage))
+    stage = rig.baseline[leak.stage]
+    if not leak.is_certain:
+        return found(
+            "untested",
+            f"{sample.name(trial.item, leak.source)} moves by {leak.change:.1e} {stage.where}, "
+            "which may be rounding or a leak; probe in float32, with gradients enabled",
+        )
+    leak, trial = _narrowed(rig, leak, trial)
+    source, target = (sample.name(trial.item, each) for each in (leak.source, trial.targets[0]))
+    others = f" and {len(trial.targets) - 1} more together" * (len(trial.targets) > 1)
+    detail = f"{source} depends on {target}{others}, first {stage.where}, by {leak.change:.1e}"
+    return found("leaks", detail, stage.layer)
+
+
+def _narrowed(rig: Rig, leak: _Leak, trial: Trial) -> tuple[_Leak, Trial]:
+    """Halve the targets for as long as one half leaks as early."""
+    middle = len(trial.targets) // 2
+    for half in (trial.targets[middle:], trial.targets[:middle]) if middle else ():
+        own = _first_leak(rig, smaller := trial._replace(targets=half))
+        if own and own.is_certain and own.stage <= leak.stage:
+            return _narrowed(rig, own, smaller)
+    return leak, trial
+
+
+def _first_leak(rig: Rig, trial: Trial) -> _Leak | None:
+    faint: list[_Leak] = []
+    plain = None
+    for number, (stage, usual) in enumerate(zip(rig.run(trial), rig.baseline, strict=True)):
+        now, before = stage.rows.flatten(1), usual.rows[trial.item, trial.sources].flatten(1)
+        if now.equal(before):
+            continue
+        change = (now.float() - before.float()).abs().where(now != before, 0).amax(dim=1)
+        change = (change / before.float().nan_to_num(0, 0, 0).abs().amax(dim=1)).where(
+            change != 0, 0
+        )
+        leak = _Leak(number, int(trial.sources[int(change.argmax())]), float(change.max()))
+        rounding = _ROUNDINGS * torch.finfo(now.dtype).eps
+        if not leak.change <= max(_FAINT, rounding):
+            plain = leak
+            break
+        faint.append(leak._replace(is_certain=rounding <= _FAINT))
+    if not faint:
+        return plain
+    settled = _by_gradient(rig, trial, faint)
+    return settled if settled and settled.is_certain else plain or settled
+
+
+def _by_gradient(rig: Rig, trial: Trial, faint: list[_Leak]) -> _Leak | None:
+    """The first faint change with a gradient behind it. Without one, it is rounding if tiny."""
+    amount = torch.zeros((), requires_grad=True)
+    try:
+        stages = rig.run(trial, amount)
+
+        def has_gradient(leaks: list[_Leak]) -> bool:
+            rows = [stages[leak.stage].rows for leak in leaks]
+            random = torch.Generator().manual_seed(0)
+            weights = [torch.randn(each.shape, generator=random).to(each) for each in rows]
+            return bool(torch.autograd.grad(rows, amount, weights, retain_graph=True)[0] != 0)
+
+        if has_gradient(faint):
+            return next(leak for leak in faint if has_gradient([leak]))._replace(is_certain=True)
+    except RuntimeError:  # no gradient flows here
+        return faint[0]._replace(is_certain=False)
+    return next((leak for leak in faint if not leak.is_certain), None)

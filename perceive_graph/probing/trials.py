@@ -1,0 +1,128 @@
+"""The forward passes that it takes to test every forbidden pair of tokens in a batch."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from perceive_graph.analysis.audit import _document, _documents, _indices
+from perceive_graph.binding.batch import Batch
+from perceive_graph.errors import BindError
+from perceive_graph.expr import substitute
+from perceive_graph.masks.tokens import Array
+from perceive_graph.model import Check
+from perceive_graph.proof.document import Document, Search, members
+
+MOST_PASSES = 2_000
+
+
+class Trial(NamedTuple):
+    """Disturb the targets, hold the cut still, and no source may move. All are columns."""
+
+    item: int
+    targets: Array
+    sources: Array
+    cut: Array
+
+
+@dataclass(frozen=True)
+class Claim:
+    name: str
+    text: str
+    trials: list[Trial]
+    in_force: bool = True
+
+
+class Sample:
+    """The documents of a batch, each with its item and the columns of its valid tokens."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.batch, self.valid = batch, batch.tokens.valid
+        self.documents: list[tuple[int, Array, Document]] = [
+            (
+                item,
+                cut.start + self.valid[item, cut].nonzero()[0],
+                _document(batch, item, cut, None),  # type: ignore[arg-type]
+            )
+            for item, cut in _documents(batch, self.valid)
+        ]
+
+    def claims(self) -> list[Claim]:
+        """The spec's `never` checks, and what the language promises of padding and packing."""
+        instance = self.batch.instance
+        planned: dict[tuple[str, str, bool], Iterator[Trial]] = {
+            (check.name, check.text, substitute(check.condition, instance.values) is not False): (
+                self._of_check(check)
+            )
+            for check in instance.definition.checks
+            if check.claim != "reaches"
+        }
+        if any(self._of_padding()):
+            planned["(padding)", "no token depends on padding", True] = self._of_padding()
+        if any(self._of_packing()):
+            planned["(packing)", "no document depends on another", True] = self._of_packing()
+        claims = []
+        passes = 0
+        for (name, text, in_force), trials in planned.items():
+            claims.append(Claim(name, text, [], in_force))
+            for trial in trials:
+                claims[-1].trials.append(trial)
+                if (passes := passes + 1) > MOST_PASSES:
+                    raise _too_many(name)
+        return claims
+
+    def control(self) -> Trial | None:
+        """A trial in which a source should move, since the spec lets it see the targets."""
+        for item, columns, document in self.documents:
+            for query in reversed(range(document.length)):
+                if keys := document.row(query) & ~(1 << query):
+                    return Trial(item, _at(columns, keys), columns[[query]], columns[:0])
+        return None
+
+    def name(self, item: int, column: int) -> str:
+        place = f"item {item}, " * (len(self.valid) > 1) + f"column {column}"
+        for own, columns, document in self.documents:
+            if own == item and column in columns:
+                return f"{document.at(int(columns.searchsorted(column))).span} ({place})"
+        return f"padding ({place})"
+
+    def _of_check(self, check: Check) -> Iterator[Trial]:
+        for item, columns, document in self.documents:
+            groups: dict[tuple[int, int], int] = defaultdict(int)
+            for i in _indices(document, check):
+                search = Search(document, check, i)
+                # With every row held still between layers, what is left is a single edge.
+                everything = (1 << document.length) - 1
+                is_edge = check.claim == "never sees"
+                cut = everything if is_edge else document.select(check.via or {}, i)
+                for source in members(search.sources):
+                    if targets := search.targets(source):
+                        groups[targets, cut] |= 1 << source
+                        if len(groups) > MOST_PASSES:
+                            raise _too_many(check.name)
+            for (targets, cut), sources in groups.items():
+                yield Trial(item, *(_at(columns, each) for each in (targets, sources, cut)))
+
+    def _of_padding(self) -> Iterator[Trial]:
+        for item, valid in enumerate(self.valid):
+            if valid.any() and not valid.all():
+                yield Trial(item, (~valid).nonzero()[0], valid.nonzero()[0], np.zeros(0, int))
+
+    def _of_packing(self) -> Iterator[Trial]:
+        for item, columns, _ in self.documents:
+            if len(others := np.setdiff1d(self.valid[item].nonzero()[0], columns)):
+                yield Trial(item, columns, others, columns[:0])
+
+
+def _at(columns: Array, tokens: int) -> Array:
+    packed = np.frombuffer(tokens.to_bytes(len(columns) // 8 + 1, "little"), np.uint8)
+    return columns[np.unpackbits(packed, bitorder="little").nonzero()[0]]
+
+
+def _too_many(name: str) -> BindError:
+    return BindError(
+        f"with '{name}', this batch takes more than {MOST_PASSES:,} forward passes to probe; "
+        "use fewer items or tokens, since a leak shows on a few dozen"
+    )
