@@ -1,0 +1,187 @@
+"""Context parallelism: each rank holds some rows of every item, and gathers all the keys."""
+
+import heapq
+import zlib
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from perceive_graph.attention import attend
+from perceive_graph.binding.batch import Batch
+from perceive_graph.errors import BindError
+from perceive_graph.masks.tokens import Array
+from perceive_graph.masks.visibility import Visibility
+
+_TOLERANCE = 1.02  # the busiest rank's work, over the mean, that is good enough
+_MOST_RUNS = 256  # per rank
+
+
+class Shard:
+    """This rank's rows of a batch. Every rank of the group must make one, from the same batch.
+
+    `columns` are the rows' places in the sequence, with -1 for fillers that make all shards equally
+    long, and `batch` is the batch cut to them.
+    """
+
+    def __init__(self, batch: Batch, group: "dist.ProcessGroup | None" = None) -> None:
+        if not dist.is_initialized():
+            raise BindError("call torch.distributed.init_process_group before making a Shard")
+        self.group, self.ranks = group, dist.get_world_size(group)
+        self.length = batch.shape[1]
+        self.require_same("batch", *_arrays(batch))
+        rows = split_rows(batch, self.ranks)
+        self.columns = rows[dist.get_rank(group)]
+        self.batch = batch.select(queries=self.columns)
+        self._count = int((self.columns >= 0).sum())
+        # Where each token lies once all shards are laid end to end. Fillers sort first.
+        self._places = rows.flatten().argsort()[rows.numel() - self.length :]
+
+    def take(self, tensor: Tensor, dim: int = 1, fill: float = 0) -> Tensor:
+        """This rank's rows of a tensor that holds the whole sequence along `dim`."""
+        _require_length(tensor, dim, self.length, "the whole sequence")
+        rows = tensor.index_select(dim, self.columns[: self._count].to(tensor.device))
+        shape = list(rows.shape)
+        shape[dim] = len(self.columns) - self._count
+        return torch.cat([rows, rows.new_full(shape, fill)], dim) if shape[dim] else rows
+
+    def gather(self, tensor: Tensor, dim: int = 1) -> Tensor:
+        """The whole sequence, from each rank's rows. Gradients return to their rank, summed."""
+        _require_length(tensor, dim, len(self.columns), "this rank's rows")
+        joined: Tensor = _Gather.apply(tensor.movedim(dim, 0), self.group)
+        return joined.index_select(0, self._places.to(tensor.device)).movedim(0, dim)
+
+    def gather_keys(self, k: Tensor, v: Tensor) -> list[Tensor]:
+        """All keys and values, as [B, H, L, D], in one exchange."""
+        if k.ndim != 4 or k.shape[:3] != v.shape[:3]:
+            shapes = f"{list(k.shape)} and {list(v.shape)}"
+            raise BindError(f"k and v must be [B, H, rows, D] with equal B, H and rows: {shapes}")
+        both = self.gather(torch.cat([k, v], dim=3), dim=2)
+        return list(both.split_with_sizes([k.shape[3], v.shape[3]], dim=3))
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, backend: str = "auto", **options: Any
+    ) -> Tensor:
+        """As `pg.attend`, on this rank's rows of q, k and v."""
+        k, v = self.gather_keys(k, v)
+        return attend(q, k, v, self.batch, backend, **options)
+
+    def require_same(self, what: str, *arrays: Array) -> None:
+        """Ranks with different data would attend to each other's keys, and nothing would fail."""
+        digest = 0
+        for array in arrays:
+            digest = zlib.crc32(array.tobytes(), digest)
+        digests: list[Any] = [None] * self.ranks
+        dist.all_gather_object(digests, digest, self.group)
+        if others := [rank for rank, own in enumerate(digests) if own != digests[0]]:
+            raise BindError(
+                f"rank {others[0]} and rank 0 differ in their {what}; the ranks that share a "
+                "sequence must load the same data"
+            )
+
+
+def split_rows(batch: Batch, ranks: int) -> Tensor:
+    """[ranks, n]: the columns of each rank, balanced by visible pairs, and then -1 for fillers.
+
+    Rows go in runs, as long as the balance allows, since attention is fastest on rectangles.
+    """
+    if batch.query_columns is not None or batch.key_columns is not None:
+        raise BindError("only a whole batch can be split over ranks, not a rectangle")
+    if not isinstance(ranks, int) or ranks < 1:
+        raise BindError(f"the number of ranks must be at least 1, not {ranks!r}")
+    work = sum(share * _visible_keys(each) for each, share in _by_layer(batch))
+    width = -(-batch.shape[1] // ranks)
+    # Fillers stand in a last stretch of rows that cost nothing.
+    before = np.append(0, np.pad(work, (0, ranks * width - batch.shape[1])).cumsum())
+    tried = [_dealt(before, ranks, 1)]
+    while tried[-1][0] > _TOLERANCE * before[-1] / ranks:
+        if (runs := 2 ** len(tried)) > min(_MOST_RUNS, 2 * width):
+            break
+        tried.append(_dealt(before, ranks, runs))
+    rows = min(tried, key=lambda entry: entry[0])[1]
+    return torch.from_numpy(np.where(rows < batch.shape[1], rows, -1))
+
+
+def _dealt(before: Array, ranks: int, runs: int) -> tuple[int, Array]:
+    """The busiest rank's work and all ranks' rows, if each gets this many runs."""
+    width = (len(before) - 1) // ranks
+    # Runs come in two lengths, and every rank gets as many of each.
+    lengths = width // runs + (np.arange(runs) < width % runs).repeat(ranks)
+    starts = lengths.cumsum() - lengths
+    costs = before[starts + lengths] - before[starts]
+    loads = np.zeros(ranks, np.int64)
+    owner = np.zeros(len(lengths), np.int64)
+    for length in np.unique(lengths):
+        (alike,) = np.nonzero(lengths == length)
+        waiting = sorted((load, rank, len(alike) // ranks) for rank, load in enumerate(loads))
+        for run in alike[np.argsort(-costs[alike], kind="stable")]:
+            _, rank, room = heapq.heappop(waiting)
+            owner[run] = rank
+            loads[rank] += costs[run]
+            if room > 1:
+                heapq.heappush(waiting, (loads[rank], rank, room - 1))
+    return int(loads.max()), np.argsort(owner.repeat(lengths), kind="stable").reshape(ranks, width)
+
+
+def _by_layer(batch: Batch) -> list[tuple[Visibility, int]]:
+    """Each kind of layer's mask, and how often the pattern of layers has it."""
+    if batch.layer_kind or not (pattern := batch.instance.definition.layers):
+        return [(batch.visibility, 1)]
+    return [(batch.layer(kind).visibility, pattern.count(kind)) for kind in dict.fromkeys(pattern)]
+
+
+def _visible_keys(visibility: Visibility) -> Array:
+    """[L]: about how many keys each valid row sees, over all items, without forming the mask.
+
+    Bands are taken to hide nothing, and a key that two lanes allow counts twice.
+    """
+    size, queries, keys = visibility.shape
+    counts = np.zeros((size, queries), np.int64)
+    before = np.zeros((size, keys + 1), np.int64)
+    for lane in visibility.lanes:
+        start, stop, wants = (np.broadcast_to(column, counts.shape) for column in lane[:3])
+        for want in np.unique(lane.wants[lane.wants != 0]):
+            np.cumsum(lane.bits & want != 0, axis=1, out=before[:, 1:])
+            items, _ = at = np.nonzero((wants == want) & (start < stop))
+            counts[at] += before[items, stop[at]] - before[items, start[at]]
+    total: Array = (np.maximum(counts, visibility.own >= 0) * visibility.valid).sum(axis=0)
+    return total
+
+
+def _arrays(batch: Batch) -> Iterator[Array]:
+    for visibility, share in _by_layer(batch):
+        yield from (np.array([*visibility.shape, share]), visibility.valid, visibility.own)
+        for lane in visibility.lanes:
+            yield from chain(lane[:4], *lane.bands)
+
+
+def _require_length(tensor: Tensor, dim: int, length: int, what: str) -> None:
+    if not -tensor.ndim <= dim < tensor.ndim or tensor.shape[dim] != length:
+        raise BindError(
+            f"dimension {dim} must hold {what}, {length} tokens, but the shape is "
+            f"{list(tensor.shape)}"
+        )
+
+
+class _Gather(torch.autograd.Function):
+    """Joins the ranks' tensors along their first dimension."""
+
+    @staticmethod
+    def forward(ctx: Any, own: Tensor, group: Any) -> Tensor:
+        ctx.group = group
+        joined = own.new_empty(dist.get_world_size(group), *own.shape)
+        dist.all_gather(list(joined), own.contiguous(), group)
+        return joined.flatten(0, 1)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        parts = grad.contiguous().tensor_split(dist.get_world_size(ctx.group))
+        own = torch.empty_like(parts[0])
+        dist.reduce_scatter(own, list(parts), group=ctx.group)
+        return own, None

@@ -1,0 +1,137 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import perceive_graph as pg
+from perceive_graph.analysis.example import example
+from perceive_graph.distributed import Shard, split_rows
+from perceive_graph.language.inheritance import bundled
+from tests.support import ranks
+
+SMALL = {"window": 100, "chunk": 150, "height": 30, "width": 30, "block": 200}
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    """What each of two processes got from every job."""
+    folder = tmp_path_factory.mktemp("ranks")
+    command = sys.executable, "-m", "tests.support.ranks", folder
+    root = Path(__file__).parents[2]
+    processes = [subprocess.Popen([*command, str(rank)], cwd=root) for rank in range(2)]
+    try:
+        assert [process.wait(timeout=600) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+    return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
+
+
+def of(results, *job):
+    for own in results:
+        assert not isinstance(own[job], str), own[job]
+    return [own[job] for own in results]
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+def test_data_parallel_training_equals_one_process(results, wrapper):
+    for found in of(results, wrapper):
+        assert_close(found, ranks.alone("ragged")[1])
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "name"), [*(("ddp", name) for name in ranks.BATCHES), ("fsdp", "ragged")]
+)
+def test_context_parallel_training_equals_one_process(results, wrapper, name):
+    for found in of(results, wrapper, name):
+        assert_close(found, ranks.alone(name))
+
+
+@pytest.mark.parametrize(
+    ("kind", "wrapper", "sharded"),
+    [
+        ("llama", "ddp", False),
+        ("llama", "fsdp", False),
+        ("gemma3_text", "fsdp", True),
+        ("qwen2.5-vl", "ddp", True),
+    ],
+)
+def test_hugging_face_models_train_as_on_one_process(results, kind, wrapper, sharded):
+    loss, gradients = ranks.pretrained_steps(kind)
+    found = of(results, kind, wrapper, sharded)
+    for own_loss, own_gradients in found:
+        assert_close(own_loss if sharded else (found[0][0] + found[1][0]) / 2, loss)
+        assert_close(own_gradients, gradients, atol=1e-4, rtol=1e-3)
+
+
+def test_mixed_precision_under_fsdp(results):
+    model, inputs = ranks.pretrained("llama")
+    model(**inputs).loss.backward()
+    expected = torch.cat([each.flatten() for each in ranks.gradients(model).values()])
+    for own in of(results, "mixed precision"):
+        found = torch.cat([each.flatten() for each in own.values()])
+        assert (found - expected).norm() < 0.1 * expected.norm()
+
+
+def test_each_rank_builds_only_its_own_rows(results):
+    whole = pg.dense(ranks.look_think())
+    for columns, mask, block_lengths in of(results, "own mask"):
+        assert mask.shape[2:] == block_lengths == (17, 33)
+        assert torch.equal(mask, whole[:, :, columns] & (columns >= 0)[:, None])
+
+
+@pytest.mark.parametrize(
+    ("job", "message"),
+    [
+        (("different batches",), "rank 1 and rank 0 differ in their batch"),
+        (("different tokens",), "differ in their input_ids"),
+        (("wrong length",), "must hold this rank's rows, 17 tokens"),
+        (("qwen3-vl", "ddp", True), "cannot be split over ranks"),
+    ],
+)
+def test_every_rank_refuses(results, job, message):
+    for own in results:
+        assert "BindError" in own[job]
+        assert message in own[job]
+
+
+def test_a_shard_needs_a_process_group():
+    with pytest.raises(pg.BindError, match="init_process_group"):
+        Shard(ranks.look_think())
+
+
+def imbalance(batch, rows):
+    pattern = batch.instance.definition.layers or [None]
+    seen = sum(pg.dense(batch, layer=kind)[:, 0].sum(dim=2) for kind in pattern)
+    work = ((seen * batch.valid).sum(dim=0)[rows] * (rows >= 0)).sum(dim=1)
+    return work.max() / work.double().mean()
+
+
+# In `feature_pool` one row does all the work.
+@pytest.mark.parametrize("name", sorted(set(bundled()) - {"feature_pool"}))
+def test_work_is_balanced_by_visible_pairs(name):
+    spec = pg.load(name)
+    spec = spec.with_params(**{param: SMALL[param] for param in spec.params if param in SMALL})
+    batch = spec.bind_tokens(**example(spec.instance, [], 333).labels())
+    for count in 2, 3, 8:
+        rows = split_rows(batch, count)
+        assert rows.shape == (count, -(-batch.shape[1] // count))
+        assert rows[rows >= 0].sort().values.tolist() == list(range(batch.shape[1]))
+        assert imbalance(batch, rows) < 1.1
+
+
+def test_a_few_heavy_rows_are_spread_and_padding_costs_nothing():
+    spec = pg.loads("layout: [a, b: 16]\nrules: [b sees a]")
+    batch = spec.bind(a=pg.from_lengths([1000, 700]))
+    assert imbalance(batch, split_rows(batch, 4)) < 1.05
+    batch = pg.load("causal").bind(text=pg.from_lengths([400], 1600))
+    assert imbalance(batch, split_rows(batch, 4)) < 1.05
+
+
+def test_causal_rows_go_in_two_runs_to_a_rank():
+    rows = split_rows(pg.load("causal").bind(text=8), 2)
+    assert rows.tolist() == [[0, 1, 6, 7], [2, 3, 4, 5]]
+    assert split_rows(pg.load("causal").bind(text=0), 2).shape == (2, 0)
