@@ -26,8 +26,9 @@ EXAMPLES = {
 GALLERY = """\
 # Gallery
 
-Every bundled spec, as `perceive-graph show NAME -o NAME.svg` draws it. [Pictures](pictures.md)
-says how to read them. `python docs/images/draw.py` writes this page.
+Every bundled spec, as `perceive-graph show NAME -o NAME.svg` draws it, some with smaller params
+and inputs of their own. [Pictures](pictures.md) says how to read them.
+`python docs/images/draw.py` writes this page.
 """
 
 

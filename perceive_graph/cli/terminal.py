@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from perceive_graph.analysis import liveness
 from perceive_graph.cli.common import printable
 from perceive_graph.model import Definition
 from perceive_graph.pictures.flow import require_layer
@@ -43,6 +44,8 @@ def print_spec(spec: Spec, inputs: Sequence[str], layer: str | None) -> None:
             console.print(_text(f"\n{kind} layers", "bold"))
         console.print(_who_sees_whom(spec, kind))
         console.print(_mask(document, kind, console.width), soft_wrap=True)
+    for line in liveness.describe(spec.instance):
+        console.print(_text(line))
 
 
 def _who_sees_whom(spec: Spec, layer: str | None) -> Table:

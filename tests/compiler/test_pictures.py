@@ -277,6 +277,7 @@ def test_drawing_needs_no_torch_and_the_terminal_no_matplotlib():
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "rows see columns" in done.stdout
+    assert "dead after the prefill: prompt" in done.stdout
 
 
 def test_every_bundled_spec_is_drawn_and_in_the_gallery():
