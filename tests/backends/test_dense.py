@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import perceive_graph as pg
+from perceive_graph.backends import dense_host
 from perceive_graph.backends.dense import compare_on_device
 from tests.support.random_specs import random_batch
 
@@ -10,8 +11,10 @@ CROSS = "layout: [image, text]\nrules: [text sees image]\nself_edges: false"
 
 
 @pytest.mark.parametrize("seed", range(300))
-def test_equals_the_oracle(seed):
+def test_equals_the_oracle(seed, monkeypatch):
     batch, expected = random_batch(seed)
+    assert torch.equal(pg.dense(batch)[:, 0], expected)
+    monkeypatch.setattr(dense_host, "_SMALL_ITEM", 0)
     assert torch.equal(pg.dense(batch)[:, 0], expected)
     assert torch.equal(compare_on_device(batch.visibility, batch.device), expected)
     assert (batch.visibility.tile(slice(None), slice(None)) == expected.numpy()).all()
@@ -38,8 +41,8 @@ def test_rectangles_are_parts_of_the_whole_mask(seed):
 
 def test_a_window_longer_than_a_run_of_rows():
     spec = pg.loads(CAUSAL.replace("causally", "causally where key.pos > query.pos - 300"))
-    distance = torch.arange(1000)[:, None] - torch.arange(1000)
-    assert torch.equal(pg.dense(spec.bind(text=1000))[0, 0], (distance >= 0) & (distance < 300))
+    distance = torch.arange(1100)[:, None] - torch.arange(1100)
+    assert torch.equal(pg.dense(spec.bind(text=1100))[0, 0], (distance >= 0) & (distance < 300))
 
 
 def test_selectors_cut_a_rectangle():
