@@ -9,7 +9,8 @@ from perceive_graph.cli.common import Inputs, Settings, SpecArgument, parse_sett
 from perceive_graph.spec import load
 
 _COLOURS = {"holds": "green", "leaks": "red", "untested": "yellow"}
-_USUAL_LENGTH = 4
+# A convolution may bridge only a short span, and a mask may go wrong only within a long one.
+_USUAL_LENGTHS = 4, 1
 
 
 def probe(
@@ -25,13 +26,17 @@ def probe(
     from perceive_graph.analysis.example import example
 
     loaded = load(spec, **parse_settings(settings))
-    labels = example(loaded.instance, inputs or [], _USUAL_LENGTH).labels()
-    batch = loaded.bind_tokens(**labels)  # type: ignore[arg-type]
+    lengths = _USUAL_LENGTHS[:1] if inputs else _USUAL_LENGTHS
+    samples = (example(loaded.instance, inputs or [], length).labels() for length in lengths)
+    batches = [loaded.bind_tokens(**labels) for labels in samples]  # type: ignore[arg-type]
 
     os.environ["USE_HUB_KERNELS"] = "NO"  # a quantized checkpoint may ask for code from the hub
     from perceive_graph.probing.pretrained import load_model, probe_pretrained
 
-    findings = probe_pretrained(batch, load_model(model))
+    pretrained = load_model(model)
+    findings = probe_pretrained(batches[0], pretrained)
+    for batch in batches[1:]:
+        findings = findings.with_leaks_of(probe_pretrained(batch, pretrained))
     for finding in findings.values():
         say(f"{finding.outcome:<9}{finding.name}: {finding.claim}", _COLOURS.get(finding.outcome))
         say(finding.detail, indent=9)

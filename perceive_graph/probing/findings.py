@@ -38,6 +38,11 @@ class Findings(Mapping[str, Finding]):
         """Every claim in force was tested, and held."""
         return {finding.outcome for finding in self.findings} - {"skipped"} == {"holds"}
 
+    def with_leaks_of(self, other: "Findings") -> "Findings":
+        """These findings, and the further leaks that another sample shows."""
+        leaks = {finding.name: finding for finding in [*other.leaks, *self.leaks]}
+        return Findings(tuple((dict(self) | leaks).values()))
+
     def __bool__(self) -> bool:
         return self.ok
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from inspect import signature
 from typing import Any
 
 import torch
@@ -50,8 +51,10 @@ def probe_pretrained(batch: Batch, model: Any) -> Findings:
     def call() -> Any:
         words = decoder.get_input_embeddings().num_embeddings
         ids = torch.randint(words, batch.shape, generator=torch.Generator().manual_seed(0))
-        mask = masks[pattern[0]]
-        return decoder(input_ids=ids.to(model.device), attention_mask=mask, use_cache=False)
+        inputs = {"input_ids": ids, "attention_mask": masks[pattern[0]]}
+        if "position_ids" in signature(decoder.forward).parameters:  # some read them off the mask
+            inputs["position_ids"] = torch.arange(batch.shape[1]).expand(batch.shape)
+        return decoder(**{n: each.to(model.device) for n, each in inputs.items()}, use_cache=False)
 
     with ExitStack() as undo:
         for module in decoder.modules() if len(masks) > 1 else ():

@@ -61,6 +61,14 @@ def test_linear_attention_is_caught_at_its_layer(tmp_path):
     assert "holds    no_future" in result.output
 
 
+def test_a_convolution_that_bridges_only_a_short_span_is_caught(tmp_path):
+    tiny("lfm2", layer_types=["full_attention", "conv", "full_attention"]).save_pretrained(tmp_path)
+    assert run("gist", tmp_path, "gist=4").exit_code == 0
+    result = run("gist", tmp_path)
+    assert result.exit_code == 1
+    assert "first in layers.1" in result.output
+
+
 def test_a_boolean_mask_handed_to_eager_attention_is_caught(batch):
     model, tokens = tiny("llama"), torch.tensor(ids(11))
     model.set_attn_implementation("eager")
