@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from perceive_graph.attention import attend
 from perceive_graph.binding.batch import Batch
 from perceive_graph.errors import BindError
+from perceive_graph.instance import Instance
 from perceive_graph.models import routing
 from perceive_graph.models.collate import collate
 from perceive_graph.models.decoding import Decoding
@@ -158,11 +159,12 @@ class MaskedModel(nn.Module):
         return routing.attached(pretrained(self.model).get_decoder())
 
 
-def _identity(instance: Any) -> tuple[Any, ...]:
+def _identity(instance: Instance) -> tuple[Any, ...]:
     """By value, since a batch from a loader's worker holds a copy of its spec."""
     definition = instance.definition
     rules = [rule.text for rule in definition.rules]
-    return list(definition.segments), rules, definition.self_edges, dict(instance.params)
+    shape = list(definition.segments), definition.layers, definition.self_edges
+    return *shape, rules, dict(instance.params)
 
 
 def _tied(module: nn.Module) -> dict[str, str]:

@@ -38,14 +38,17 @@ class _Route:
 class _NoMask(Tensor):
     """An empty stand-in for the mask. Any attention but ours fails on it, and so runs no row."""
 
+    route: _Route  # for the layers that hand on their mask but not their keywords
+
     @classmethod
     def __torch_function__(cls, *call: Any, **keywords: Any) -> Any:
         try:
             return super().__torch_function__(*call, **keywords)  # type: ignore[no-untyped-call]
         except (RuntimeError, IndexError) as error:
             raise BindError(
-                "a layer tried to attend without the spec's mask. If a wrapper of your own "
-                "recomputes layers, run forward and backward inside `with model.attached():`"
+                "a layer tried to attend without the spec's mask. Either the model builds on the "
+                "mask itself, or a wrapper recomputes layers; for the latter, run forward and "
+                "backward inside `with model.attached():`"
             ) from error
 
 
@@ -92,6 +95,7 @@ def run(
     decoder = base.get_decoder()
     route = _Route(base, attend, own_windows(decoder.config), {*inputs, *_HARMLESS})
     no_mask = torch.empty(0, 0, 0, 0, dtype=torch.bool).as_subclass(_NoMask)
+    no_mask.route = route
     embedded = []
 
     def enter(_: nn.Module, args: Any, keywords: dict[str, Any]) -> Any:
@@ -147,7 +151,7 @@ def _attention(
     scaling: float | None = None,
     **keywords: Any,
 ) -> tuple[Tensor, None]:
-    route: _Route | None = keywords.get(_NAME)
+    route: _Route | None = keywords.get(_NAME) or getattr(attention_mask, "route", None)
     if route is None:
         raise BindError(
             f"{type(module).__name__} got no mask: the model was called directly while it is "

@@ -137,11 +137,11 @@ def test_smolvlm():
     assert_matches_reference(look_think(model), {"prompt": prompt, **parts}, tolerance=2e-3)
 
 
-@pytest.mark.parametrize("kind", ["qwen2.5-vl", "qwen3-vl", "mistral"])
+@pytest.mark.parametrize("kind", ["qwen2.5-vl", "qwen3-vl", "mistral", "stablelm"])
 def test_the_causal_spec_changes_nothing(kind):
     """The model keeps its M-RoPE grid and its window, though the spec speaks of neither."""
     model = tiny(kind, sliding_window=3) if kind == "mistral" else tiny(kind)
-    text = padded([1] * 9, [0, 0] + [1] * 7) if kind == "mistral" else pictures()
+    text = pictures() if "vl" in kind else padded([1] * 9, [0, 0] + [1] * 7)
     masked = MaskedModel(model, pg.load("causal"))
     valid = text["attention_mask"].bool()
     ours = masked(**masked.collate(text=text)).logits
