@@ -24,7 +24,7 @@ TRITON_HAS_PASSED_ON_A_GPU = False
 PATHS = "auto", "dense", "sdpa", "flex", "triton"
 _FEW_ROWS = 16
 _FEW_CALLS = 8
-_MARGIN = 1.25  # one large call runs nearer its estimate than several small ones
+_MARGIN = 1.4  # one large call runs nearer its estimate than several small ones
 _DENSE_KEYS = 2048  # past this, a dense mask would outgrow q, k and v
 
 

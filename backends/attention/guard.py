@@ -54,8 +54,16 @@ def on_cpu(attend: Attend, batch: Batch, q: Tensor, k: Tensor, v: Tensor, traini
 
 
 def tame(*tensors: Tensor) -> bool:
-    values = [each.detach() for each in tensors if each.numel()]
-    return all(each.amax().item() < _WILD and each.amin().item() > -_WILD for each in values)
+    return all(_largest(each.detach()) < _WILD for each in tensors if each.numel())
+
+
+def _largest(tensor: Tensor) -> float:
+    """A bound on the magnitudes, or NaN. It takes one pass where the memory is in one piece."""
+    stored = tensor if tensor.is_contiguous() else tensor.transpose(1, 2)
+    if stored.dtype == torch.float32 and stored.is_contiguous():
+        flat = stored.view(-1)
+        return math.sqrt(flat.dot(flat).item())
+    return max(tensor.amax().item(), -tensor.amin().item())
 
 
 def without_padding_gradient(out: Tensor, batch: Batch) -> Tensor:

@@ -36,21 +36,15 @@ class Places:
         return lines.index_select(0, numbers.view(-1)).view(*numbers.shape, tensor.shape[3])
 
     def put(self, tensor: Tensor, part: Tensor) -> None:
-        if self.view:
-            tensor[self.view] = part
-            return
         lines, numbers = self._locate(tensor)
         if self.filled:
             group, place = self._where_real()
             numbers, part = numbers[group, :, place], part[group, :, place]
-        lines.index_put_((numbers,), part.to(tensor.dtype))
+        lines.index_put_((numbers,), part)
 
     def add(self, tensor: Tensor, part: Tensor) -> None:
-        if self.view:
-            tensor[self.view].add_(part)
-        else:
-            lines, numbers = self._locate(tensor)
-            lines.index_add_(0, numbers.view(-1), part.flatten(0, 2).to(tensor.dtype))
+        lines, numbers = self._locate(tensor)
+        lines.index_add_(0, numbers.view(-1), part.flatten(0, 2))
 
     def without_repeats(self, part: Tensor) -> Tensor:
         """Zero the repeats in what `take` gave."""

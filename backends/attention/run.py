@@ -31,12 +31,15 @@ def forward(plan: Plan, q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> 
     with seeded(settings, q.device):
         for call in plan.calls:
             parts = call.rows.take(q), call.keys.take(k), call.keys.take(v)
-            if call.rows.view:
-                for rows, keys, mask in _steps(call, q):
-                    out[call.rows.view][:, :, rows] = sdpa(*_cut(parts, rows, keys), mask, settings)
-            else:
-                steps = [sdpa(*_cut(parts, r, c), m, settings) for r, c, m in _steps(call, q)]
-                call.rows.put(out, torch.cat(steps, dim=2) if steps[1:] else steps[0])
+            target = (
+                call.rows.take(out)
+                if call.rows.view
+                else parts[0].new_empty(*parts[0].shape[:3], v.shape[3])
+            )
+            for rows, keys, mask in _steps(call, parts, settings):
+                target[:, :, rows] = sdpa(*_cut(parts, rows, keys), mask, settings)
+            if not call.rows.view:
+                call.rows.put(out, target)
     return out.detach()  # autograd would forbid changing a view in place
 
 
@@ -117,19 +120,26 @@ def seeded(settings: Settings, device: torch.device) -> Iterator[None]:
         module.set_rng_state(before, *where)
 
 
-def _steps(call: Call, like: Tensor) -> Iterator[tuple[slice, slice, Tensor | bool]]:
+def _steps(
+    call: Call, parts: tuple[Tensor, ...], settings: Settings
+) -> Iterator[tuple[slice, slice, Tensor | bool]]:
     """The rows and keys of each SDPA call, and its mask or else whether it is causal."""
     _, rows, keys = call.shape
+    like, _, v = parts
     everything = slice(None)
+    # For these the CPU has no fused kernel, and SDPA makes all the scores of a call at once.
+    unfused = like.is_cpu and (settings.dropout_p > 0 or like.shape[3] != v.shape[3])
     if call.masked:
         bias = call.bias(like.dtype)
         yield everything, everything, pad(bias, (call.shared, 0)) if call.shared else bias
-    elif call.causal and like.is_cpu and (call.shared or rows < _CPU_CAUSAL_ROWS):
+    elif call.causal and like.is_cpu and (unfused or call.shared or rows < _CPU_CAUSAL_ROWS):
         step = min(rows, 64 if keys < 384 else 192)
         mask = pad(stairs(step, like.dtype), (keys - step, 0))
         for stop in reversed(range(rows, 0, -step)):
             count, seen = min(step, stop), call.shared + stop
             yield slice(stop - count, stop), slice(seen), mask[-count:, -seen:]
+    elif unfused:
+        yield from ((slice(top, top + 256), everything, False) for top in range(0, rows, 256))
     elif call.causal and call.shared:
         from torch.nn.attention.bias import causal_lower_right  # slow to import
 
@@ -145,8 +155,8 @@ def _cut(parts: tuple[Tensor, ...], rows: slice, keys: slice) -> tuple[Tensor, T
 def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | bool | None, settings: Settings) -> Tensor:
     bias, causal = (None, mask) if isinstance(mask, bool) else (mask, False)
     sharing = q.shape[1] // k.shape[1]
-    if sharing > 1 and bias is not None and not q.is_cpu:
-        # The GPU kernel that takes a mask takes no grouped heads; SDPA would make all the scores.
+    if sharing > 1 and not q.is_cpu and (bias is not None or q.dtype.itemsize > 2):
+        # The GPU kernel for masks and float32 takes no grouped heads, and its fallback is unfused.
         k, v, sharing = k.repeat_interleave(sharing, 1), v.repeat_interleave(sharing, 1), 1
     attend = partial(scaled_dot_product_attention, scale=settings.scale, enable_gqa=sharing > 1)
     if settings.dropout_p and not (q.requires_grad or k.requires_grad or v.requires_grad):
@@ -164,7 +174,7 @@ def _add_vendor_gradients(
     sums: tuple[Tensor, ...],
     settings: Settings,
 ) -> None:
-    for rows, keys, mask in _steps(call, grad):
+    for rows, keys, mask in _steps(call, parts, settings):
         with torch.enable_grad():
             q, k, v = (each.detach().requires_grad_() for each in _cut(parts, rows, keys))
             out = sdpa(q, k, v, mask, settings)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from perceive_graph.backends.attention.plan import Call
 
-_CELLS_PER_THREAD = 2**17
+_CELLS_PER_THREAD = 2**19
 _SKEW = 16  # lines a power of two apart would evict each other from the cache
 
 
@@ -34,12 +34,15 @@ def add_gradients(
     k, v, dk, dv = (each.flatten(0, 1) for each in (*parts[1:], *sums[1:]))
     bias = call.bias(q.dtype) if call.masked else None
 
-    step = max(16, (64 if call.causal and keys < 512 else 128 if call.causal else 256) // sharing)
+    # Short steps waste less along a causal diagonal, and tall ones multiply faster.
+    step = 256 if not call.causal else 64 if keys < 512 else 124 if keys < 2048 else 200
+    step = max(16, step // sharing)
     step = -(-rows // -(-rows // step))
     threads = torch.get_num_threads()
     stack = min(count * heads, threads * max(1, _CELLS_PER_THREAD // (sharing * step * keys)))
     stack = stack // heads * heads or max(n for n in range(1, stack + 1) if heads % n == 0)
     scratch = q.new_empty(2, stack * sharing * step * (keys + _SKEW))
+    spare = q.new_empty(stack * keys * max(k.shape[2], v.shape[2]))
     for head in range(0, count * heads, stack):
         these = slice(head, head + stack)
         for top in range(0, rows, step):
@@ -61,8 +64,17 @@ def add_gradients(
             if pitch > width:
                 lines[0, ..., width:] = -torch.inf
             torch.softmax(lines[0], -1, out=lines[0])
-            dv[seen].baddbmm_(weights.mT, its_grad)
+            _add_product(dv[seen], weights.mT, its_grad, 1, spare)
             change.baddbmm_(its_grad, v[seen].mT, beta=0).mul_(weights)
             change.addcmul_(weights, change.sum(-1, keepdim=True), value=-1)
-            dk[seen].baddbmm_(change.mT, its_q, alpha=scale)
+            _add_product(dk[seen], change.mT, its_q, scale, spare)
             torch.mul(torch.bmm(change, its_k).view(size, sharing, height, -1), scale, out=dq[tile])
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor, scale: float, spare: Tensor) -> None:
+    if total.is_contiguous():
+        total.baddbmm_(left, right, alpha=scale)
+    else:  # where baddbmm_ would multiply head by head, and wake the threads for each
+        total.add_(
+            torch.bmm(left, right, out=spare[: total.numel()].view(total.shape)), alpha=scale
+        )

@@ -69,8 +69,8 @@ def test_any_strides(layout):
 
 @paths
 def test_values_may_have_another_head_size(path):
-    batch = holed()
-    q, k, v, grad = tensors(2, 40, 40)
+    batch = pg.load("prefix_lm").bind(prefix=300, suffix=200)
+    q, k, v, grad = tensors(1, 500, 500)
     attend = partial(pg.attend, batch=batch, backend=path)
     assert_right(attend, mask_of(batch), [q, k, v[..., :5], grad[..., :5]])
 
