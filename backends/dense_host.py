@@ -20,44 +20,42 @@ def write_mask(visibility: Visibility) -> Array:
     # Row t is True before column t: a view of one line serves every triangle.
     line = np.arange(2 * keys) < keys
     stairs = np.ndarray((keys + 1, keys), bool, line, offset=keys, strides=(-1, 1))
-    is_small = queries * keys <= _SMALL_ITEM and queries <= keys and visibility.lanes
-    mask = _stretch(visibility, stairs) if is_small else None
+    is_plain = visibility.lanes and not any(lane.bands for lane in visibility.lanes)
+    is_small = queries * keys <= _SMALL_ITEM and queries <= keys
+    mask = _stretch(visibility, stairs) if is_plain and is_small else None
     if mask is None:
         mask = _write_lanes(visibility, stairs)
     for item, own in enumerate(visibility.own):
-        rows = (own >= 0).nonzero()[0]
-        mask[item if len(visibility.own) > 1 else slice(None), rows, own[rows]] = True
+        cells = (own + np.arange(0, queries * keys, keys))[own >= 0]
+        mask.reshape(size, -1)[item if len(visibility.own) > 1 else slice(None), cells] = True
     return mask
 
 
 def _stretch(visibility: Visibility, stairs: Array) -> Array | None:
     """Work out one row for each run of like rows, and repeat it. None if runs are too many."""
     size, queries, keys = visibility.shape
-    key = np.arange(keys + 1, dtype=np.int32)
+    lanes = visibility.lanes
+    rows = max(len(column) for lane in lanes for column in lane[:3])
+    columns = np.empty((3, len(lanes), rows, queries), np.int32)
+    for number, lane in enumerate(lanes):
+        columns[0, number], columns[1, number], columns[2, number] = lane[:3]
     # Rows that stop at the diagonal are alike, once a triangle is left to cut them all.
-    lanes = [
-        Lane(start, np.where(stop == key[1 : queries + 1], keys + 1, stop), *rest)
-        for start, stop, *rest in visibility.lanes
-    ]
-    bounds = [column for lane in lanes for band in lane.bands for column in band[1:]]
-    columns = np.concatenate([column for lane in lanes for column in lane[:3]] + bounds)
+    key = np.arange(keys + 1, dtype=np.int32)
+    np.putmask(columns[1], columns[1] == key[1 : queries + 1], keys + 1)
     is_first = np.empty(queries + 1, bool)
     is_first[0] = is_first[-1] = True
-    np.logical_or.reduce(columns[:, 1:] != columns[:, :-1], axis=0, out=is_first[1:-1])
+    np.logical_or.reduce(columns[..., 1:] != columns[..., :-1], axis=(0, 1, 2), out=is_first[1:-1])
     borders = is_first.nonzero()[0]
     firsts, heights = borders[:-1], borders[1:] - borders[:-1]
     if len(firsts) * keys * size > _HOST_TILE:
         return None
-    whole, cut = np.zeros((2, size, len(firsts), keys), bool)
-    for lane in lanes:
-        seen = lane.allows(lambda c: c.take(firsts, 1)[..., None], lambda c: c[:, None], key[:-1])
-        is_cut = lane.stop.take(firsts, 1)[..., None] > keys
-        cut |= seen
-        whole |= seen > is_cut
-    mask: Array = cut.repeat(heights, axis=1)
+    start, stop, wants = columns.take(firsts, axis=-1)[..., None]
+    stacked = Lane(start, stop, wants, np.array([lane.bits for lane in lanes]))
+    seen = stacked.allows(lambda column: column, lambda bits: bits[:, :, None], key[:-1])
+    mask: Array = np.logical_or.reduce(seen).repeat(heights, axis=1)
     mask &= stairs[1 : queries + 1]
-    if (whole > stairs[firsts + 1]).any():
-        mask |= whole.repeat(heights, axis=1)
+    if ((stop <= keys) & (stop > borders[:-1, None])).any():
+        mask |= np.logical_or.reduce(seen & (stop <= keys)).repeat(heights, axis=1)
     return mask
 
 

@@ -1,24 +1,21 @@
 """The LOOK/THINK masks as plain functions, for code that was written against such functions.
 
-The bundled specs decide what is visible. Small results are stretched from tables that they give.
+These only translate arguments; the bundled specs decide what is visible.
 """
 
 import math
 from dataclasses import dataclass
+from functools import cache, lru_cache
 
 import numpy as np
 import torch
 
-from perceive_graph.binding.inputs import as_tensor, require_tag_on_valid, to_host
+from perceive_graph.binding.decoding import decode_mask
+from perceive_graph.binding.inputs import as_tensor, to_host
+from perceive_graph.binding.positions import positions
 from perceive_graph.errors import BindError
 from perceive_graph.masks.tokens import Array
-from perceive_graph.perceive_tables import (
-    ids_after_question,
-    seen_by_answer,
-    seen_by_span,
-    spec_for,
-)
-from perceive_graph.spec import Spec
+from perceive_graph.spec import Spec, load
 from perceive_graph.targets import dense
 
 __all__ = [
@@ -27,8 +24,6 @@ __all__ = [
     "build_perceive_deliberate_mask",
     "build_perceive_deliberate_positions",
 ]
-
-_SMALL_MASK = 2**21  # cells per item, or in all if they must travel to a device
 
 
 @dataclass(frozen=True)
@@ -117,7 +112,6 @@ def build_perceive_deliberate_mask(
                 f"not {question_visible_through_pair}"
             )
         visual = _mask("multimodal_visual_mask", multimodal_visual_mask, prompt_shape)
-        require_tag_on_valid("multimodal_visual_mask", visual, prompt)
 
     name = _variant(local_visual_chain, final_pair_only, transition_conditioned)
     params: dict[str, int] = {}
@@ -126,30 +120,10 @@ def build_perceive_deliberate_mask(
     if name == "transition_conditioned":
         params["question_pairs"] = math.ceil(question_visible_through_pair)
     device = multimodal_attention_mask.device
-    spec = spec_for(name, layout.num_pairs, **params)
-    if layout.sequence_length**2 * (1 if device.type == "cpu" else max(1, size)) <= _SMALL_MASK:
-        return as_tensor(_stretched(spec, prompt, question, answer, visual), device)
+    spec = _spec(name, layout.num_pairs, **params)
     return dense(
         spec.bind(prompt=prompt, question=question, answer=answer, visual=visual, device=device)
     )
-
-
-def _stretched(
-    spec: Spec, prompt: Array, question: Array, answer: Array, visual: Array | None
-) -> Array:
-    untagged, tagged = seen_by_span(spec)
-    size, latents = len(prompt), len(untagged) - 3
-    widths = np.array([prompt.shape[1], question.shape[1], *[1] * latents, answer.shape[1]])
-    valid = np.concatenate([prompt, question, np.ones((size, latents), bool), answer], axis=1)
-    rows = untagged.repeat(widths, axis=1) & valid[:, None]
-    if visual is not None:
-        np.copyto(rows[..., : widths[0]], tagged[:, None], where=visual[:, None])
-    mask: Array = rows.repeat(widths, axis=1)
-    length = valid.shape[1]
-    line = np.arange(2 * length) < length  # each row of the triangle is a window on this
-    mask &= np.ndarray((length, length), bool, line, offset=length - 1, strides=(-1, 1))
-    mask.reshape(size, length * length)[:, :: length + 1] = True
-    return mask[:, None]
 
 
 def build_perceive_deliberate_positions(
@@ -168,21 +142,13 @@ def build_perceive_deliberate_positions(
     prompt = _broadcast("multimodal_attention_mask", multimodal_attention_mask, prompt_shape)
     question_shape = size, max(1, question_attention_mask.shape[-1])
     question = _broadcast("question_attention_mask", question_attention_mask, question_shape)
-    given = to_host("multimodal_position_ids", multimodal_position_ids)
-    if given.dtype.kind not in "iu":
-        raise BindError(f"multimodal_position_ids must hold integers, not {given.dtype}")
-
-    # Only the prompt and the question hold data. The rest is the spec's, moved along.
-    rest = ids_after_question(layout.num_pairs, layout.answer_input_length)
-    latent_start = layout.question_start + question_shape[1]
-    ids = np.empty((3, size, latent_start + len(rest)), np.int64)
-    ids[..., : layout.question_start] = given
-    largest = np.maximum.reduce(ids[..., : layout.question_start])
-    start = np.maximum.reduce(largest, axis=1, keepdims=True, initial=-1, where=prompt) + 1
-    counted = question.cumsum(axis=1)
-    ids[..., layout.question_start : latent_start] = start + (counted - 1) * question
-    ids[..., latent_start:] = start + counted[:, -1:] + rest
-    return as_tensor(ids, multimodal_position_ids.device)
+    batch = _spec("perceive_base", layout.num_pairs).bind(
+        prompt=prompt,
+        question=question,
+        answer=layout.answer_input_length,
+        device=multimodal_position_ids.device,
+    )
+    return positions(batch, prompt=multimodal_position_ids)
 
 
 def build_answer_decode_mask(
@@ -202,7 +168,7 @@ def build_answer_decode_mask(
     question_shape = size, layout.question_length
     question = _mask("question_attention_mask", question_attention_mask, question_shape)
     name = _variant(local_visual_chain, final_pair_only, transition_conditioned)
-    seen = seen_by_answer(spec_for(name, layout.num_pairs))
+    seen = _seen_by_answer(_spec(name, layout.num_pairs))
     answer_start = layout.answer_start
     row = np.empty((size, answer_start + generated), bool)
     row[:, : layout.question_start] = seen[0]
@@ -214,6 +180,29 @@ def build_answer_decode_mask(
         )
         row[:, -1] = seen[-1]
     return as_tensor(row[:, None, None], question_attention_mask.device)
+
+
+@lru_cache(maxsize=256)
+def _seen_by_answer(spec: Spec) -> Array:
+    """What an answer token sees of each span, and last of itself.
+
+    Every step's row repeats these entries, and binding anew for each would cost more than the row.
+    """
+    batch = spec.bind(prompt=1, question=1, answer=2, visual=np.ones((1, 1), bool))
+    row: Array = decode_mask(batch).numpy()[0, 0, 0]
+    return row
+
+
+@lru_cache(maxsize=256)
+def _spec(name: str, pairs: int, **params: int) -> Spec:
+    return _proved(name).with_params(pairs=int(pairs), **params)
+
+
+@cache
+def _proved(name: str) -> Spec:
+    spec = load(name)
+    spec.check(warnings=False)  # once for all params, so that no new flags or pairs need a proof
+    return spec
 
 
 def _variant(local_visual_chain: bool, final_pair_only: bool, transition_conditioned: bool) -> str:

@@ -37,8 +37,8 @@ class Inputs:
         if array.dtype == bool:
             return array
         mask: Array = array == 1
-        if (odd := array != mask).any():
-            item, token = first_true(odd)
+        if np.count_nonzero(array) != np.count_nonzero(mask):
+            item, token = first_true(array != mask)
             raise BindError(
                 f"'{name}' must hold only 0 and 1, but item {item} has {array[item, token]} "
                 f"at token {token}"

@@ -1,9 +1,12 @@
 """From a plan and tokens to a `Visibility`: first once per span, then once per token."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from perceive_graph.expr import Expr, Op, Var
 from perceive_graph.masks.intervals import UNBOUNDED, OrderedKeys, value_range
 from perceive_graph.masks.marks import on_spans
 from perceive_graph.masks.plan import LanePlan, Plan
@@ -11,17 +14,16 @@ from perceive_graph.masks.tokens import Array, Spans, Tokens
 from perceive_graph.masks.visibility import Band, Lane, Visibility
 
 _INT32 = 2**31 - 1
+_ZERO = np.zeros(1, np.int64)
+_KEY_POS = Var("key", "pos")
 
 
 class _SpanLanes(NamedTuple):
-    """Lanes in units of spans. Each array is [lanes, spans], but `bits` is [words, spans]."""
+    """Lanes in units of spans, with one entry per span along the last axis."""
 
-    first: Array  # the first and last span of keys
-    last: Array
-    active: Array
-    causal: Array
-    wants: Array
-    bits: Array
+    ends: Array  # starts, then stops, as places in [*span starts, *span stops, 0]
+    marks: Array  # wants, then bits
+    causal: list[Array | bool]  # by lane: for which spans, or whether for all
 
 
 def lower(plan: Plan, tokens: Tokens) -> Visibility:
@@ -29,10 +31,10 @@ def lower(plan: Plan, tokens: Tokens) -> Visibility:
     spans = tokens.spans
     if plan not in spans.plans:
         spans.plans[plan] = _on_spans(plan, spans)
-    first, last, active, causal, wants, bits = spans.plans[plan]
+    ends, marked, causal = spans.plans[plan]
 
-    per_span = [tokens.starts[first] * active, tokens.stops[last] * active, wants, bits]
-    spread = tokens.spread(np.concatenate(per_span, dtype=np.int32, casting="unsafe"))
+    borders = np.concatenate((tokens.starts, tokens.stops, _ZERO)).astype(np.int32)
+    spread = tokens.spread(np.concatenate((borders.take(ends), marked)))
     count = len(plan.lanes)
     words = [
         marks.complete(certain, tokens) * tokens.valid
@@ -42,9 +44,8 @@ def lower(plan: Plan, tokens: Tokens) -> Visibility:
     lanes = []
     for number, (lane, marks) in enumerate(zip(plan.lanes, plan.query_marks, strict=True)):
         start, stop, certain = spread[number : 3 * count : count]
-        forms = {part.form.causal for part in lane.parts}
-        if True in forms:
-            where = len(forms) == 1 or tokens.spread(causal[number])
+        if (where := causal[number]) is not False:
+            where = where if where is True else tokens.spread(where)
             np.minimum(stop, columns[:, 1:], out=stop, where=where)
         lowered = Lane(start, stop, marks.complete(certain, tokens), words[lane.word])
         lanes.append(_compare_tokens(lowered, lane, tokens) if lane.on_tokens else lowered)
@@ -75,11 +76,14 @@ def _on_spans(plan: Plan, spans: Spans) -> _SpanLanes:
             first[number, queries] = np.minimum(first[number, queries], begin)
             last[number, queries] = np.maximum(last[number, queries], end)
             active[number, queries], causal[number, queries] = True, part.form.causal
-    wants, bits = (
-        np.array([each.certain(spans) for each in marks], np.int32).reshape(len(marks), count)
-        for marks in (plan.query_marks, plan.key_marks)
+    ends = np.concatenate([np.where(active, end, -1) for end in (first, last + count)])
+    marks = [each.certain(spans) for each in (*plan.query_marks, *plan.key_marks)]
+    forms = [{part.form.causal for part in lane.parts} for lane in plan.lanes]
+    return _SpanLanes(
+        ends,
+        np.array(marks, np.int32).reshape(len(marks), count),
+        [causal[number] if len(own) > 1 else own.pop() for number, own in enumerate(forms)],
     )
-    return _SpanLanes(first, last, active, causal, wants, bits)
 
 
 def _at(bound: Any, queries: Array, default: int) -> Any:
@@ -89,29 +93,52 @@ def _at(bound: Any, queries: Array, default: int) -> Any:
 
 
 def _compare_tokens(lane: Lane, plan: LanePlan, tokens: Tokens) -> Lane:
-    """Narrow the lane's intervals by each comparison whose keys are in order; band the others."""
+    """Narrow the lane's intervals by each comparison whose keys are in order; band the others.
+
+    A bound may land in another document. That lies outside the interval, so it only empties it.
+    """
+    start, stop, bands = lane.start, lane.stop, []
+    for key in dict.fromkeys(comparison.key for comparison in plan.on_tokens):
+        low, high = value_range((c for c in plan.on_tokens if c.key == key), tokens.evaluate)
+        column_of: Callable[[Any], Array] | None
+        if step := _step_along_pos(key):
+            column_of = partial(tokens.column_at, step=step)
+        else:
+            value = np.broadcast_to(tokens.evaluate(key), tokens.shape).astype(np.int64, copy=False)
+            column_of = _search(value, lane.bits & sum({part.bit for part in plan.parts}), tokens)
+        if column_of is None:
+            bands.append(_band(value, low, high))
+            continue
+        start = start if low is None else np.maximum(start, column_of(low))
+        stop = stop if high is None else np.minimum(stop, column_of(high))
+    return lane._replace(start=start, stop=stop, bands=tuple(bands))
+
+
+def _step_along_pos(key: Expr) -> int:
+    """n for `key.pos // n`, whose order needs no search; otherwise 0."""
+    if isinstance(key, Op) and key.op == "//" and key.args[0] == _KEY_POS:
+        return max(0, key.args[1]) if isinstance(key.args[1], int) else 0
+    return int(key == _KEY_POS)
+
+
+def _search(value: Array, is_key: Array, tokens: Tokens) -> Callable[[Any], Array] | None:
+    """If the keys' values are in order: from a bound to the column of the first that meets it."""
     size, length = tokens.shape
     row = np.arange(size)[:, None]
     document = tokens.document
     if tokens.spans.rows < size:
         document = document + row * (tokens.spans.document[-1] + 1)
-    keys = (lane.bits & sum({part.bit for part in plan.parts})).ravel().nonzero()[0]
-    start, stop, bands = lane.start, lane.stop, []
-    for key in dict.fromkeys(comparison.key for comparison in plan.on_tokens):
-        value = np.broadcast_to(tokens.evaluate(key), tokens.shape).astype(np.int64, copy=False)
-        low, high = value_range((c for c in plan.on_tokens if c.key == key), tokens.evaluate)
-        ordered = OrderedKeys(document.ravel()[keys], value.ravel()[keys])
-        if not ordered.in_order:
-            bands.append(_band(value, low, high))
-            continue
-        # Keys of other documents lie outside the interval already, so they only empty it.
-        if low is not None:
-            begin = np.append(keys, size * length)[ordered.count_before(document, low)]
-            start = np.maximum(start, np.minimum(begin - row * length, length).astype(np.int32))
-        if high is not None:
-            end = np.append(0, keys + 1)[ordered.count_before(document, high)]
-            stop = np.minimum(stop, np.maximum(end - row * length, 0).astype(np.int32))
-    return lane._replace(start=start, stop=stop, bands=tuple(bands))
+    keys = is_key.ravel().nonzero()[0]
+    ordered = OrderedKeys(document.ravel()[keys], value.ravel()[keys])
+    if not ordered.in_order:
+        return None
+    flat = np.append(keys, size * length)
+
+    def column_of(bound: Any) -> Array:
+        found = flat[ordered.count_before(document, bound)] - row * length
+        return np.asarray(np.minimum(found, length), np.int32)
+
+    return column_of
 
 
 def _band(value: Array, low: Any, high: Any) -> Band:

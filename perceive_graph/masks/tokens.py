@@ -76,11 +76,11 @@ class Tokens:
 
     @cached_property
     def pos(self) -> Array:
-        return self._valid_since(self.starts[self.spans.document_head])
+        return np.subtract(self.valid_before[:, :-1], self._valid_before_document)
 
     @cached_property
     def offset(self) -> Array:
-        return self._valid_since(self.starts)
+        return np.subtract(self.valid_before[:, :-1], self._valid_before_each(self.starts))
 
     @cached_property
     def valid_before(self) -> Array:
@@ -92,15 +92,35 @@ class Tokens:
         np.cumsum(self.valid, axis=1, out=counts[:, 1:])
         return counts
 
-    def _valid_since(self, origins: Array) -> Array:
-        before = self.valid_before
+    @cached_property
+    def _valid_before_document(self) -> Array:
+        return self._valid_before_each(self.starts[self.spans.document_head])
+
+    def _valid_before_each(self, origins: Array) -> Array:
+        """For each token, the valid tokens to the left of a column that its span names."""
+        if not origins.any():
+            return np.zeros((1, 1), np.int64)
         if self.spans.rows == 1:
-            base = before[:, origins].repeat(self.widths, axis=1)
-        else:
-            row = (self.widths.cumsum() - self.stops) // max(1, self.shape[1])
-            base = self.spread(before[row, origins])
-        counted: Array = before[:, :-1] - base
-        return counted
+            return self.valid_before[:, origins].repeat(self.widths, axis=1)
+        row = (self.widths.cumsum() - self.stops) // max(1, self.shape[1])
+        return self.spread(self.valid_before[row, origins])
+
+    def column_at(self, pos: Any, step: int = 1) -> Array:
+        """For each token, the column of the valid token at `pos * step` in its document.
+
+        A position past the end of the token's document runs on into the next.
+        """
+        size, length = self.shape
+        number = np.minimum(np.maximum(pos, 0), length) * step + self._valid_before_document
+        counts = self.valid_before[:, -1:]
+        number = np.minimum(number, counts, out=np.empty(self.shape, np.int32), casting="unsafe")
+        if counts.min(initial=length) == length:
+            return np.asarray(number)
+        # Each row lists the columns of its valid tokens, and then its end.
+        columns = np.full((size, length + 1), length, np.int32)
+        everywhere = np.broadcast_to(np.arange(length, dtype=np.int32), self.shape)
+        columns[np.arange(length + 1) < counts] = everywhere[self.valid]
+        return np.asarray(columns.take(number + np.arange(size)[:, None] * (length + 1)))
 
     def column(self, name: str) -> Array:
         """A field of every token: `index`, `pos`, `offset`, a tag or an attr."""

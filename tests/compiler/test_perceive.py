@@ -26,9 +26,7 @@ CHAIN = {"local_visual_chain": True, "multimodal_visual_mask": PROMPT}
 
 
 @pytest.mark.parametrize("scene", range(len(SCENES)))
-@pytest.mark.parametrize("small", [0, 2**20], ids=["bound", "stretched"])
-def test_equals_the_recorded_outputs_under_every_flag(scene, small, monkeypatch):
-    monkeypatch.setattr(perceive, "_SMALL_MASK", small)
+def test_equals_the_recorded_outputs_under_every_flag(scene):
     with np.load(RECORD) as record:
         recorded = {name[2:]: record[name] for name in record if name.startswith(f"{scene}.")}
     found = outputs(perceive, SCENES[scene], recorded)
