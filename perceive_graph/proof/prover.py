@@ -8,9 +8,17 @@ from perceive_graph.proof.never import Never
 from perceive_graph.proof.reach import Reach
 from perceive_graph.proof.verdicts import Result
 
+_SMALL_PARAM = 32
+
 
 def decide(flow: Flow, check: Check, wants_witness: bool = True) -> Result:
     """The verdict for every sequence, and every value of the params that the flow leaves open."""
+    small = {name: value for name, value in flow.fixed.items() if abs(value) <= _SMALL_PARAM}
+    if check.claim == "reaches" and len(small) < len(flow.fixed):
+        # This proof learns from example sequences, which open params let it keep short.
+        general = decide(Flow(flow.definition, small), check)
+        if general.verdict == "proved":
+            return general
     values = param_values(flow.fixed)
     known = replace(
         check,

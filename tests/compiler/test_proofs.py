@@ -67,6 +67,12 @@ def test_true_claims_are_proved(layout, rules, claim):
     assert result_of(layout, rules, claim).verdict == "proved"
 
 
+@pytest.mark.parametrize("name", ["transition_conditioned", "local_visual_chain"])
+def test_a_large_count_is_proved_like_a_small_one(name):
+    report = pg.load(name, pairs=1_000_000).check()
+    assert {result.verdict for result in report.values()} == {"proved"}
+
+
 @pytest.mark.parametrize("index", [8, 5000])
 def test_a_leak_that_starts_at_a_high_index(index):
     rules = [f"think[>={index}] sees prompt"]
