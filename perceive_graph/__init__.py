@@ -17,8 +17,13 @@ if TYPE_CHECKING:
     from perceive_graph.binding.decoding import decode_mask as decode_mask
     from perceive_graph.binding.decoding import decode_positions as decode_positions
     from perceive_graph.binding.positions import positions as positions
+    from perceive_graph.distributed import Shard as Shard
     from perceive_graph.errors import BindError as BindError
     from perceive_graph.errors import SpecError as SpecError
+    from perceive_graph.pictures.figure import draw as draw
+    from perceive_graph.pictures.text import dot as dot
+    from perceive_graph.pictures.text import mermaid as mermaid
+    from perceive_graph.probing.run import probe as probe
     from perceive_graph.proof.verdicts import Report as Report
     from perceive_graph.registry import backend_names as backend_names
     from perceive_graph.registry import lower as lower
@@ -33,6 +38,7 @@ _HOMES = {
     "Batch": "binding.batch",
     "BindError": "errors",
     "Report": "proof.verdicts",
+    "Shard": "distributed",
     "Spec": "spec",
     "SpecError": "errors",
     "attend": "attention",
@@ -44,12 +50,16 @@ _HOMES = {
     "dense": "targets",
     "diff": "analysis.diff",
     "documents": "binding.collate",
+    "dot": "pictures.text",
+    "draw": "pictures.figure",
     "from_lengths": "binding.collate",
     "label_tokens": "binding.collate",
     "load": "spec",
     "loads": "spec",
     "lower": "registry",
+    "mermaid": "pictures.text",
     "positions": "binding.positions",
+    "probe": "probing.run",
     "sparsity_map": "targets",
 }
 __all__ = list(_HOMES)

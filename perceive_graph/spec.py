@@ -53,6 +53,11 @@ class Spec:
         fixed = "".join(f", {name}={value}" for name, value in self.fixed.items())
         return f"Spec({self.name!r}{fixed})"
 
+    def _repr_svg_(self) -> str:
+        from perceive_graph.pictures.figure import draw
+
+        return draw(self).svg()
+
     @property
     def name(self) -> str:
         return self.definition.name

@@ -3,6 +3,11 @@ import os
 import pytest
 import torch
 
+# Parallel workers that each used every core would only get in each other's way.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
 # Triton reads this as it is imported. Without a GPU, its interpreter runs the kernels.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")

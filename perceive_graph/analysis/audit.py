@@ -7,17 +7,15 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from perceive_graph.analysis.documents import check_indices, document_at, documents_with
 from perceive_graph.binding.batch import Batch
 from perceive_graph.errors import BindError
-from perceive_graph.expr import magnitude, substitute
 from perceive_graph.masks.tokens import Array
-from perceive_graph.model import Check
-from perceive_graph.proof.document import Document, Search
-from perceive_graph.proof.verdicts import Result, Span
+from perceive_graph.proof.document import Search
+from perceive_graph.proof.verdicts import Result
 from perceive_graph.registry import lower
 
 HIDDEN_AT = -1e4  # an additive mask hides a key with this value or a lower one
-_MOST_INDICES = 10_000
 
 
 @dataclass(frozen=True)
@@ -79,7 +77,8 @@ def audit(batch: Batch, mask: Any, *, layer: int | str | None = None) -> Audit:
     }
     some, every = np.broadcast_to(some, expected.shape), np.broadcast_to(every, expected.shape)
     broken: dict[str, Result] = {}
-    for item, columns in _documents(batch, (extra | missing).any(axis=2)):
+    # The spec's own verdicts cover the documents in which nothing differs.
+    for item, columns in documents_with(batch, (extra | missing).any(axis=2)):
         valid = batch.tokens.valid[item, columns]
         cells = np.ix_(valid, valid)
         own = some[item, columns, columns]
@@ -91,9 +90,10 @@ def audit(batch: Batch, mask: Any, *, layer: int | str | None = None) -> Audit:
         rest = {each: whole[item, columns, columns][cells] for each, whole in others.items()}
         for check in definition.checks:
             if check.name not in broken:
-                document = _document(batch, item, columns, {**rest, kind: edges[check.claim]})
+                document = document_at(batch, item, columns, {**rest, kind: edges[check.claim]})
                 failures = (
-                    Search(document, check, i).first_failure() for i in _indices(document, check)
+                    Search(document, check, i).first_failure()
+                    for i in check_indices(document, check)
                 )
                 if witness := next(filter(None, failures), None):
                     broken[check.name] = Result(check, "refuted", witness)
@@ -173,14 +173,6 @@ def _by_segment(
     return (found[pair] for pair in sorted(found))
 
 
-def _documents(batch: Batch, differing: Array) -> Iterator[tuple[int, slice]]:
-    """The documents with a row that differs. The spec's own verdicts cover the others."""
-    documents = np.broadcast_to(batch.tokens.document, batch.shape)
-    for item, (own, rows) in enumerate(zip(documents, differing, strict=True)):
-        for document in np.unique(own[rows]):
-            yield item, slice(*own.searchsorted([document, document + 1]).tolist())
-
-
 def _through_padding(edges: Array, valid: Array) -> Array:
     """The edges between valid tokens, with each chain through visible padding as one more."""
     direct: Array = edges[np.ix_(valid, valid)]
@@ -193,31 +185,3 @@ def _through_padding(edges: Array, valid: Array) -> Array:
         if not (further[:, ~valid] > reached).any():
             return np.asarray(direct | further[:, valid])
         reached = reached | further[:, ~valid]
-
-
-def _document(batch: Batch, item: int, columns: slice, mask: dict[str | None, Array]) -> Document:
-    tokens, definition = batch.tokens, batch.instance.definition
-    names = list(definition.segments)
-    number = np.broadcast_to(tokens.document, tokens.shape)[item, columns.start]
-    before = tokens.valid_before[item]
-    spans = []
-    for at in (tokens.spans.real & (tokens.spans.document == number)).nonzero()[0]:
-        segment, index = names[tokens.spans.segment[at]], int(tokens.spans.index[at])
-        length = int(before[tokens.stops[at]] - before[tokens.starts[at]])
-        spans.append(Span(definition.span_name(segment, index), segment, index, length))
-    valid = tokens.valid[item, columns]
-    fields = {
-        name: {pos: int(value) for pos, value in enumerate(column[item, columns][valid]) if value}
-        for name, column in tokens.fields.items()
-    }
-    return Document(batch.instance, spans, fields, mask)
-
-
-def _indices(document: Document, check: Check) -> range:
-    """The values of the check's `i` that can select anything new in this document."""
-    if not check.uses_index:
-        return range(1)
-    highest = max(span.number for span in document.spans)
-    values = document.instance.values
-    reach = max(magnitude(substitute(test, values), lambda _: highest + 1) for test in check.tests)
-    return range(min(reach, highest + _MOST_INDICES) + 2)

@@ -105,6 +105,11 @@ class Batch:
         """Bool [B, L]: the valid tokens that a selector picks."""
         return torch.from_numpy(self._selected(selector) & self.tokens.valid).to(self.device)
 
+    def _repr_svg_(self) -> str:
+        from perceive_graph.pictures.figure import draw
+
+        return draw(self).svg()
+
     def __getstate__(self) -> dict[str, Any]:
         # A loader's workers should do the lowering, and leave none of it to the training process.
         for kind in self.instance.definition.layer_kinds or [None]:

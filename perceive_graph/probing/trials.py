@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from perceive_graph.analysis.audit import _document, _documents, _indices
+from perceive_graph.analysis.documents import check_indices, document_at, documents_with
 from perceive_graph.binding.batch import Batch
 from perceive_graph.errors import BindError
 from perceive_graph.expr import substitute
@@ -44,9 +44,9 @@ class Sample:
             (
                 item,
                 cut.start + self.valid[item, cut].nonzero()[0],
-                _document(batch, item, cut, None),  # type: ignore[arg-type]
+                document_at(batch, item, cut),
             )
-            for item, cut in _documents(batch, self.valid)
+            for item, cut in documents_with(batch, self.valid)
         ]
 
     def claims(self) -> list[Claim]:
@@ -91,7 +91,7 @@ class Sample:
     def _of_check(self, check: Check) -> Iterator[Trial]:
         for item, columns, document in self.documents:
             groups: dict[tuple[int, int], int] = defaultdict(int)
-            for i in _indices(document, check):
+            for i in check_indices(document, check):
                 search = Search(document, check, i)
                 # With every row held still between layers, what is left is a single edge.
                 everything = (1 << document.length) - 1

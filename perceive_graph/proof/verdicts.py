@@ -128,6 +128,11 @@ class Report(Mapping[str, Result]):
     def __len__(self) -> int:
         return len(self.results)
 
+    def _repr_html_(self) -> str:
+        from perceive_graph.pictures.notebook import report_html
+
+        return report_html(self)
+
     def __bool__(self) -> bool:
         # So that `assert spec.check()` means what it seems to.
         return self.ok

@@ -34,7 +34,8 @@ def test_the_dag_merges_cycles_and_open_counts_give_segments():
 
 
 def test_the_graph_leaves_out_edges_that_positions_rule_out():
-    text = "layout: [{repeat: 4, of: [a: 2]}]\nrules:\n- a sees a causally where key.pos > query.pos - 3"
+    rule = "a sees a causally where key.pos > query.pos - 3"
+    text = f"layout: [{{repeat: 4, of: [a: 2]}}]\nrules: [{rule}]"
     assert set(pg.loads(text).graph()["a[3]"]) == {"a[2]", "a[3]"}
 
 
