@@ -37,6 +37,7 @@ def pictures():
         params, inputs = EXAMPLES.get(name, ({}, []))
         yield name, draw(pg.load(name, **params), *inputs)
     deliberate, long = pg.load("perceive_deliberate"), pg.load("perceive_deliberate", pairs=32)
+    yield "look_think", draw(pg.load(FOLDER / "look_think.yaml"))
     yield "example_witness", draw(pg.load(FOLDER / "leaky.yaml"), witness="bottleneck")
     yield "example_diff", draw(pg.load("local_visual_chain"), against=deliberate)
     lengths = "prompt=100000", "visual=20:99000", "question=64", "answer=200"
