@@ -1,7 +1,7 @@
 """Runs a plan. The backward pass needs only the inputs, so memory stays linear."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -105,15 +105,17 @@ class _Planned(torch.autograd.Function):
             return *backward(ctx.plan_for(q), q, k, v, grad, ctx.settings), None, None, None
 
 
+def seeded(settings: Settings, device: torch.device) -> AbstractContextManager[None]:
+    """Draws dropout from the call's own seed, and leaves the global generator as it was."""
+    return _with_seed(settings.seed, device) if settings.dropout_p else nullcontext()
+
+
 @contextmanager
-def seeded(settings: Settings, device: torch.device) -> Iterator[None]:
-    if not settings.dropout_p:
-        yield
-        return
+def _with_seed(seed: int, device: torch.device) -> Iterator[None]:
     module = torch if device.type == "cpu" else torch.get_device_module(device)
     where = () if device.type == "cpu" else (device,)
     before = module.get_rng_state(*where)
-    module.set_rng_state(torch.Generator(device).manual_seed(settings.seed).get_state(), *where)
+    module.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), *where)
     try:
         yield
     finally:
