@@ -1,0 +1,58 @@
+"""The verb `codegen`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from perceive_graph.cli.common import Settings, SpecArgument, parse_settings, say, say_result
+from perceive_graph.errors import SpecError
+from perceive_graph.proof.verdicts import describe_params
+from perceive_graph.spec import load
+
+
+def codegen(
+    spec: SpecArgument,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE.py", help="The module.")],
+    settings: Settings = None,
+    labels: Annotated[
+        bool, typer.Option("--labels", help="Take a label per token, as bind_tokens does.")
+    ] = False,
+    attention: Annotated[
+        bool, typer.Option("--attention", help="Add attend, with its Triton kernel.")
+    ] = False,
+    tests: Annotated[bool, typer.Option("--tests", help="Add test_FILE.py beside it.")] = False,
+    check: Annotated[
+        bool, typer.Option("--check", help="Write nothing, and exit 1 if a file is stale.")
+    ] = False,
+) -> None:
+    """Write a spec as a module that needs only torch. Exits 1 if a check is refuted."""
+    from perceive_graph.codegen.coverage import RefutedError
+    from perceive_graph.codegen.module import Module
+    from perceive_graph.codegen.output import stale, write
+
+    if output.suffix != ".py":
+        raise SpecError(f"the output must be a .py file, not '{output}'")
+    module = Module(load(spec, **parse_settings(settings)), labels, attention)
+    try:
+        files = {output: module.text}
+    except RefutedError as error:
+        say(error, "red", err=True)
+        raise typer.Exit(1) from None
+    if tests:
+        from perceive_graph.codegen.companion import companion
+
+        files[output.with_name(f"test_{output.name}")] = companion(module, output.name)
+
+    if check:
+        outdated = stale(files)
+        for path in files:
+            say(f"{'stale' if path in outdated else 'current':<8}{path}")
+        raise typer.Exit(int(bool(outdated)))
+    write(files)
+    for result in module.coverage.results:
+        say_result(result)
+    if module.coverage.pinned:
+        say(f"pinned  {describe_params(module.coverage.pinned)}")
+    for path in files:
+        say(f"wrote   {path}")

@@ -1,0 +1,78 @@
+"""The pytest file that goes with a module: a small batch, and the library's results for it."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from perceive_graph.analysis.example import Example, example
+from perceive_graph.binding.positions import positions
+from perceive_graph.codegen.module import Module
+from perceive_graph.codegen.rendering import render
+from perceive_graph.codegen.spelling import string
+from perceive_graph.codegen.wrapping import wrap
+from perceive_graph.errors import SpecError
+from perceive_graph.targets import dense
+
+MOST_TOKENS = 1024
+_USUAL_LENGTH = 3
+_MOST_DRAWN = 84  # tokens; a longer row does not fit a line, so its runs are listed
+
+
+def companion(module: Module, file_name: str) -> str:
+    """The text of the tests for a module that lies beside them, in a file of this name."""
+    spec = module.spec
+    sample = example(spec.instance, [], _USUAL_LENGTH)
+    if not 0 < (length := int(sample.lengths.sum())) <= MOST_TOKENS:
+        raise SpecError(
+            f"the tests record a mask of 1 to {MOST_TOKENS:,} tokens, but an example of "
+            f"{spec.name} has {length:,}; generate with other params, or without tests"
+        )
+    batch = spec.bind_tokens(**sample.labels())  # type: ignore[arg-type]
+    ids = torch.arange(length)[None] * 2
+    given = [name for name, each in spec.definition.segments.items() if each.positions == "given"]
+    layers = spec.definition.layer_kinds or [None]
+    text = render(
+        "tests",
+        file_name=file_name,
+        inputs=_inputs(module, sample),
+        masks={
+            "None" if layer is None else string(layer): list(
+                map(_row, dense(batch, layer=layer)[0, 0])
+            )
+            for layer in layers
+        },
+        drawn=length <= _MOST_DRAWN,
+        length=length,
+        given=given,
+        positions=positions(batch, **dict.fromkeys(given, ids)).tolist(),
+        integers=[module.params[name] for name, value in spec.params.items() if type(value) is int],
+        decodable=module.coverage.decodable is not None,
+        attention=module.attention,
+    )
+    return wrap(text)
+
+
+def _inputs(module: Module, sample: Example) -> dict[str, str]:
+    """The example as the keywords of the module's `bind`, in Python."""
+
+    def tensor(values: Any) -> str:
+        return f"torch.tensor({values.astype(int).tolist()}, dtype=torch.int64)"
+
+    if module.labelled:
+        return {
+            module.inputs.get(name, name): tensor(each) for name, each in sample.labels().items()
+        }
+    segments = module.spec.definition.segments
+    names = np.array([name for name, _ in sample.spans])
+    inputs = {name: str(sample.lengths[0, names == name].tolist()) for name in segments}
+    for name, values in sample.fields.items():
+        carries = np.array([name in segments[each].fields for each in names])
+        inputs[name] = tensor(values[:, carries.repeat(sample.lengths[0])])
+    return {module.inputs[name]: value for name, value in inputs.items()}
+
+
+def _row(seen: torch.Tensor) -> str:
+    if len(seen) <= _MOST_DRAWN:
+        return string("".join(".#"[each] for each in seen.tolist()))
+    return str(np.diff(seen.numpy(), prepend=False, append=False).nonzero()[0].tolist())

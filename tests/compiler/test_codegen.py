@@ -1,0 +1,249 @@
+"""The verb `codegen`: what it writes, what it refuses, and which params a module accepts."""
+
+import ast
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import typer
+import yaml
+from typer.testing import CliRunner
+
+import perceive_graph as pg
+from perceive_graph.cli.codegen import codegen
+from perceive_graph.cli.common import refusing
+from perceive_graph.codegen import output
+from perceive_graph.codegen.module import Module
+from tests.support.standalone import load, outcome, run_without
+
+LEAKS_PAST_3 = """
+params: {n: 2, window: {default: 4, min: 1}}
+layout: [a, b]
+rules:
+  - b sees a if n > 3
+  - b sees b causally where key.pos > query.pos - window
+checks: {apart: b never sees a}
+"""
+BOUNDED = """
+params: {far: 100000000}
+layout: [a]
+rules: [a sees a where key.pos == far]
+checks: {none: a never sees a}
+"""
+app = typer.Typer()
+app.command()(refusing(codegen))
+
+
+def run(*arguments):
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    return result.exit_code, result.output
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.fixture
+def generate(folder):
+    def generate(text, *options):
+        (folder / "spec.yaml").write_text(text)
+        code, said = run("spec.yaml", "-o", "masks.py", *options)
+        assert code == 0, said
+        return load(folder / "masks.py")
+
+    return generate
+
+
+def test_the_spec_stands_on_top_with_its_rules_and_verdicts(generate, folder):
+    masks = generate("extends: transition_conditioned", "--set", "pairs=6")
+    top = (folder / "masks.py").read_text().partition("def bind(")[0]
+    spec = pg.load("transition_conditioned")
+    assert top.count("\n") < 130
+    assert all(f"# {rule.text}\n            sees(" in top for rule in spec.definition.rules)
+    header = " ".join(masks.__doc__.split())
+    assert all(f"proved {c.name}: {c.text}" in header for c in spec.definition.checks)
+    lengths = {"prompt": 3, "question": 2, "answer": 1, "visual": torch.ones(1, 3)}
+    assert masks.dense(**lengths).shape[-1] == 18
+    assert masks.dense(masks.bind(**lengths, pairs=1)).shape[-1] == 8
+    with pytest.raises(masks.BindError, match="did you mean 'pairs'"):
+        masks.dense(**lengths, pair=1)
+    with pytest.raises(masks.BindError, match="either a batch"):
+        masks.dense(masks.bind(**lengths), pairs=1)
+    for value in True, 1.0:
+        with pytest.raises(masks.SpecError, match="must be an integer"):
+            masks.dense(**lengths, pairs=value)
+
+
+def test_a_flag_that_is_set_is_compiled_in(generate, folder):
+    masks = generate("extends: transition_conditioned", "--set", "chain_links=false")
+    assert "latent[<i] if chain_links (not in force)" in (folder / "masks.py").read_text()
+    lengths = {"prompt": 3, "question": 2, "answer": 1, "visual": torch.ones(1, 3)}
+    spec = pg.load("transition_conditioned", chain_links=False)
+    assert torch.equal(masks.dense(**lengths), pg.dense(spec.bind(**lengths)))
+    with pytest.raises(masks.SpecError, match="only for False"):
+        masks.dense(**lengths, chain_links=True)
+
+
+@pytest.mark.parametrize("options", [(), ("--set", "n=4"), ("--check",)])
+def test_a_refuted_check_generates_nothing(folder, options):
+    (folder / "spec.yaml").write_text(LEAKS_PAST_3)
+    code, said = run("spec.yaml", "-o", "masks.py", "--tests", *options)
+    assert code == 1
+    assert "refuted apart" in said
+    assert os.listdir() == ["spec.yaml"]
+
+
+def test_a_param_is_pinned_only_if_a_proof_needs_its_value(generate):
+    masks = generate(LEAKS_PAST_3, "--set", "n=3", "--set", "window=2")
+    assert masks.PINNED == {"n": 3}
+    assert "with n=3" in " ".join(masks.__doc__.split())
+    assert masks.dense(a=1, b=3, window=3)[0, 0, -1].tolist() == [False, True, True, True]
+    with pytest.raises(masks.SpecError, match="'n' is 4, but the checks were decided only for 3"):
+        masks.dense(a=1, b=3, n=4)
+
+
+def test_a_bounded_check_pins_the_params(generate):
+    masks = generate(BOUNDED, "--set", "far=100000000")
+    assert "bounded none" in masks.__doc__
+    assert masks.dense(a=2).shape == (1, 1, 2, 2)
+    with pytest.raises(pg.BindError, match="a check fails"):
+        pg.loads(BOUNDED, far=0).bind(a=2)
+    with pytest.raises(masks.SpecError, match="only for 100000000"):
+        masks.dense(a=2, far=0)
+
+
+def test_decoding_is_refused_wherever_a_row_may_see_ahead(generate):
+    text = "params: {ahead: 0}\nlayout: [a]\nrules: [a sees a where key.pos <= query.pos + ahead]"
+    masks = generate(text)
+    assert masks.decode_mask(a=3).all()
+    assert masks.dense(a=3, ahead=2).all()
+    with pytest.raises(masks.BindError, match="decoding was checked only for 0"):
+        masks.decode_mask(a=3, ahead=1)
+    with pytest.raises(ValueError, match="cannot be decoded"):
+        generate(text, "--set", "ahead=1").decode_mask(a=3)
+
+
+def test_check_tells_current_files_from_stale_ones(folder):
+    command = "spec.yaml", "-o", "out/masks.py", "--tests"
+    (folder / "spec.yaml").write_text("extends: sliding_window")
+    assert run(*command, "--check")[0] == 1
+    assert not (folder / "out").exists()
+    assert run(*command)[0] == 0
+    module = folder / "out/masks.py"
+    module.write_bytes(module.read_bytes().replace(b"\n", b"\r\n"))
+    assert run(*command, "--check")[0] == 0
+    (folder / "out/test_masks.py").unlink()
+    assert run(*command, "--check") == (1, "current out/masks.py\nstale   out/test_masks.py\n")
+    (folder / "spec.yaml").write_text("extends: attention_sinks")
+    assert "stale   out/masks.py" in run(*command, "--check")[1]
+    assert run(*command)[0] == run(*command, "--check")[0] == 0
+
+
+@pytest.mark.parametrize("name", ["masks.py", "test_masks.py"])
+def test_files_of_others_are_left_alone(folder, name):
+    (folder / name).write_text("mine = 1\n")
+    code, said = run("causal", "-o", "masks.py", "--tests")
+    assert code == 2
+    assert f"{name} was not written by codegen" in said
+    assert os.listdir() == [name]
+    assert (folder / name).read_text() == "mine = 1\n"
+
+
+def test_a_failed_write_changes_no_file(folder):
+    first, second = folder / "a.py", folder / "b.py"
+    output.write({first: output.MARK})
+    with pytest.raises(UnicodeEncodeError):
+        output.write({first: output.MARK + "\nnew = 1", second: "\ud800"})
+    assert os.listdir() == ["a.py"]
+    assert first.read_text() == output.MARK
+
+
+def test_text_stays_text_and_any_name_works(folder):
+    text = "coding: rot13 \"\"\" ''' \\N{ {{ 7 * 7 }} \x1b\u2028\nraise SystemExit # \\"
+    names = "class", "torch", "dtype", "_bind", "\ufb01n", "fin"
+    spec = {
+        "doc": text,
+        "params": {"torch": 1, "lambda": 2},
+        "layout": [{"class": {"tags": ["in"], "positions": "given"}}, *names[1:]],
+        "layers": ["global"],
+        "rules": [
+            "all sees class.in causally where key.pos > query.pos - lambda - torch if global"
+        ],
+        "checks": {'"""\\': "class never sees fin"},
+    }
+    path = folder / 'a"""\nraise SystemExit\\.yaml'
+    path.write_text(yaml.safe_dump(spec, sort_keys=False))
+    code, said = run(path, "-o", "x'\"\nimport y.py", "--tests")
+    assert code == 0, said
+    ast.parse((folder / "test_x'\"\nimport y.py").read_text())
+    masks = load(folder / "x'\"\nimport y.py")
+    assert " ".join(text.split()) in masks.__doc__
+    assert path.name in masks.__doc__
+    assert list(masks.SEGMENTS) == list(names)
+    tag = torch.tensor([[1, 0, 1]])
+    lengths = {"torch": 1, "dtype_": 1, "_bind_": 1, "fin": 1, "fin_": 2}
+    batch = pg.load(path, torch=2).bind(
+        **dict(zip(names, [3, 1, 1, 1, 1, 2], strict=True)), **{"in": tag}
+    )
+    assert torch.equal(masks.dense(class_=3, in_=tag, torch_=2, **lengths), pg.dense(batch))
+
+
+def test_output_depends_on_no_folder_or_hash_seed(folder):
+    for name in "one", "two":
+        (folder / name).mkdir()
+        (folder / name / "spec.yaml").write_text("extends: bidirectional_images")
+    script = (
+        "import perceive_graph as pg; from perceive_graph.codegen.module import Module;"
+        "print(end=Module(pg.load('spec.yaml'), attention=True).text)"
+    )
+    text = subprocess.check_output(
+        [sys.executable, "-c", script], cwd="one", env=os.environ | {"PYTHONHASHSEED": "7"}
+    )
+    assert text.decode() == Module(pg.load(folder / "two/spec.yaml"), attention=True).text
+
+
+def test_the_generated_tests_pass_and_can_fail(folder):
+    for name, *options in [
+        ("local_visual_chain", "--attention"),
+        ("neighbourhood",),
+        ("bidirectional_images",),
+    ]:
+        assert run(name, "-o", f"{name}.py", "--tests", *options)[0] == 0
+    assert run("causal", "-o", "broken.py", "--tests")[0] == 0
+    broken = folder / "broken.py"
+    broken.write_text(broken.read_text().replace(", causal=True)", ")", 1))
+    script = "import sys, pytest; sys.modules['perceive_graph'] = None; pytest.main(['-qrfEp'])"
+    said = subprocess.check_output([sys.executable, "-c", script], text=True)
+    failed = [line for line in said.splitlines() if line.startswith(("FAILED", "ERROR"))]
+    assert [line.split()[1] for line in failed] == [
+        "test_broken.py::test_dense[None]",
+        "test_broken.py::test_block_mask[None]",
+    ]
+    assert said.count("\nPASSED") > 20
+
+
+def test_the_triton_kernel_is_carried(folder):
+    pytest.importorskip("triton")
+    assert run("attention_sinks", "-o", "masks.py", "--attention")[0] == 0
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    tensors = tuple(torch.randn(3, 1, 1, 70, 16, generator=torch.manual_seed(0)).to(device))
+    inputs = {"text": 70, "window": 9, "sinks": 2}
+    call = folder / "masks.py", "attend", tensors, inputs | {"backend": "triton"}
+    (found,) = run_without(["perceive_graph"], [call], folder)
+    expected = outcome(load(call[0]), "attend", tensors, inputs | {"backend": "dense"})
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_compiled_modules_keep_their_batches_apart(generate):
+    q, k, v = torch.randn(3, 1, 2, 12, 8, generator=torch.manual_seed(0))
+    texts = "extends: causal", "layout: [text]\nrules: [text sees text]"
+    modules = [generate(text, "--attention") for text in texts]
+    for masks, is_causal in zip(modules, (True, False), strict=True):
+        batch = masks.prepare(masks.bind(text=12))
+        compiled = torch.compile(masks.attend, backend="eager", fullgraph=True)
+        expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=is_causal)
+        torch.testing.assert_close(compiled(q, k, v, batch), expected)
