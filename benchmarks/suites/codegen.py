@@ -23,7 +23,7 @@ from benchmarks.library import CASES
 from perceive_graph.codegen.module import Module
 
 LENGTHS = 256, 4096
-TARGET = 1 / 1.5
+TARGET = 0.67
 WITHOUT_NUMPY = "transition_conditioned", "sliding_window"
 
 

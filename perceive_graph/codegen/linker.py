@@ -110,13 +110,14 @@ def _spellings(symbol: Symbol) -> list[str]:
         return ["_".join([*path[-depth:], "module"]) for depth in range(2, len(path) + 1)]
     bare = symbol.name.lstrip("_")
     lead = symbol.name.removesuffix(bare)
+    path = [part for part in path if part != bare.lower()]
     prefixes = ["_".join(path[-depth:]) for depth in range(1, len(path) + 1)]
     if bare.isupper():
         longer = [f"{lead}{prefix.upper()}_{bare}" for prefix in prefixes]
     elif bare[0].isupper():
         longer = [f"{lead}{prefix.title().replace('_', '')}{bare}" for prefix in prefixes]
     else:
-        longer = [f"{lead}{prefix}_{bare}" for prefix in prefixes if prefix != bare]
+        longer = [f"{lead}{prefix}_{bare}" for prefix in prefixes]
     return [symbol.name, *longer]
 
 

@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.metadata import distribution
 from keyword import iskeyword
@@ -66,7 +66,10 @@ class Module:
     @cached_property
     def text(self) -> str:
         linked = link(self._entry(), _STAND_INS, _BATCH_METHODS)
-        exports = ["SEGMENTS", *sorted(_EXPORTS.split() + ["attend", "prepare"] * self.attention)]
+        exports = [
+            "SEGMENTS",
+            *sorted(_EXPORTS.split() + ["attend", "prepare", "sparsity_map"] * self.attention),
+        ]
         return wrap(render("file", header=self._header(), exports=exports, linked=linked))
 
     def _entry(self) -> str:
@@ -97,15 +100,16 @@ class Module:
         )
 
     def _rules(self) -> list[tuple[Rule, list[Clause]]]:
-        """Each rule with its clauses, in which pinned flags have their values."""
+        """Each rule with its clauses, whose selections have the values of pinned flags."""
         pinned = self.coverage.pinned
         flags = param_values(
             {name: pinned[name] for name in pinned if isinstance(pinned[name], bool)}
         )
         rules: dict[Rule, list[Clause]] = {rule: [] for rule in self.spec.definition.rules}
-        for clause in (each.given(flags) for each in self.spec.definition.clauses):
-            if clause.queries and clause.keys:
-                rules[clause.rule].append(clause)
+        for clause in self.spec.definition.clauses:
+            if (known := clause.given(flags)).queries and known.keys:
+                # With a constant for the key's side, Python would turn a comparison around.
+                rules[clause.rule].append(replace(known, comparisons=clause.comparisons))
         return list(rules.items())
 
     def _scopes(

@@ -11,6 +11,7 @@ WIDTH = 100
 _STEP = " " * 4
 _STRING = r"""[a-z]{0,2}(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
 _PIECE = re.compile(rf"{_STRING}|  #.*|\w+|.")
+_PRAGMA = re.compile(r"  # (type|noqa):.*")  # linters do not count it, and it must keep its line
 _LOOSEST_FIRST = (
     r" (?=for )",
     r"(?<=,) ",
@@ -39,7 +40,7 @@ def wrap(code: str) -> str:
     for number, line in enumerate(lines, 1):
         text = line.lstrip(" ")
         indent = line.removesuffix(text)
-        if len(line) <= WIDTH:
+        if len(_PRAGMA.sub("", line)) <= WIDTH:
             wrapped.append(line)
         elif number in docstrings:
             wrapped += prose(text, indent)

@@ -88,6 +88,12 @@ def test_a_flag_that_is_set_is_compiled_in(generate, folder):
         masks.dense(**lengths, chain_links=True)
 
 
+def test_a_flag_may_take_the_key_out_of_a_comparison(generate):
+    text = "params: {f: true}\nlayout: [a]\nrules: [a sees a where (f and key.pos) < query.pos]"
+    mask = generate(text, "--set", "f=false").dense(a=3)
+    assert mask[0, 0].int().tolist() == [[1, 0, 0], [1, 1, 1], [1, 1, 1]]
+
+
 @pytest.mark.parametrize("options", [(), ("--set", "n=4"), ("--check",)])
 def test_a_refuted_check_generates_nothing(folder, options):
     (folder / "spec.yaml").write_text(LEAKS_PAST_3)

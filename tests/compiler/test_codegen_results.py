@@ -1,15 +1,21 @@
 """Generated modules give the library's results and refusals, where it cannot be imported."""
 
+import ast
+import inspect
 import random
+import re
 import subprocess
 from functools import partial
+from operator import attrgetter
 
 import numpy as np
 import pytest
 import torch
+import yaml
 
 import perceive_graph as pg
 from benchmarks.library import CASES, HARD_CASES
+from perceive_graph.codegen.carried.host_functions import HostFunctions
 from perceive_graph.codegen.module import Module
 from tests.support.labelled import labels_of, packed_items
 from tests.support.oracle import LIBRARY, Oracle, bundled
@@ -19,6 +25,16 @@ from tests.support.standalone import outcome, run_without
 NAMES = sorted(path.stem for path in LIBRARY.glob("*.yaml"))
 OPTIONS = {"dtype", "layer", "queries", "keys", "block_size", "steps", "backend"}
 RANDOM_SPECS = 6
+RARE_PATHS = """
+layout:
+  - a: {attrs: [x]}
+  - repeat: any
+    of: [b: {positions: span.start * 2 + token.offset}, c: 2]
+  - d: {length: {min: 1, max: 3}, positions: [token.pos, span.start + token.offset // 2]}
+rules:
+  - a sees a where key.x * 2000000000 < query.x * 2000000000
+  - all sees b causally
+"""
 
 
 class Library:
@@ -105,10 +121,12 @@ def random_calls(module, source, rng, params):
 def large_calls(module, case, rng, length):
     inputs = case.draw(2, length, np.random.default_rng(rng.randrange(100))) | case.params(length)
     yield from mask_calls(module, inputs, (2, length), rng, rng.choice([2, 64]))
-    if module.attention:
-        for backend, size in ("auto", 8), ("dense", 8), ("sdpa", 128):
-            options = {"backend": backend, "layer": case.layer}
-            yield "attend", tuple(torch.randn(3, 2, 2, length, size)), inputs | options
+    inputs |= {"layer": case.layer}
+    sides = {"queries": torch.randint(-1, length, (2, 20)), "keys": torch.arange(3, length, 7)}
+    yield "dense", (), inputs | sides
+    yield "sparsity_map", (), inputs | {"block_size": (2, 3)}
+    for backend, size in ("auto", 8), ("dense", 8), ("sdpa", 256):
+        yield "attend", tuple(torch.randn(3, 2, 2, length, size)), inputs | {"backend": backend}
 
 
 def modules_with_calls():
@@ -125,6 +143,8 @@ def modules_with_calls():
     for case in HARD_CASES["scattered tags"], HARD_CASES["strided"], CASES["draft_tree"]:
         module = Module(case.spec(1100), labels=True, attention=True)
         yield module, list(large_calls(module, case, rng, 1100))
+    module, source = Module(pg.loads(RARE_PATHS)), yaml.safe_load(RARE_PATHS)
+    yield module, [call for _ in range(5) for call in random_calls(module, source, rng, {})]
     for seed in range(RANDOM_SPECS):
         made = RandomSpec(f"codegen {seed}")
         module = Module(made.load(), labels=seed % 2 == 0)
@@ -162,6 +182,20 @@ def test_results_and_refusals_equal_those_of_the_library(recorded, tmp_path):
                 assert ours == theirs, place
             else:
                 torch.testing.assert_close(ours, theirs, msg=lambda text, at=place: f"{at}: {text}")
+
+
+def test_the_stand_in_takes_every_call_of_numpy():
+    """Even those on branches that no input above takes."""
+    calls = 0
+    for labels in False, True:
+        for node in ast.walk(ast.parse(Module(pg.load("causal"), labels, attention=True).text)):
+            if isinstance(node, ast.Call) and re.fullmatch(r"np(\.\w+)+", ast.unparse(node.func)):
+                function = attrgetter(ast.unparse(node.func)[3:])(HostFunctions())
+                inspect.signature(function).bind_partial(
+                    *node.args, **{k.arg: k for k in node.keywords}
+                )
+                calls += 1
+    assert calls > 300
 
 
 def test_modules_pass_ruff(recorded):

@@ -23,6 +23,8 @@ def outcome(api, function, arguments, keywords):
         return f"{type(error).__name__}: {error.args[0]}"
     if isinstance(result, torch.Tensor):
         return [result]
+    if function == "sparsity_map":
+        return [*result.forward, *result.backward, result.query_columns, result.key_columns]
     size, _, queries, keys = result.shape
     item, query = torch.arange(size)[:, None, None], torch.arange(queries)[:, None]
     step = 1 + queries // 16

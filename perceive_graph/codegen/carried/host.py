@@ -22,7 +22,8 @@ def _unwrapping(function: Any) -> Any:
         if not isinstance(data, HostArray):
             return function(data, **options)
         tensor = data.tensor.detach()
-        vars(tensor)["base"] = data  # as with NumPy, a tensor keeps its array alive
+        if type(data) is not HostArray:  # a subclass holds more, which must live as long
+            vars(tensor)["base"] = data
         return tensor.to(**options, copy=function is torch.tensor)
 
     return call

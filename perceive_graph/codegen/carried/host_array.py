@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from types import GenericAlias, SimpleNamespace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -38,7 +38,7 @@ class HostArray:
 
     def __new__(
         cls, shape: Any, dtype: Any, buffer: Any = None, offset: int = 0, strides: Any = None
-    ) -> "HostArray":
+    ) -> Self:
         array, kind = object.__new__(cls), HostDtype.of(dtype)
         if buffer is None:
             array.tensor = torch.empty(shape, dtype=kind.held, device="cpu")
@@ -46,7 +46,7 @@ class HostArray:
         steps = [stride // kind.itemsize for stride in strides]
         first = buffer.tensor.storage_offset() + offset // kind.itemsize
         if steps[0] < 0:
-            array = object.__new__(_UpsideDown)
+            array.__class__ = _UpsideDown  # type: ignore[assignment]
             first, steps[0] = first + steps[0] * (shape[0] - 1), -steps[0]
         vars(array)["tensor"] = buffer.tensor.as_strided(shape, steps, first)
         return array

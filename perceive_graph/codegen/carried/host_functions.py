@@ -40,6 +40,9 @@ class HostUfunc:
     ) -> HostArray:
         if self._fold:
             folded: HostArray = self._fold(array, axis)
+        elif not array.shape[axis]:
+            zeros = array.sum(axis, array.dtype)
+            folded = ~zeros if self._function is torch.bitwise_and else zeros
         else:
             folded = as_host(self.accumulate(array, axis).tensor.select(axis, -1))
         return (folded if dtype is None else folded.astype(dtype)).into(out)
