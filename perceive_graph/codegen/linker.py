@@ -11,6 +11,7 @@ from perceive_graph.codegen.sources import Source, Statement, Symbol, is_ours, r
 
 _NAMESPACE = Symbol("types", "SimpleNamespace")
 _CACHE = Symbol("functools", "cache")
+_IMPORT_WIDTH = 88  # ruff's default; a trailing comma keeps the split under wider settings
 
 
 class Section(NamedTuple):
@@ -177,4 +178,7 @@ def _import_lines(imports: Mapping[str, Symbol]) -> Iterable[str]:
             yield f"import {spelled}\n"
     for module, names in members.items():
         names.sort(key=lambda name: (not name.isupper(), not name[0].isupper(), name.lower()))
-        yield f"from {module} import {', '.join(names)}\n"
+        line = f"from {module} import {', '.join(names)}"
+        if len(line) > _IMPORT_WIDTH:
+            line = "\n".join([f"from {module} import (", *(f"    {name}," for name in names), ")"])
+        yield line + "\n"
