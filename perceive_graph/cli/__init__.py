@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import typer
 
-from perceive_graph.cli import build, check, compare, probe, show
+from perceive_graph.cli import build, check, codegen, compare, probe, show
 from perceive_graph.cli.common import refusing
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ _VERBS: dict[str, Callable[..., None]] = {
     "build": build.build,
     "explain": compare.explain,
     "diff": compare.diff,
+    "codegen": codegen.codegen,
     "probe": probe.probe,
     "schema": check.schema,
 }
