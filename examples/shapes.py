@@ -27,18 +27,15 @@ from perceive_graph.models import MaskedModel
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SIDE, IMAGE_TOKENS = 128, 4  # a sixteenth of the usual pixels, to suit a CPU
-BATCH, PAIRS, LATENTS = 16, 2, ["look", "think"]
+BATCH, PAIRS, LATENTS = 16, 1, ["look", "think"]
 ANSWERS = {
     "colour": ["red", "green", "blue", "yellow"],
     "shape": ["circle", "square", "triangle", "cross"],
 }
 CHANCE = 1 / 4
 BLIND = """
-extends: perceive_deliberate
-drop:
-  - look[0] sees prompt
-  - look[>0] sees prompt if late_visual
-  - grounded
+extends: local_visual_chain
+drop: [latent sees image]
 checks:
   blind: answer never reaches image
 """
@@ -92,14 +89,16 @@ class Task:
 
     def inputs(self, model, examples, answered):
         features, topics, answers = zip(*examples, strict=True)
+        prompt, image = self.prompt.expand(len(examples), -1), self.vlm.config.image_token_id
         inputs = model.collate(
-            prompt=self.prompt.expand(len(examples), -1),
+            prompt=prompt,
+            visual=prompt == image,
             question=self.ids([f"Which {topic}?" for topic in topics]),
             answer=self.ids([f" {answer}" for answer in answers]) if answered else None,
         )
         ids = inputs.pop("input_ids")
         embeddings = self.vlm.get_input_embeddings()(ids)
-        in_picture = (ids == self.vlm.config.image_token_id)[..., None]
+        in_picture = (ids == image)[..., None]
         return inputs | {
             "inputs_embeds": embeddings.masked_scatter(in_picture, torch.cat(features))
         }
@@ -136,9 +135,9 @@ def train(model, task, examples, steps, rng):
 
 
 def main(
-    steps: Annotated[int, typer.Option(min=1)] = 150,
-    rounds: Annotated[int, typer.Option(min=1, help="Of 16 training pictures each.")] = 24,
-    held_out: Annotated[int, typer.Option(min=1, help="Rounds of 16 unseen pictures.")] = 8,
+    steps: Annotated[int, typer.Option(min=1)] = 100,
+    rounds: Annotated[int, typer.Option(min=1, help="Of 16 training pictures each.")] = 16,
+    held_out: Annotated[int, typer.Option(min=1, help="Rounds of 16 unseen pictures.")] = 6,
     seed: int = 0,
 ):
     began, rng = time.perf_counter(), random.Random(seed)
@@ -153,7 +152,7 @@ def main(
 
     lora = peft.LoraConfig(r=8, lora_alpha=16, target_modules=r".*text_model.*\.[qkvo]_proj")
     adapted = peft.get_peft_model(vlm, lora).eval()
-    model = MaskedModel(adapted, pg.load("perceive_deliberate", pairs=PAIRS), LATENTS)
+    model = MaskedModel(adapted, pg.load("local_visual_chain", pairs=PAIRS), LATENTS)
     blind = MaskedModel(adapted, pg.loads(BLIND, pairs=PAIRS), LATENTS)
     blind.latents = model.latents
 

@@ -121,7 +121,7 @@ def describe(instance: Instance) -> list[str]:
         for when, parts in ("dead after the prefill", at_once), ("dies during decoding", dying):
             if any(parts):
                 lines.append(f"{when}{where}: {', '.join(filter(None, parts))}")
-    return lines or ["every key stays in the cache"]
+    return lines or ["no segment is certain to leave the cache"]
 
 
 @lru_cache(maxsize=256)

@@ -77,6 +77,12 @@ class MaskedModel(nn.Module):
     ) -> Any:
         """The model's output under the batch's mask. `labels` line up with `input_ids`."""
         total = inputs.pop("num_items_in_batch", None)
+        if total is not None and labels is None:
+            raise BindError(
+                "the Trainer kept the labels for a loss of its own (label smoothing or "
+                "compute_loss_func), which would pair them with the wrong rows; override "
+                "compute_loss and use shift_labels"
+            )
         batch, inputs = self.checked(batch, inputs | {"input_ids": input_ids})
         if labels is not None and not isinstance(inputs.get("logits_to_keep", 0), int):
             raise BindError("with labels, logits_to_keep must be a number of last rows")

@@ -151,7 +151,7 @@ def test_what_stays_alive():
         ("sliding_window", ["dies during decoding: text"]),
         ("attention_sinks", ["dies during decoding: text (but for the first tokens)"]),
         ("chunked", ["dies during decoding in local layers: text"]),
-        ("causal", ["every key stays in the cache"]),
+        ("causal", ["no segment is certain to leave the cache"]),
         ("block_causal", []),
     ],
 )

@@ -97,3 +97,13 @@ def test_bad_segments():
         masked(**masked.collate(prompt=ids(2), gist=3))
     with pytest.raises(pg.BindError, match="needs 'mm_token_type_ids'"):
         masked(**masked.collate(prompt=pictures()) | {"mm_token_type_ids": None})
+
+
+def test_a_trainer_loss_that_would_not_shift_the_labels(tmp_path):
+    masked = MaskedModel(tiny("llama"), CAUSAL)
+    arguments = hf.TrainingArguments(
+        tmp_path, label_smoothing_factor=0.1, remove_unused_columns=False, use_cpu=True
+    )
+    trainer = hf.Trainer(masked, arguments, lambda rows: masked.collate(text=rows), ids(3, 4))
+    with pytest.raises(pg.BindError, match="wrong rows"):
+        trainer.train()

@@ -71,6 +71,7 @@ def pictures():
     """A left-padded prompt for the Qwen models: a picture of 2 x 3 tokens, and one of 2 x 1."""
     prompt = padded([1] * 10, [0] * 4 + [1] * 6)
     prompt["input_ids"][0, 2:8] = prompt["input_ids"][1, 6:8] = IMAGE
+    prompt["input_ids"][0, 1] = prompt["input_ids"][1, 5] = VISION_START
     return prompt | {
         "mm_token_type_ids": (prompt["input_ids"] == IMAGE).int(),
         "image_grid_thw": torch.tensor([[1, 4, 6], [1, 4, 2]]),
