@@ -39,18 +39,13 @@ def attend(
     if not torch.compiler.is_compiling():
         attention = _lowered(batch, layer, queries, keys)
         out = attention(q, k, v, backend, scale=scale, dropout_p=dropout_p)
-    elif "handle" in batch.memo:
+    else:
         if (dtype := autocast_dtype(q)) is not None:
             q, k, v = cast(q, dtype), cast(k, dtype), cast(v, dtype)
         seed = torch.randint(2**62, (), device="cpu") if dropout_p else None
         number, kind = (layer, None) if isinstance(layer, int) else (None, layer)
         view = *_spelled(queries), *_spelled(keys), number, kind
         out = _forward(q, k, v, batch.memo["handle"], seed, *view, backend, scale, dropout_p)
-    else:
-        out = torch.compiler.disable(attend)(  # type: ignore[no-untyped-call]
-            q, k, v, batch, backend, scale=scale, dropout_p=dropout_p,
-            layer=layer, queries=queries, keys=keys,
-        )  # fmt: skip
     return out
 
 

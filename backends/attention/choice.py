@@ -15,7 +15,6 @@ from perceive_graph.backends.attention.memo import kept, plan_for
 from perceive_graph.backends.attention.plan import Plan
 from perceive_graph.backends.attention.run import Settings
 from perceive_graph.binding.batch import Batch
-from perceive_graph.binding.handle import handle_of
 from perceive_graph.errors import BindError, unknown
 
 # `auto` takes our Triton kernel only once benchmarks/gpu.sh has passed on a real GPU.
@@ -37,8 +36,6 @@ class Choice(NamedTuple):
 
 
 def attention(batch: Batch) -> "Attention":
-    if "handle" not in batch.memo:
-        batch.memo["handle"] = handle_of(batch)
     return Attention(batch)
 
 

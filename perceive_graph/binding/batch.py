@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
+from perceive_graph.binding.handle import handle_of
 from perceive_graph.errors import BindError, unknown
 from perceive_graph.expr import scopes
 from perceive_graph.instance import Instance
@@ -34,6 +35,10 @@ class Batch:
     query_columns: Array | None = field(default=None, repr=False)  # None: all
     key_columns: Array | None = field(default=None, repr=False)
     _by_layer: dict[str | None, Visibility] = field(default_factory=dict, repr=False)
+
+    def __post_init__(self) -> None:
+        # Made now, since a graph that is being traced cannot make it.
+        self.memo["handle"] = handle_of(self)
 
     @cached_property
     def memo(self) -> dict[Any, Any]:
@@ -119,6 +124,7 @@ class Batch:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, instance=_unpickled(state["instance"]))
+        self.__post_init__()
 
     def _view(self, key: object, **changes: Any) -> "Batch":
         if key not in self.memo:

@@ -1,7 +1,7 @@
 """From what a collator yields to the inputs of `bind` and `bind_tokens`."""
 
 from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -10,7 +10,9 @@ from perceive_graph.binding.inputs import Inputs, as_integers, require_batch_fit
 from perceive_graph.binding.runs import changes, find_runs, infer_index, layout_of, split_runs
 from perceive_graph.errors import BindError, unknown
 from perceive_graph.masks.tokens import Array
-from perceive_graph.spec import Spec
+
+if TYPE_CHECKING:
+    from perceive_graph.spec import Spec
 
 Integers: TypeAlias = torch.Tensor | Sequence[int]
 TokenIds: TypeAlias = Mapping[str, int | Sequence[int]]
@@ -98,7 +100,7 @@ def _from_boundaries(bounds: Array, shape: Sequence[int] | None, valid: Array | 
 
 
 def label_tokens(
-    spec: Spec,
+    spec: "Spec",
     input_ids: torch.Tensor,
     *,
     starts_at: TokenIds | None = None,
@@ -149,7 +151,7 @@ def label_tokens(
     return Labels(per_token(segment), per_token(index), valid, document)
 
 
-def _matches(spec: Spec, ids: Array, tokens: TokenIds | None) -> Array:
+def _matches(spec: "Spec", ids: Array, tokens: TokenIds | None) -> Array:
     """The segment that each token is listed for, or -1."""
     found = np.full(len(ids), -1)
     owners: dict[int, str] = {}
@@ -162,7 +164,7 @@ def _matches(spec: Spec, ids: Array, tokens: TokenIds | None) -> Array:
     return found
 
 
-def _number(spec: Spec, segment: str) -> int:
+def _number(spec: "Spec", segment: str) -> int:
     if segment not in spec.segments:
         raise BindError(unknown("segment", segment, spec.segments))
     return spec.segments.index(segment)

@@ -68,7 +68,7 @@ class Module:
         linked = link(self._entry(), _STAND_INS, _BATCH_METHODS)
         exports = [
             "SEGMENTS",
-            *sorted(_EXPORTS.split() + ["attend", "prepare", "sparsity_map"] * self.attention),
+            *sorted(_EXPORTS.split() + ["attend", "sparsity_map"] * self.attention),
         ]
         return wrap(render("file", header=self._header(), exports=exports, linked=linked))
 

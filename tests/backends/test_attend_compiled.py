@@ -23,9 +23,7 @@ def _forget_graphs():
 
 
 def drawn(name, length, seed=0):
-    batch = LIBRARY[name].bind(LIBRARY[name].draw(2, length, np.random.default_rng(seed)))
-    pg.lower(batch, "attention")  # gives the batch the handle that a compiled graph takes
-    return batch
+    return LIBRARY[name].bind(LIBRARY[name].draw(2, length, np.random.default_rng(seed)))
 
 
 def floats(queries, keys, width=16, dtype=torch.float32, device="cpu"):
@@ -59,7 +57,6 @@ def test_new_lengths_share_a_dynamic_graph():
 @pytest.mark.parametrize("queries", [slice(-20, None), "suffix", torch.arange(5, 25)], ids=type)
 def test_rectangles_in_a_graph(queries):
     batch = pg.load("prefix_lm").bind(prefix=torch.ones(2, 30), suffix=20)
-    pg.lower(batch, "attention")
     layer = torch.compile(
         lambda *qkv: pg.attend(*qkv, batch, queries=queries, keys=slice(45)),
         fullgraph=True,

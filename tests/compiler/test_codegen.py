@@ -249,7 +249,7 @@ def test_compiled_modules_keep_their_batches_apart(generate):
     texts = "extends: causal", "layout: [text]\nrules: [text sees text]"
     modules = [generate(text, "--attention") for text in texts]
     for masks, is_causal in zip(modules, (True, False), strict=True):
-        batch = masks.prepare(masks.bind(text=12))
+        batch = masks.bind(text=12)
         compiled = torch.compile(masks.attend, backend="eager", fullgraph=True)
         expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=is_causal)
         torch.testing.assert_close(compiled(q, k, v, batch), expected)
