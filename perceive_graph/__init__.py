@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from perceive_graph.binding.decoding import decode_mask as decode_mask
     from perceive_graph.binding.decoding import decode_positions as decode_positions
     from perceive_graph.binding.positions import positions as positions
+    from perceive_graph.caching.cache import KeyCache as KeyCache
+    from perceive_graph.caching.slots import live_keys as live_keys
     from perceive_graph.distributed import Shard as Shard
     from perceive_graph.errors import BindError as BindError
     from perceive_graph.errors import SpecError as SpecError
@@ -37,6 +39,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "Batch": "binding.batch",
     "BindError": "errors",
+    "KeyCache": "caching.cache",
     "Report": "proof.verdicts",
     "Shard": "distributed",
     "Spec": "spec",
@@ -54,6 +57,7 @@ _HOMES = {
     "draw": "pictures.figure",
     "from_lengths": "binding.collate",
     "label_tokens": "binding.collate",
+    "live_keys": "caching.slots",
     "load": "spec",
     "loads": "spec",
     "lower": "registry",

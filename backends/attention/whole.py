@@ -52,7 +52,7 @@ def triton(batch: Batch, settings: Settings, q: Tensor, k: Tensor, v: Tensor) ->
     try:
         kernels = import_module("perceive_graph.backends.triton.attention")
     except ImportError as error:
-        raise BindError(f"the 'triton' path needs perceive-graph[triton]: {error}") from error
+        raise BindError(f"the 'triton' path needs the extra 'triton': {error}") from error
     blocks = kernels.block_sizes(q.shape[3], q.dtype)
     make = partial(lower, batch, "triton", block_size=blocks)
     sparsity = kept(batch, ("attention sparsity", blocks), make)

@@ -1,4 +1,4 @@
-"""Runs Hugging Face models under a spec. This needs the extra `perceive-graph[models]`."""
+"""Runs Hugging Face models under a spec. This needs the extra `models`."""
 
 from perceive_graph.models.decoding import Decoding
 from perceive_graph.models.labels import shift_labels

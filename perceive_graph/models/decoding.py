@@ -11,8 +11,8 @@ from torch import Tensor
 
 from perceive_graph.analysis.liveness import frontiers
 from perceive_graph.binding.batch import Batch
-from perceive_graph.binding.cache import KeyCache
 from perceive_graph.binding.inputs import Inputs, require_known
+from perceive_graph.caching.cache import KeyCache
 from perceive_graph.errors import BindError, unknown
 from perceive_graph.masks.tokens import Array
 from perceive_graph.models import routing

@@ -60,7 +60,8 @@ def load_with_claims(generator):
     try:
         return generator.load(claims), claims
     except pg.SpecError as error:
-        assert all("nothing to speak of" in problem.message for problem in error.problems), error
+        if not all("nothing to speak of" in problem.message for problem in error.problems):
+            raise
         claims = {name: text for name, text in claims.items() if f"'{name}'" not in str(error)}
         return generator.load(claims), claims
 

@@ -8,10 +8,8 @@ from torch import Tensor
 
 from perceive_graph.attention import attend
 from perceive_graph.binding.batch import Batch
-from perceive_graph.binding.cache_slots import Move, Slots, Step, live_keys, plan_step
+from perceive_graph.caching.slots import Move, Slots, Step, plan_step
 from perceive_graph.errors import BindError
-
-__all__ = ["KeyCache", "live_keys"]
 
 
 class _Layer(NamedTuple):
