@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from perceive_graph.errors import Place, Problem, SpecError, unknown
 from perceive_graph.language.inheritance import SUFFIXES, find
 from perceive_graph.language.loader import read_file
+from perceive_graph.model import Definition
+from perceive_graph.proof.prover import in_threads
 from perceive_graph.proof.verdicts import Report
 from perceive_graph.spec import Spec, validated
 
@@ -24,44 +26,45 @@ class Entry:
 @dataclass(frozen=True)
 class Outcome:
     label: str
-    errors: tuple[Problem, ...] = ()
-    report: Report = field(default_factory=lambda: Report(()))
+    errors: tuple[Problem, ...]
+    report: Report
 
 
 def load_all(targets: Iterable[str | os.PathLike[str]], params: Mapping[str, int]) -> list[Entry]:
     """Files, folders and bundled names. Each param goes to the specs that declare it."""
-    entries: dict[object, Entry] = {}
-    declared: dict[str, None] = {}
+    found: dict[object, Entry | Definition] = {}
+    labels: dict[object, str] = {}
     for target in targets:
         try:
-            files = list(_files(target))
+            for label, path in _files(target):
+                labels.setdefault(key := os.path.realpath(path), label)
+                found[key] = found.get(key) or _read(label, path)
         except SpecError as error:
-            entries[target] = Entry(str(target), errors=error.problems)
-            continue
-        for label, path in files:
-            try:
-                definition = read_file(path)
-                declared.update(dict.fromkeys(definition.params))
-                own = {name: value for name, value in params.items() if name in definition.params}
-                entry = Entry(label, validated(definition, own))
-            except SpecError as error:
-                entry = Entry(label, errors=error.problems)
-            entries.setdefault(os.path.realpath(path), entry)
+            found[target] = Entry(str(target), errors=error.problems)
+
+    def load(key: object) -> Entry:
+        if isinstance(definition := found[key], Entry):
+            return definition
+        own = {name: value for name, value in params.items() if name in definition.params}
+        try:
+            return Entry(labels[key], validated(definition, own))
+        except SpecError as error:
+            return Entry(labels[key], errors=error.problems)
+
+    entries = in_threads(load, list(found))
+    definitions = [each for each in found.values() if isinstance(each, Definition)]
+    declared = dict.fromkeys(name for definition in definitions for name in definition.params)
     strays = [Problem(unknown("param", name, declared)) for name in params if name not in declared]
-    if strays and any(entry.spec for entry in entries.values()):
-        entries[None] = Entry("params", errors=tuple(strays))
-    return list(entries.values())
+    return entries + [Entry("params", errors=tuple(strays))] * bool(strays and definitions)
 
 
 def check_all(
     targets: Iterable[str | os.PathLike[str]], params: Mapping[str, int]
 ) -> list[Outcome]:
-    return [
-        Outcome(entry.label, report=entry.spec.check())
-        if entry.spec
-        else Outcome(entry.label, entry.errors)
-        for entry in load_all(targets, params)
-    ]
+    def check(entry: Entry) -> Outcome:
+        return Outcome(entry.label, entry.errors, entry.spec.check() if entry.spec else Report(()))
+
+    return in_threads(check, load_all(targets, params))
 
 
 def exit_code(outcomes: Iterable[Outcome], strict: bool) -> int:
@@ -70,6 +73,13 @@ def exit_code(outcomes: Iterable[Outcome], strict: bool) -> int:
         for each in outcomes
     )
     return max(codes, default=0)
+
+
+def _read(label: str, path: Path) -> Entry | Definition:
+    try:
+        return read_file(path)
+    except SpecError as error:
+        return Entry(label, errors=error.problems)
 
 
 def _files(target: str | os.PathLike[str]) -> Iterator[tuple[str, Path]]:

@@ -12,7 +12,7 @@ from perceive_graph.instance import instantiate
 from perceive_graph.language.loader import read_file, read_text
 from perceive_graph.model import Definition
 from perceive_graph.proof.flow import Flow, Graph
-from perceive_graph.proof.prover import decide
+from perceive_graph.proof.prover import decide, in_threads
 from perceive_graph.proof.validity import require_nonzero_divisors, require_subjects
 from perceive_graph.proof.verdicts import Report, Result
 
@@ -122,7 +122,8 @@ class Spec:
     @cached_property
     def _results(self) -> tuple[Result, ...]:
         flow = self._flow
-        results = tuple(self._proved.get(c.name) or decide(flow, c) for c in self.definition.checks)
+        checks = self.definition.checks
+        results = tuple(in_threads(lambda c: self._proved.get(c.name) or decide(flow, c), checks))
         self._proved.update({each.name: each for each in results if each.verdict == "proved"})
         return results
 
@@ -130,8 +131,8 @@ class Spec:
     def _refutation(self) -> Result | None:
         """A check that fails at the params that masks use."""
         flow = Flow(self.definition, self.instance.params)
-        unproved = (check for check in self.definition.checks if check.name not in self._proved)
-        results = (decide(flow, check) for check in unproved)
+        unproved = [check for check in self.definition.checks if check.name not in self._proved]
+        results = in_threads(lambda check: decide(flow, check), unproved)
         return next((result for result in results if result.verdict == "refuted"), None)
 
     def _require_unrefuted(self) -> None:

@@ -1,6 +1,10 @@
 """Gives each check its verdict."""
 
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from typing import TypeVar
 
 from perceive_graph.model import Check, param_values, select_given
 from perceive_graph.proof.flow import Flow
@@ -9,6 +13,18 @@ from perceive_graph.proof.reach import Reach
 from perceive_graph.proof.verdicts import Result
 
 _SMALL_PARAM = 32
+_MOST_THREADS = 4
+_Task = TypeVar("_Task")
+_Answer = TypeVar("_Answer")
+
+
+def in_threads(solve: Callable[[_Task], _Answer], tasks: Sequence[_Task]) -> list[_Answer]:
+    """z3 works without the interpreter's lock, and each question has a solver of its own."""
+    threads = min(len(tasks), os.cpu_count() or 1, _MOST_THREADS)
+    if threads < 2:
+        return list(map(solve, tasks))
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(solve, tasks))
 
 
 def decide(flow: Flow, check: Check, wants_witness: bool = True) -> Result:
