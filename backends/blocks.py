@@ -56,26 +56,35 @@ def require_lists_fit(needed_bytes: int, advice: str) -> None:
         )
 
 
-def classify(columns: Columns, block: tuple[int, int]) -> Iterator[Strip]:
-    """The blocks of the mask, from top to bottom, in strips of bounded size."""
+def classify(
+    columns: Columns, block: tuple[int, int], by_shape: dict[Any, Any] | None = None
+) -> Iterator[Strip]:
+    """The blocks of the mask, from top to bottom, in strips of bounded size.
+
+    `by_shape` is the visibility's, if the query columns are as it has them.
+    """
     _, size, keys = columns.keys.shape
     if not size * keys * columns.queries.shape[2]:
         return
-    summary = _Summary(columns, block)
-    height, width = len(summary.first_piece) - 1, -(-keys // block[1])
+    by_shape = {} if by_shape is None else by_shape
+    if ("pieces", block) not in by_shape:
+        by_shape["pieces", block] = _Pieces(columns, block)
+    pieces: _Pieces = by_shape["pieces", block]
+    summary = _Summary(pieces, columns, block)
+    height, width = len(pieces.first_piece) - 1, -(-keys // block[1])
     cells = max(1, _STRIP_CELLS // (size * (len(columns.lanes) + 1)))
     if height * width <= cells:
         yield summary.strip(slice(0, height), np.arange(width, dtype=np.int32))
         return
     # Each block within reach may take an entry in both directions.
-    reach = summary.last[0] - np.minimum(summary.first[0], summary.last[0])
+    reach = pieces.last[0] - np.minimum(pieces.first[0], pieces.last[0])
     reach = reach.sum(axis=0, dtype=np.int64)
-    reach = np.add.reduceat(reach, summary.first_piece[:-1], axis=1).clip(max=width)
+    reach = np.add.reduceat(reach, pieces.first_piece[:-1], axis=1).clip(max=width)
     require_lists_fit(8 * int(reach.sum()) * size // len(reach), "use larger blocks")
     top, step = 0, max(1, cells // width)
     while top < height:
         rows = slice(top, min(top + step, height))
-        key_blocks = summary.within_reach(rows)
+        key_blocks = pieces.within_reach(rows)
         fitting = max(1, cells // max(1, len(key_blocks)))
         if fitting >= rows.stop - top:
             yield summary.strip(rows, key_blocks)
@@ -83,16 +92,16 @@ def classify(columns: Columns, block: tuple[int, int]) -> Iterator[Strip]:
         step = min(2 * step, max(1, fitting * 3 // 4))
 
 
-class _Summary:
-    """Extremes over each key block, and over each piece: a stretch of rows within one block.
+class _Pieces:
+    """Extremes over each piece: a stretch of rows within one block.
 
     Arrays that start with an axis of 2 hold what bounds the pairs that may be visible, and then
     what bounds those that are surely visible.
     """
 
     def __init__(self, columns: Columns, block: tuple[int, int]) -> None:
-        _, queries, keys, self.lanes = columns
-        count = len(self.lanes)
+        _, queries, keys, lanes = columns
+        count = len(lanes)
         bounds, wants = queries[: len(queries) - count], queries[len(queries) - count :]
         borders = np.arange(0, queries.shape[2] + block[0], block[0])
         cuts = _cuts(wants, borders[:-1], block[0])
@@ -114,15 +123,16 @@ class _Summary:
             (first // block[1]).astype(narrow),
             (last // block[1]).astype(narrow),
         )
+        self.wants = self.wants.astype(np.min_scalar_type(int(self.wants.max(initial=0))))
+        self._inside: tuple[Any, Array] | None = None
 
-        edges = np.arange(0, keys.shape[2], block[1])
-        words = [lane.bits for lane in self.lanes]
-        word_count = max(words, default=-1) + 1
-        self.bits = _extremes(np.bitwise_or, np.bitwise_and, keys[:word_count], edges)
-        if word_count > 1:
-            self.bits = self.bits[:, words]
-        if word_count < len(keys):
-            self.values = _extremes(np.maximum, np.minimum, keys, edges)
+    def inside(self, rows: slice, at: Array) -> Array:
+        """Which of these key blocks lie in each interval of the pieces of these block rows."""
+        asked, known = (rows.start, rows.stop, at.tobytes()), self._inside
+        if known is None or known[0] != asked:
+            pieces = np.s_[..., self.first_piece[rows.start] : self.first_piece[rows.stop], None]
+            known = self._inside = asked, (self.first[pieces] <= at) & (at < self.last[pieces])
+        return known[1]
 
     def within_reach(self, rows: slice) -> Array:
         """The key blocks that lie in some lane's hull over these block rows."""
@@ -135,26 +145,42 @@ class _Summary:
             end = max(end, stop)
         return np.concatenate(ranges)
 
+
+class _Summary:
+    """The pieces, with the like extremes over each key block."""
+
+    def __init__(self, pieces: _Pieces, columns: Columns, block: tuple[int, int]) -> None:
+        self.pieces, keys, self.lanes = pieces, columns.keys, columns.lanes
+        edges = np.arange(0, keys.shape[2], block[1])
+        words = [lane.bits for lane in self.lanes]
+        word_count = max(words, default=-1) + 1
+        self.bits = _extremes(np.bitwise_or, np.bitwise_and, keys[:word_count], edges)
+        self.bits = self.bits.astype(pieces.wants.dtype)  # no row wants the bits that this drops
+        if word_count > 1:
+            self.bits = self.bits[:, words]
+        if word_count < len(keys):
+            self.values = _extremes(np.maximum, np.minimum, keys, edges)
+
     def strip(self, rows: slice, key_blocks: Array) -> Strip:
-        first_piece = self.first_piece[rows.start : rows.stop + 1]
+        first_piece = self.pieces.first_piece[rows.start : rows.stop + 1]
         pieces = np.s_[..., first_piece[0] : first_piece[-1], None]
         # Whole words of 8 flags let the pieces of a block merge 8 times as fast.
         width = len(key_blocks)
-        at = np.zeros(width + -width % 8, self.first.dtype)
+        at = np.zeros(width + -width % 8, self.pieces.first.dtype)
         at[:width] = key_blocks
 
-        inside = (self.first[pieces] <= at) & (at < self.last[pieces])
-        allowed = (self.wants[pieces] & self.bits.take(at, axis=-1)[..., None, :]) != 0
+        inside = self.pieces.inside(rows, at)
+        allowed = (self.pieces.wants[pieces] & self.bits.take(at, axis=-1)[..., None, :]) != 0
         allowed &= inside[:, 1:]
         for number, lane in enumerate(self.lanes):
             for value, low, high in lane.bands:
                 values = self.values[:, value].take(at, axis=-1)[..., None, :]
-                allowed[:, number] &= self.bounds[:, low][pieces] <= values
-                allowed[:, number] &= values[::-1] < self.bounds[::-1, high][pieces]
+                allowed[:, number] &= self.pieces.bounds[:, low][pieces] <= values
+                allowed[:, number] &= values[::-1] < self.pieces.bounds[::-1, high][pieces]
         maybe, surely = (np.logical_or.reduce(allowed, axis=1) | inside[:, 0]).view(np.uint64)
         flags = (maybe + surely + surely) ^ _ALL_HIDDEN
         flags = np.bitwise_or.reduceat(flags, first_piece[:-1] - first_piece[0], axis=1)
-        if self.ragged and rows.stop == len(self.first_piece) - 1:
+        if self.pieces.ragged and rows.stop == len(self.pieces.first_piece) - 1:
             flags[:, -1] |= _ALL_HIDDEN
         return Strip(rows, key_blocks, flags.view(np.uint8)[..., :width] == _KINDS)
 

@@ -9,6 +9,7 @@ from torch.nn.attention.flex_attention import BlockMask
 from perceive_graph.backends.blocks import block_counts, block_shape, classify, require_lists_fit
 from perceive_graph.backends.columns import HEADER, OWN, Columns, pack
 from perceive_graph.binding.batch import Batch
+from perceive_graph.binding.inputs import as_tensor
 from perceive_graph.masks.tokens import Array
 from perceive_graph.masks.visibility import Lane
 
@@ -23,7 +24,7 @@ def block_mask(batch: Batch, *, block_size: int | tuple[int, int] = 128) -> Bloc
     columns = pack(batch.visibility)
     grids = np.zeros((4, size, 1, height, width), bool)
     ahead, back = grids[:2], grids[2:].reshape(2, size, 1, width, height)
-    for rows, key_blocks, kinds in classify(columns, block):
+    for rows, key_blocks, kinds in classify(columns, block, batch.visibility.by_shape):
         at = slice(None) if len(key_blocks) == width else key_blocks
         ahead[..., rows, at] = kinds[:, :, None]
         back[..., at, rows] = kinds.swapaxes(2, 3)[:, :, None]
@@ -32,8 +33,8 @@ def block_mask(batch: Batch, *, block_size: int | tuple[int, int] = 128) -> Bloc
     indices: list[torch.Tensor] = []
     for alike in [grids] if height == width else [ahead, back]:
         for tensors, arrays in zip((counts, indices), _lists(alike), strict=True):
-            tensors += [torch.from_numpy(arrays[n]).to(batch.device) for n in range(len(alike))]
-    buffer = torch.from_numpy(_with_header(columns)).to(batch.device)
+            tensors += [as_tensor(arrays[n], batch.device) for n in range(len(alike))]
+    buffer = as_tensor(_with_header(columns), batch.device)
     return BlockMask(
         seq_lengths=(queries, keys),
         full_kv_num_blocks=counts[0],

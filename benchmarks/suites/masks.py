@@ -1,7 +1,8 @@
 """Building masks for ragged batches of `perceive_deliberate`, and for plain causal text.
 
 Every call gets newly drawn padding, and our time includes `bind`. Widths stay fixed within a case,
-so the compiled peer keeps one kernel with constant boundaries. Each peer must first agree with us.
+so the compiled peer keeps one kernel with constant boundaries, and we reuse what follows from the
+widths; the note gives our time without that. Each peer must first agree with us.
 A first call is timed in a fresh process with empty compile caches; ours includes loading the spec.
 Peak memory is the rise in resident memory during a later call, the result included.
 """
@@ -12,7 +13,9 @@ import runpy
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from importlib.util import find_spec
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import torch
@@ -75,8 +78,12 @@ def run(options: Options) -> Iterator[Row]:
                 ours, theirs = _ours(kind, shape, options), _theirs(kind, shape, options)
                 data = shape.draw(options.device)
                 _require_agreement(ours(data), theirs(data))
-                times = _race(ours, theirs, lambda s=shape: s.draw(options.device), options)
-                yield Row(case, times[0], PEERS[kind], times[1], target)
+                fresh = partial(shape.draw, options.device)
+                times = _race(ours, theirs, fresh, options)
+                widths = cycle([shape, shape._replace(prompt=shape.prompt - 1)])
+                changing = race({"ours": ours}, lambda w=widths: next(w).draw(options.device))
+                note = f"{changing['ours']:.2f} ms if widths change on every call"
+                yield Row(case, times[0], PEERS[kind], times[1], target, note=note)
         for shape in SMALL, LARGE:
             if options.device == "cpu" and options.wants(case := f"first {kind}, {shape}"):
                 (our_time, our_peak), (their_time, their_peak) = (

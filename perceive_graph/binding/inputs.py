@@ -37,7 +37,7 @@ class Inputs:
         if array.dtype == bool:
             return array
         mask: Array = array == 1
-        if np.count_nonzero(array) != np.count_nonzero(mask):
+        if np.count_nonzero(mask) + np.count_nonzero(array == 0) != array.size:
             item, token = first_true(array != mask)
             raise BindError(
                 f"'{name}' must hold only 0 and 1, but item {item} has {array[item, token]} "

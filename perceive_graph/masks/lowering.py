@@ -14,6 +14,7 @@ from perceive_graph.masks.tokens import Array, Spans, Tokens
 from perceive_graph.masks.visibility import Band, Lane, Visibility
 
 _INT32 = 2**31 - 1
+_LONGEST_KEPT = 2**16
 _ZERO = np.zeros(1, np.int64)
 _KEY_POS = Var("key", "pos")
 
@@ -26,31 +27,57 @@ class _SpanLanes(NamedTuple):
     causal: list[Array | bool]  # by lane: for which spans, or whether for all
 
 
+class _Spread(NamedTuple):
+    """All that follows from the spans and their widths, as columns."""
+
+    widths: bytes
+    lanes: list[list[Array]]  # start, stop and wants
+    bits: Array
+    own: Array
+    by_shape: dict[Any, Any]
+
+
 def lower(plan: Plan, tokens: Tokens) -> Visibility:
     size, length = tokens.shape
-    spans = tokens.spans
-    if plan not in spans.plans:
-        spans.plans[plan] = _on_spans(plan, spans)
-    ends, marked, causal = spans.plans[plan]
-
-    borders = np.concatenate((tokens.starts, tokens.stops, _ZERO)).astype(np.int32)
-    spread = tokens.spread(np.concatenate((borders.take(ends), marked)))
-    count = len(plan.lanes)
+    spread = _spread(plan, tokens)
     words = [
         marks.complete(certain, tokens) * tokens.valid
-        for marks, certain in zip(plan.key_marks, spread[3 * count :], strict=True)
+        for marks, certain in zip(plan.key_marks, spread.bits, strict=True)
     ]
-    columns = np.arange(length + 1, dtype=np.int32)[None]
     lanes = []
-    for number, (lane, marks) in enumerate(zip(plan.lanes, plan.query_marks, strict=True)):
-        start, stop, certain = spread[number : 3 * count : count]
-        if (where := causal[number]) is not False:
-            where = where if where is True else tokens.spread(where)
-            np.minimum(stop, columns[:, 1:], out=stop, where=where)
+    for lane, marks, columns in zip(plan.lanes, plan.query_marks, spread.lanes, strict=True):
+        start, stop, certain = columns
         lowered = Lane(start, stop, marks.complete(certain, tokens), words[lane.word])
         lanes.append(_compare_tokens(lowered, lane, tokens) if lane.on_tokens else lowered)
+    by_shape = None if plan.rows_read_tokens else spread.by_shape
+    return Visibility((size, length, length), tuple(lanes), spread.own, tokens.valid, by_shape)
+
+
+def _spread(plan: Plan, tokens: Tokens) -> _Spread:
+    """Batches that are padded to fixed widths find the last one's columns ready."""
+    plans, length = tokens.spans.plans, tokens.shape[1]
+    widths = tokens.stops.tobytes()
+    last: _Spread | None = plans.get((plan, "last"))
+    if last is not None and last.widths == widths:
+        return last
+    if plan not in plans:
+        plans[plan] = _on_spans(plan, tokens.spans)
+    ends, marked, causal = plans[plan]
+
+    borders = np.concatenate((tokens.starts, tokens.stops, _ZERO)).astype(np.int32)
+    table = tokens.spread(np.concatenate((borders.take(ends), marked)))
+    count = len(plan.lanes)
+    lanes = [list(table[number : 3 * count : count]) for number in range(count)]
+    columns = np.arange(length + 1, dtype=np.int32)[None]
+    for (_, stop, _), where in zip(lanes, causal, strict=True):
+        if where is not False:
+            where = where if where is True else tokens.spread(where)
+            np.minimum(stop, columns[:, 1:], out=stop, where=where)
     own = columns[:, :-1] if plan.self_edges else np.full((1, length), -1, np.int32)
-    return Visibility((size, length, length), tuple(lanes), own, tokens.valid)
+    spread = _Spread(widths, lanes, table[3 * count :], own, {})
+    if length <= _LONGEST_KEPT:
+        plans[plan, "last"] = spread
+    return spread
 
 
 def _on_spans(plan: Plan, spans: Spans) -> _SpanLanes:

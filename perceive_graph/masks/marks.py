@@ -31,6 +31,10 @@ class Marks:
         self._by_span = {test: table for test, table in tables.items() if reads_only_index(test)}
         self._by_token = {test: tables[test] for test in tables if test not in self._by_span}
 
+    @property
+    def reads_tokens(self) -> bool:
+        return bool(self._by_token)
+
     def certain(self, spans: Spans) -> Array:
         """The bits that every token of each span has."""
         bits: Array = self._always[spans.segment]

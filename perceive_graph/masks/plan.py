@@ -64,6 +64,9 @@ class Plan:
         self.query_marks = [
             Marks([(part.queries, part.bit) for part in lane.parts], ids) for lane in self.lanes
         ]
+        self.rows_read_tokens = any(marks.reads_tokens for marks in self.query_marks) or any(
+            lane.on_tokens for lane in self.lanes
+        )
 
 
 @lru_cache(maxsize=256)

@@ -59,6 +59,8 @@ class Visibility:
     lanes: tuple[Lane, ...]
     own: Array  # the key that each query sees through its self edge, or -1
     valid: Array  # bool [B, queries]: which queries are not padding
+    # Shared by batches whose query columns are the same, for work that reads only those.
+    by_shape: dict[Any, Any] | None = None
 
     def tile(self, items: slice, queries: slice | Array, keys: slice = slice(None)) -> Array:
         """A part of the mask, as bool [items, queries, keys]."""

@@ -4,7 +4,8 @@ import torch
 import perceive_graph as pg
 from perceive_graph.backends import dense_host
 from perceive_graph.backends.dense import compare_on_device
-from tests.support.random_specs import random_batch
+from tests.support.oracle import Oracle
+from tests.support.random_specs import RandomSpec, random_batch, side_by_side
 
 CAUSAL = "layout: [text]\nrules: [text sees text causally]"
 CROSS = "layout: [image, text]\nrules: [text sees image]\nself_edges: false"
@@ -84,3 +85,16 @@ def test_the_mask_is_on_the_batch_device():
 def test_empty_batches_give_empty_masks(shape):
     mask = pg.dense(pg.loads(CAUSAL).bind(text=torch.ones(shape)))
     assert mask.shape == (shape[0], 1, shape[1], shape[1])
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_batches_of_the_same_widths_do_not_share_their_data(seed):
+    generator = RandomSpec(seed, kinds=("single", "repeat"))
+    oracle, spec = Oracle(generator.spec), generator.load()
+    batches = []
+    for _ in range(3):
+        items, inputs = side_by_side(oracle, generator.rng, spare=0)
+        batches.append((spec.bind(**inputs), torch.tensor([oracle.mask(item) for item in items])))
+    for batch, expected in batches:
+        assert torch.equal(pg.dense(batch)[:, 0], expected)
+        assert pg.audit(batch, pg.block_mask(batch, block_size=2)).ok

@@ -183,9 +183,7 @@ def test_explain_and_diff(folder):
 def test_one_line_makes_pytest_cases(folder):
     line = "from perceive_graph.testing import spec_tests\ntest_specs = spec_tests('specs')"
     (folder / "test_masks.py").write_text(line)
-    output = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q"], capture_output=True, text=True
-    ).stdout
+    output = subprocess.run([sys.executable, "-m", "pytest"], capture_output=True, text=True).stdout
     assert "3 failed, 9 passed" in output
     assert all(
         f"test_specs[{name}]" in output for name in ("leaky-bottleneck", "bounded-far", "typo")

@@ -5,7 +5,7 @@ from torch.testing import assert_close
 
 import perceive_graph as pg
 from perceive_graph.models import MaskedModel
-from tests.models.tiny import downloaded, ids, padded, pictures, tiny
+from tests.models.tiny import IMAGE, VOCABULARY, downloaded, ids, padded, pictures, tiny
 
 LOOK_THINK = pg.load("perceive_deliberate", pairs=2)
 LATENTS = ["look", "think"]
@@ -38,10 +38,11 @@ def test_steps_equal_one_full_pass_and_the_full_cache(kind):
     prompt = pictures() if "vl" in kind else padded([1] * 9, [0] * 3 + [1] * 6)
     parts, begun = {"prompt": prompt, "question": ids(2, 4)}, ids(2, 0)
     inputs = masked.collate(**parts, answer=begun)
-    tokens, logits = generated(masked, inputs, 24)
+    text_only = {"suppress_tokens": list(range(IMAGE, VOCABULARY))}
+    tokens, logits = generated(masked, inputs, 24, **text_only)
     answers = [start + rest for start, rest in zip(begun, tokens.tolist(), strict=True)]
     assert_same(logits, predictions(masked, masked.collate(**parts, answer=answers), 24))
-    kept_tokens, kept_logits = generated(masked, inputs, 24, drop_dead=False)
+    kept_tokens, kept_logits = generated(masked, inputs, 24, drop_dead=False, **text_only)
     assert kept_tokens.equal(tokens)
     assert_same(logits, kept_logits)
 

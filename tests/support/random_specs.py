@@ -135,12 +135,12 @@ class RandomSpec:
         return f"{source} {form}{self._where(0.1)}{guard}"
 
 
-def side_by_side(oracle: Oracle, rng, size=2, longest=3):
+def side_by_side(oracle: Oracle, rng, size=2, longest=3, spare=1):
     """Ragged items with padding anywhere, as token lists and as the keywords of `bind`."""
     items = [[] for _ in range(size)]
     inputs = {name: [] for name in oracle.options}
     for segment, index in oracle.random_spans(rng):
-        width = oracle.length_range(segment)[0] + longest + rng.randint(0, 1)
+        width = oracle.length_range(segment)[0] + longest + rng.randint(0, spare)
         spans = [oracle.random_span(rng, segment, index, longest, width) for _ in items]
         inputs[segment].append(torch.tensor([[token.valid for token in span] for span in spans]))
         options = oracle.options[segment]
