@@ -131,8 +131,8 @@ class Spec:
     def _refutation(self) -> Result | None:
         """A check that fails at the params that masks use."""
         flow = Flow(self.definition, self.instance.params)
-        unproved = [check for check in self.definition.checks if check.name not in self._proved]
-        results = in_threads(lambda check: decide(flow, check), unproved)
+        unproved = (check for check in self.definition.checks if check.name not in self._proved)
+        results = (decide(flow, check) for check in unproved)
         return next((result for result in results if result.verdict == "refuted"), None)
 
     def _require_unrefuted(self) -> None:

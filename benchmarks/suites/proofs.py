@@ -5,6 +5,7 @@ rules join random segments, so most checks are refuted and need a smallest witne
 information flows through a pipeline, so checks need proofs.
 """
 
+import gc
 import random
 import subprocess
 import sys
@@ -82,6 +83,7 @@ def _first_binds(name: str, with_checks: bool) -> tuple[float, float]:
     text = yaml.safe_dump({"extends": name, "drop": dropped})
     pg.loads("layout: [a]").bind(a=1)  # imports and the parser's tables are not the checks' cost
     inputs = {"prompt": 900, "question": 32, "answer": 32, "visual": torch.ones(1, 900)}
+    gc.collect()  # or the first full pass over torch's objects falls on either side by chance
     start = time.perf_counter()
     spec = pg.loads(text)
     spec.bind(**inputs)

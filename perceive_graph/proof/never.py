@@ -50,6 +50,10 @@ class Never:
         yield lambda: self._search(self.fewest + 8) or self._none_longer()
 
     @cached_property
+    def _world(self) -> World:
+        return self.flow.world()
+
+    @cached_property
     def _induction(self) -> Induction:
         return Induction(self.flow, self.check, self.routes)
 
@@ -80,14 +84,15 @@ class Never:
 
     def _search(self, most_hops: int) -> Result | None:
         """Ask for a chain of each length in turn. The answer covers every sequence."""
+        world = self._world
         while self._tried < most_hops:
             self._tried = hops = self._tried + 1
-            world = self.flow.world()
             inner = [self.routes.inner_at(hop, hops) for hop in range(1, hops)]
-            chain = self._unroll(world, [self.routes.sources, *inner, self.routes.targets])
-            world.solver.assume(world.ends(self.check, chain[0], chain[-1]))
-            if world.solver.possible():
-                return self._replay(world, chain)
+            with world.assuming():
+                chain = self._unroll(world, [self.routes.sources, *inner, self.routes.targets])
+                world.solver.assume(world.ends(self.check, chain[0], chain[-1]))
+                if world.solver.possible():
+                    return self._replay(world, chain)
             self.cleared += self.cleared == hops - 1
         return None
 
@@ -96,10 +101,11 @@ class Never:
         if self.cleared < self._tried:
             return None
         if self.routes.inner:
-            world = self.flow.world()
-            self._unroll(world, [self.routes.sources, *[self.routes.inner] * self.cleared])
-            if world.solver.possible():
-                return None
+            stages = [self.routes.sources, *[self.routes.inner] * self.cleared]
+            with self._world.assuming():
+                self._unroll(self._world, stages)
+                if self._world.solver.possible():
+                    return None
         return self._proved
 
     def _replay(self, world: World, chain: list[Token]) -> Result | None:
