@@ -102,6 +102,9 @@ class _Pieces:
     def __init__(self, columns: Columns, block: tuple[int, int]) -> None:
         _, queries, keys, lanes = columns
         count = len(lanes)
+        # An empty interval moves past the last key, where it cannot widen the hull of its block.
+        starts, stops = queries[1 : 1 + count], queries[1 + count : 1 + 2 * count]
+        np.copyto(starts, keys.shape[2], where=stops <= starts)
         bounds, wants = queries[: len(queries) - count], queries[len(queries) - count :]
         borders = np.arange(0, queries.shape[2] + block[0], block[0])
         cuts = _cuts(wants, borders[:-1], block[0])

@@ -50,13 +50,10 @@ def pack(visibility: Visibility, blind_padding: bool = False) -> Columns:
     for table, columns in (by_query, of_queries), (by_key, of_keys):
         for slot, column in enumerate(columns):
             table[slot] = column
-    starts, stops = by_query[1 : 1 + len(lanes)], by_query[1 + len(lanes) : 1 + 2 * len(lanes)]
     if blind:
         padding = ~visibility.valid
         np.copyto(by_query[OWN], -1, where=padding)
         np.copyto(by_query[1 + len(lanes) :], 0, where=padding)
-    # An empty interval starts past the last key, where it cannot widen the hull of its block.
-    np.copyto(starts, keys, where=stops <= starts)
     return Columns(buffer, by_query, by_key, slots)
 
 
