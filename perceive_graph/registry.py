@@ -32,6 +32,8 @@ def lower(
     **options: Any,
 ) -> Any:
     """Lower a batch, or one layer or rectangle of it, with any registered back end."""
+    if not hasattr(type(batch), "visibility"):
+        raise BindError(f"'batch' must come from bind or bind_tokens, not {type(batch).__name__}")
     return load_backend(backend)(batch.layer(layer).select(queries, keys), **options)
 
 

@@ -28,13 +28,13 @@ Columns: TypeAlias = str | slice | torch.Tensor
 class Batch:
     """What back ends read. Its arrays live on the host; `device` is where results go."""
 
-    instance: Instance = field(repr=False)
-    tokens: Tokens = field(repr=False)
+    instance: Instance
+    tokens: Tokens
     device: torch.device
     layer_kind: str | None = None
-    query_columns: Array | None = field(default=None, repr=False)  # None: all
-    key_columns: Array | None = field(default=None, repr=False)
-    _by_layer: dict[str | None, Visibility] = field(default_factory=dict, repr=False)
+    query_columns: Array | None = None  # None: all
+    key_columns: Array | None = None
+    _by_layer: dict[str | None, Visibility] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         # Made now, since a graph that is being traced cannot make it.
@@ -109,6 +109,10 @@ class Batch:
     def where(self, selector: str) -> torch.Tensor:
         """Bool [B, L]: the valid tokens that a selector picks."""
         return torch.from_numpy(self._selected(selector) & self.tokens.valid).to(self.device)
+
+    def __repr__(self) -> str:
+        size, length = self.shape
+        return f"Batch({self.instance.definition.name!r}, {size} x {length}, {self.device})"
 
     def _repr_svg_(self) -> str:
         from perceive_graph.pictures.figure import draw

@@ -24,15 +24,17 @@ Attend = Callable[..., Tensor]
 """Called as `attend(q, k, v, layer=, scale=, dropout_p=)`; it returns [B, H, L, D]."""
 
 
-@dataclass
 class _Route:
-    """A keyword reaches each layer and is replayed by checkpointing, unlike a context variable."""
+    """A keyword reaches each layer and is replayed by checkpointing, unlike a context variable.
 
-    model: Any
-    attend: Attend
-    windows: list[int | None]
-    passed: set[str]
-    calls: Counter[int] = field(default_factory=Counter)
+    It is no dataclass, since FSDP2's mixed precision would rebuild one for each layer.
+    """
+
+    def __init__(
+        self, model: Any, attend: Attend, windows: list[int | None], passed: set[str]
+    ) -> None:
+        self.model, self.attend, self.windows, self.passed = model, attend, windows, passed
+        self.calls: Counter[int] = Counter()
 
 
 class _NoMask(Tensor):

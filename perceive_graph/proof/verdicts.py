@@ -81,9 +81,9 @@ class Witness:
 
 @dataclass(frozen=True)
 class Result:
-    check: Check = field(repr=False)
+    check: Check
     verdict: Verdict
-    witness: Witness | None = field(default=None, repr=False)
+    witness: Witness | None = None
     holds_up_to: int | None = None  # for `bounded`: it holds in all sequences of so many tokens
 
     @property
@@ -98,6 +98,9 @@ class Result:
         if self.verdict == "bounded":
             return f"no proof, but it holds in all sequences of up to {self.holds_up_to} tokens"
         return str(self.witness or "")
+
+    def __repr__(self) -> str:
+        return f"Result({self.name!r}, {self.verdict!r})"
 
     def __str__(self) -> str:
         detail = [f"    {line}" for line in self.detail.splitlines()]

@@ -98,3 +98,8 @@ def test_batches_of_the_same_widths_do_not_share_their_data(seed):
     for batch, expected in batches:
         assert torch.equal(pg.dense(batch)[:, 0], expected)
         assert pg.audit(batch, pg.block_mask(batch, block_size=2)).ok
+
+
+def test_a_spec_is_no_batch():
+    with pytest.raises(pg.BindError, match="must come from bind or bind_tokens, not Spec"):
+        pg.dense(pg.loads(CAUSAL))

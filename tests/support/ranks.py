@@ -185,7 +185,7 @@ def pretrained_steps(kind, wrapper=None, sharded=False):
 def mixed_precision(kind):
     from torch.distributed.fsdp import MixedPrecisionPolicy
 
-    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, cast_forward_inputs=False)
+    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16)
     model, inputs = pretrained(kind, items=own_items())
     model = fsdp(model, lambda model: model.model.get_decoder().layers, mp_policy=policy)
     model(**inputs).loss.backward()
