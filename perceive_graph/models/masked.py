@@ -76,13 +76,7 @@ class MaskedModel(nn.Module):
         **inputs: Any,
     ) -> Any:
         """The model's output under the batch's mask. `labels` line up with `input_ids`."""
-        total = inputs.pop("num_items_in_batch", None)
-        if total is not None and labels is None:
-            raise BindError(
-                "the Trainer kept the labels for a loss of its own (label smoothing or "
-                "compute_loss_func), which would pair them with the wrong rows; override "
-                "compute_loss and use shift_labels"
-            )
+        total = take_label_count(inputs, labels)
         batch, inputs = self.checked(batch, inputs | {"input_ids": input_ids})
         if labels is not None and not isinstance(inputs.get("logits_to_keep", 0), int):
             raise BindError("with labels, logits_to_keep must be a number of last rows")
@@ -163,6 +157,18 @@ class MaskedModel(nn.Module):
     def attached(self) -> AbstractContextManager[Any]:
         """Keeps our attention in place, for wrappers that run layers again in the backward pass."""
         return routing.attached(pretrained(self.model).get_decoder())
+
+
+def take_label_count(inputs: dict[str, Any], labels: Tensor | None) -> Any:
+    """Removes the Trainer's count of labels from the inputs, and returns it."""
+    total = inputs.pop("num_items_in_batch", None)
+    if total is not None and labels is None:
+        raise BindError(
+            "the Trainer kept the labels for a loss of its own (label smoothing or "
+            "compute_loss_func), which would pair them with the wrong rows; override "
+            "compute_loss and use shift_labels"
+        )
+    return total
 
 
 def _identity(instance: Instance) -> tuple[Any, ...]:

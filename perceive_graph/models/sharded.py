@@ -16,7 +16,7 @@ from perceive_graph.errors import BindError
 from perceive_graph.models import routing
 from perceive_graph.models.fitness import own_windows, pretrained, refuse
 from perceive_graph.models.labels import IGNORED, next_token_loss, shift_labels
-from perceive_graph.models.masked import MaskedModel
+from perceive_graph.models.masked import MaskedModel, take_label_count
 from perceive_graph.models.numbering import numbering
 from perceive_graph.models.windows import within
 
@@ -51,7 +51,7 @@ class ShardedModel(MaskedModel):
         labels: Tensor | None = None,
         **inputs: Any,
     ) -> Any:
-        total = inputs.pop("num_items_in_batch", None)
+        total = take_label_count(inputs, labels)
         batch, inputs = self.checked(batch, inputs | {"input_ids": input_ids})
         if "logits_to_keep" in inputs:
             raise BindError("logits_to_keep counts rows of the whole sequence, which no rank holds")
