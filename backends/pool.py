@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from perceive_graph.attention import without_autocast
+from perceive_graph.backends.dense_host import chunks
 from perceive_graph.binding.batch import Batch
 from perceive_graph.errors import BindError
 
@@ -27,10 +28,7 @@ _SPARSE_SHARE = 1 / 16  # with no more visible in any row, listing the features 
 
 def pool(batch: Batch) -> "Pool":
     """The last token is the query and the others are features, unless the batch was cut."""
-    if "pool" not in batch.memo:
-        batch.memo["pool"] = Pool(batch)
-    made: Pool = batch.memo["pool"]
-    return made
+    return batch.kept("pool", lambda: Pool(batch))
 
 
 class Pool:
@@ -44,7 +42,7 @@ class Pool:
         features = keys if batch.key_columns is not None else keys - 1
         seen = np.empty((size, features), bool)
         step = max(1, _HOST_CELLS // max(1, features))
-        for items in (slice(at, at + step) for at in range(0, size, step)):
+        for items in chunks(0, size, step):
             seen[items] = visibility.tile(items, slice(-1, None), slice(features))[:, 0]
         seen[~visibility.valid[:, -1]] = False
         self._seen = seen
@@ -195,7 +193,7 @@ def _attention_by_rows(
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Rows, their gates with the hidden ones zeroed, and their softmax."""
     step = max(32, _CPU_CELLS // len(keys)) if gates.is_cpu else max(1, len(gates))
-    for rows in (slice(at, at + step) for at in range(0, len(gates), step)):
+    for rows in chunks(0, len(gates), step):
         shown = gates[rows].to(keys.dtype)
         if visible is None:
             scores = shown * keys

@@ -16,11 +16,7 @@ import torch
 import typer
 from PIL import Image, ImageDraw
 from tqdm import tqdm
-from transformers import (
-    AutoModelForImageTextToText,
-    AutoProcessor,
-    get_cosine_schedule_with_warmup,
-)
+from transformers import AutoModelForImageTextToText, AutoProcessor, get_cosine_schedule_with_warmup
 
 import perceive_graph as pg
 from perceive_graph.models import MaskedModel

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from perceive_graph.binding.batch import Batch, Columns
 from perceive_graph.binding.handle import batch_of
-from perceive_graph.errors import BindError
-from perceive_graph.registry import lower
+from perceive_graph.registry import lower, require_batch
 
 _KEPT_RECTANGLES = 8
 _FAR = 2**62
@@ -33,8 +32,7 @@ def attend(
     `backend` is "auto", "dense", "sdpa", "flex" or "triton". `k` and `v` may have fewer heads.
     With `queries`, `q` holds only those rows; with `keys`, `k` and `v` hold only those.
     """
-    if not isinstance(batch, Batch):
-        raise BindError(f"'batch' must come from bind or bind_tokens, not {type(batch).__name__}")
+    require_batch(batch)
     out: Tensor
     if not torch.compiler.is_compiling():
         attention = _lowered(batch, layer, queries, keys)

@@ -100,7 +100,7 @@ def cases() -> Iterator[tuple[str, Batch]]:
             "no keys": packed.select(keys=slice(0, 0)),
         }
         for shape, batch in batches.items():
-            for kind in spec.definition.layer_kinds or [None]:
+            for kind in spec.definition.mask_kinds:
                 yield ", ".join(filter(None, [name, shape, kind])), batch.layer(kind)
 
 

@@ -90,8 +90,7 @@ def split_rows(batch: Batch, ranks: int) -> Tensor:
 
     Rows go in runs, as long as the balance allows, since attention is fastest on rectangles.
     """
-    if batch.query_columns is not None or batch.key_columns is not None:
-        raise BindError("only a whole batch can be split over ranks, not a rectangle")
+    batch.require_whole("splitting over ranks")
     if not isinstance(ranks, int) or ranks < 1:
         raise BindError(f"the number of ranks must be at least 1, not {ranks!r}")
     work = sum(share * _visible_keys(each) for each, share in _by_layer(batch))

@@ -22,8 +22,7 @@ class Place:
 
     def underlined(self) -> str:
         start = max(0, self.column - 1 - _EXCERPT_MARGIN)
-        shown = self.excerpt[start : self.column + _EXCERPT_MARGIN]
-        shown = "".join(char if char.isprintable() else " " for char in shown)
+        shown = printable(self.excerpt[start : self.column + _EXCERPT_MARGIN])
         indent = self.column - 1 - start
         carets = "^" * max(1, min(self.width, len(shown) - indent))
         return f"    {shown}\n    {' ' * indent}{carets}"
@@ -62,6 +61,11 @@ def raise_problems(problems: Iterable[Problem]) -> None:
     """Raise one `SpecError` for all of the problems, if there are any."""
     if distinct := list(dict.fromkeys(problems)):
         raise SpecError(distinct[0].message, distinct[0].place, *distinct[1:])
+
+
+def printable(text: object) -> str:
+    """Users' text, unable to steer a terminal or to break a report."""
+    return "".join(char if char.isprintable() or char == "\n" else " " for char in str(text))
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -32,9 +32,14 @@ def lower(
     **options: Any,
 ) -> Any:
     """Lower a batch, or one layer or rectangle of it, with any registered back end."""
-    if not hasattr(type(batch), "visibility"):
+    view = require_batch(batch).layer(layer).select(queries, keys)
+    return load_backend(backend)(view, **options)
+
+
+def require_batch(batch: "Batch") -> "Batch":
+    if not hasattr(type(batch), "visibility"):  # naming the class would import torch
         raise BindError(f"'batch' must come from bind or bind_tokens, not {type(batch).__name__}")
-    return load_backend(backend)(batch.layer(layer).select(queries, keys), **options)
+    return batch
 
 
 @cache

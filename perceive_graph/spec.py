@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import networkx as nx
 
-from perceive_graph.errors import BindError, Problem, SpecError, unknown
-from perceive_graph.instance import instantiate
+from perceive_graph.checks.decide import decide, in_threads
+from perceive_graph.checks.verdicts import Report, Result
+from perceive_graph.errors import BindError, Problem
+from perceive_graph.ir.definition import Definition
+from perceive_graph.ir.instance import instantiate
 from perceive_graph.language.loader import read_file, read_text
-from perceive_graph.model import Definition
 from perceive_graph.proof.flow import Flow, Graph
-from perceive_graph.proof.prover import decide, in_threads
 from perceive_graph.proof.validity import require_nonzero_divisors, require_subjects
-from perceive_graph.proof.verdicts import Report, Result
 
 if TYPE_CHECKING:
     import torch
@@ -95,8 +95,7 @@ class Spec:
         """
         from perceive_graph.analysis.graph import span_graph
 
-        if layer is not None and layer not in self.definition.layer_kinds:
-            raise SpecError(unknown("kind of layer", layer, self.definition.layer_kinds))
+        self.definition.require_layer(layer)
         return span_graph(self.instance, layer)
 
     def dag(self, layer: str | None = None) -> "nx.DiGraph[int]":

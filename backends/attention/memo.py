@@ -13,11 +13,13 @@ T = TypeVar("T")
 
 
 def kept(batch: Batch, key: tuple[Any, ...], make: Callable[[], T]) -> T:
-    if key not in batch.memo:
-        with torch.inference_mode(False):  # it may be made in inference and used in training
-            batch.memo[key] = make()
-    made: T = batch.memo[key]
-    return made
+    """As `batch.kept`, for tensors, which may be made in inference and used in training."""
+
+    def outside_inference() -> T:
+        with torch.inference_mode(False):
+            return make()
+
+    return batch.kept(key, outside_inference)
 
 
 def plan_for(batch: Batch, q: torch.Tensor) -> Plan:

@@ -9,11 +9,11 @@ import torch
 
 from perceive_graph.analysis.documents import check_indices, document_at, documents_with
 from perceive_graph.binding.batch import Batch
+from perceive_graph.checks.search import Search
+from perceive_graph.checks.verdicts import Result
 from perceive_graph.errors import BindError
 from perceive_graph.masks.tokens import Array
-from perceive_graph.proof.document import Search
-from perceive_graph.proof.verdicts import Result
-from perceive_graph.registry import lower
+from perceive_graph.registry import lower, require_batch
 
 HIDDEN_AT = -1e4  # an additive mask hides a key with this value or a lower one
 
@@ -57,8 +57,7 @@ class Audit:
 
 def audit(batch: Batch, mask: Any, *, layer: int | str | None = None) -> Audit:
     """Compare a tensor, a `mask_mod` or a `BlockMask` with the spec, on the batch's valid rows."""
-    if batch.query_columns is not None or batch.key_columns is not None:
-        raise BindError("an audit takes the whole batch and a square mask, not a rectangle")
+    require_batch(batch).require_whole("an audit")
     batch = batch.layer(layer)
     host = batch.to("cpu")
     expected = lower(host, "dense")[:, 0].numpy()
@@ -69,7 +68,7 @@ def audit(batch: Batch, mask: Any, *, layer: int | str | None = None) -> Audit:
     mismatches = (*_by_segment("extra", extra, batch), *_by_segment("missing", missing, batch))
 
     definition = batch.instance.definition
-    kind = batch.layer_kind or next(iter(definition.layer_kinds), None)
+    kind = batch.layer_kind or definition.mask_kinds[0]
     others: dict[str | None, Array] = {
         each: lower(host, "dense", layer=each)[:, 0].numpy()
         for each in definition.layer_kinds

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from math import inf
 from typing import Any, NamedTuple
 
-from perceive_graph.expr import MIRRORED, Expr, Op, Var
+from perceive_graph.ir.expr import MIRRORED, Expr, Op, Var
 
 _HUGE = 2**256  # larger bounds are given up, so that each can still meet `inf` as a float
 

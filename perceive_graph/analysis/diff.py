@@ -6,14 +6,15 @@ from dataclasses import dataclass, replace
 from math import lcm
 from typing import TYPE_CHECKING
 
+from perceive_graph.checks.decide import decide
+from perceive_graph.checks.verdicts import Result, describe_params
 from perceive_graph.errors import SpecError
-from perceive_graph.language.loader import read_check
-from perceive_graph.model import Check, Clause, Definition
+from perceive_graph.ir.definition import Check, Clause, Definition
+from perceive_graph.language.loader import read_claim
 from perceive_graph.proof.flow import Flow
-from perceive_graph.proof.prover import decide
+from perceive_graph.proof.places import TokenAt
 from perceive_graph.proof.samples import sample, smallest
 from perceive_graph.proof.solver import Undecided, any_of, negated
-from perceive_graph.proof.verdicts import Result, TokenAt, describe_params
 from perceive_graph.proof.world import Token, World
 
 if TYPE_CHECKING:
@@ -101,21 +102,19 @@ def _only_in(spec: "Spec", other: "Spec") -> Iterator[Edge]:
 
 
 def _segment_pairs(world: World, query: Token, key: Token, cause: str) -> list[Edge]:
-    names = list(world.definition.segments)
+    ids = world.definition.segment_ids
     edges = {}
     try:
-        while found := world.solver.example([], [query.segment, key.segment]):
-            pair = f"(and (= {query.segment} {found[0]}) (= {key.segment} {found[1]}))"
-            edge = Edge(names[found[0]], names[found[1]], cause, None, {})
+        for seer, seen, pair in world.segment_pairs(query, key):
+            edge = Edge(seer, seen, cause, None, {})
             with suppress(Undecided):
                 if small := sample(world, smallest(world, [pair])):
                     at, pos = small.document.at, small.positions
                     params = small.document.instance.params
                     edge = replace(edge, example=(at(pos[query]), at(pos[key])), params=params)
-            edges[tuple(found)] = edge
-            world.solver.assume(negated(pair))
+            edges[ids[seer], ids[seen]] = edge
     except Undecided:
-        edges[len(names), 0] = Edge("some token", "another", cause, None, {})
+        edges[len(ids), 0] = Edge("some token", "another", cause, None, {})
     return [edges[pair] for pair in sorted(edges)]
 
 
@@ -158,7 +157,7 @@ def _meaning(check: Check) -> tuple[object, ...]:
 
 def _verdict_in(spec: "Spec", check: Check) -> Result | None:
     try:
-        foreign = read_check(spec.definition, check.text, check.name)
+        foreign = read_claim(spec.definition, check.text, check.name)
     except SpecError:
         return None
     return decide(Flow(spec.definition, spec.fixed), foreign)

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from perceive_graph.binding.batch import Batch
-from perceive_graph.expr import magnitude, substitute
+from perceive_graph.ir.definition import Check
+from perceive_graph.ir.expr import magnitude, substitute
 from perceive_graph.masks.tokens import Array
-from perceive_graph.model import Check
 from perceive_graph.proof.document import Document
-from perceive_graph.proof.verdicts import Span
+from perceive_graph.proof.places import Span
 
 _MOST_INDICES = 10_000
 

@@ -8,11 +8,11 @@ import numpy as np
 
 from perceive_graph import limits
 from perceive_graph.errors import BindError, unknown
-from perceive_graph.instance import Instance
+from perceive_graph.ir.definition import Block
+from perceive_graph.ir.instance import Instance
 from perceive_graph.masks.tokens import Array
-from perceive_graph.model import Block
 from perceive_graph.proof.document import Document
-from perceive_graph.proof.verdicts import Span
+from perceive_graph.proof.places import Span
 
 _Word = tuple[str, list[int]]
 _NUMBERS = re.compile(r"-?[0-9]{1,10}(,-?[0-9]{1,10})*")

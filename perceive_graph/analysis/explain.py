@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass, replace
 
+from perceive_graph.checks.decide import decide
+from perceive_graph.checks.verdicts import Witness, abridged
 from perceive_graph.errors import Place
-from perceive_graph.expr import Var, make
-from perceive_graph.instance import Instance
+from perceive_graph.ir.definition import Check, Selection, as_side
+from perceive_graph.ir.expr import Var, make
+from perceive_graph.ir.instance import Instance
 from perceive_graph.language.loader import read_selector
-from perceive_graph.model import Check, Selection, as_side
 from perceive_graph.proof.flow import Flow
-from perceive_graph.proof.prover import decide
 from perceive_graph.proof.validity import require_subjects
-from perceive_graph.proof.verdicts import Witness, abridged
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ import numpy as np
 
 from perceive_graph import limits
 from perceive_graph.errors import SpecError
-from perceive_graph.expr import Expr, Op, Var, evaluate, make, variables
-from perceive_graph.instance import Instance
-from perceive_graph.model import Clause, Rule
+from perceive_graph.ir.definition import Clause, Rule
+from perceive_graph.ir.expr import Expr, Op, Var, evaluate, make, variables
+from perceive_graph.ir.instance import Instance
 from perceive_graph.proof.flow import Graph
 from perceive_graph.proof.world import Token, World
 

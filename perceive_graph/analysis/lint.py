@@ -7,15 +7,15 @@ from dataclasses import replace
 import networkx as nx
 
 from perceive_graph.analysis.graph import span_graph
+from perceive_graph.checks.decide import decide
+from perceive_graph.checks.verdicts import Result, abridged, describe_params
 from perceive_graph.errors import Problem
-from perceive_graph.instance import Instance
-from perceive_graph.model import Clause, Rule
+from perceive_graph.ir.definition import Clause, Rule
+from perceive_graph.ir.instance import Instance
 from perceive_graph.proof.document import Document
 from perceive_graph.proof.flow import Flow
-from perceive_graph.proof.prover import decide
 from perceive_graph.proof.samples import padded_out, sample, smallest
 from perceive_graph.proof.solver import Undecided, any_of, negated
-from perceive_graph.proof.verdicts import Result, abridged, describe_params
 from perceive_graph.proof.world import World
 
 _MOST_SPANS = 256  # with more, warnings speak of whole segments
@@ -38,7 +38,7 @@ def _idle_rules(flow: Flow) -> Iterator[Problem]:
     world = flow.world()
     query, key = world.some_token(), world.some_token()
     not_own = [negated(query.same(key))] * definition.self_edges
-    layers = [definition.clauses_given({}, kind) for kind in definition.layer_kinds or [None]]
+    layers = [definition.clauses_given({}, kind) for kind in definition.mask_kinds]
     kept = [_by_rule(clauses) for clauses in layers]
     problems = []
     # From the last rule back, so that of two rules that say the same, only the later is named.

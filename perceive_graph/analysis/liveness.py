@@ -13,11 +13,11 @@ from typing import NamedTuple
 import numpy as np
 
 from perceive_graph.analysis.bounds import Bounds, bounds_of, hull
-from perceive_graph.expr import Var, make
-from perceive_graph.instance import Instance
+from perceive_graph.ir.definition import BUILT_IN_FIELDS, Clause
+from perceive_graph.ir.expr import Var, make
+from perceive_graph.ir.instance import Instance
 from perceive_graph.masks.marks import Marks
 from perceive_graph.masks.tokens import Array, Tokens
-from perceive_graph.model import BUILT_IN_FIELDS, Clause
 from perceive_graph.proof.decoding import forward_rule
 
 _INT64 = 2**63 - 1
@@ -102,7 +102,7 @@ def describe(instance: Instance) -> list[str]:
     generated = [name for name, segment in instance.segments.items() if segment.generated]
     if not generated or forward_rule(instance):
         return []
-    names, kinds = list(instance.segments), instance.definition.layer_kinds
+    names, kinds = list(instance.segments), instance.definition.mask_kinds
     block = instance.definition.block_of[generated[0]]
     first = names.index(block.segments[0].name)
     soon = [each for name in names[first:] for each in _spans(instance, name, 0, 0)]
@@ -112,7 +112,7 @@ def describe(instance: Instance) -> list[str]:
         for each in _spans(instance, name, 0 if _count(instance, name) < inf else _FAR, _FAR)
     ]
     lines = []
-    for kind in kinds or [None]:
+    for kind in kinds:
         clauses = instance.clauses(kind)
         at_once = [_dead(instance, name, clauses, soon) for name in names[:first]]
         in_time = [_dead(instance, name, clauses, late) for name in names]

@@ -1,27 +1,29 @@
 """A spec bound to data."""
 
 import pickle
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch
 
 from perceive_graph.binding.handle import handle_of
-from perceive_graph.errors import BindError, unknown
-from perceive_graph.expr import scopes
-from perceive_graph.instance import Instance
+from perceive_graph.errors import BindError
+from perceive_graph.ir.definition import Selection, select_given
+from perceive_graph.ir.expr import scopes
+from perceive_graph.ir.instance import Instance
 from perceive_graph.language.loader import read_selector
 from perceive_graph.masks.lowering import lower
 from perceive_graph.masks.marks import selected
 from perceive_graph.masks.plan import plan_for
 from perceive_graph.masks.tokens import Array, Tokens
 from perceive_graph.masks.visibility import Visibility
-from perceive_graph.model import Selection, select_given
 
 Columns: TypeAlias = str | slice | torch.Tensor
 """A selector, a slice, or column numbers as [n] or [B, n] with -1 for a filler."""
+_Kept = TypeVar("_Kept")
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +47,17 @@ class Batch:
         """Where a back end keeps what it has worked out for this batch, such as a plan."""
         return {}
 
+    def kept(self, key: object, make: Callable[[], _Kept]) -> _Kept:
+        """What `make` gives, made once for this batch."""
+        if key not in self.memo:
+            self.memo[key] = make()
+        made: _Kept = self.memo[key]
+        return made
+
+    def require_whole(self, user: str) -> None:
+        if self.query_columns is not None or self.key_columns is not None:
+            raise BindError(f"{user} takes the whole batch, not a rectangle")
+
     @property
     def shape(self) -> tuple[int, int]:
         """Items and tokens."""
@@ -57,13 +70,13 @@ class Batch:
 
     @cached_property
     def visibility(self) -> Visibility:
-        kinds = self.instance.definition.layer_kinds
+        kinds = self.instance.definition.mask_kinds
         if self.layer_kind is None and len(kinds) > 1:
             raise BindError(
-                f"this spec has a mask for each kind of layer ({', '.join(kinds)}); "
+                f"this spec has a mask for each kind of layer ({', '.join(map(str, kinds))}); "
                 "pass layer= with a layer's number or kind"
             )
-        visibility = self._whole(self.layer_kind or next(iter(kinds), None))
+        visibility = self._whole(self.layer_kind or kinds[0])
         if self.query_columns is not None:
             visibility = visibility.of_queries(self.query_columns)
         if self.key_columns is not None:
@@ -78,14 +91,14 @@ class Batch:
     def layer(self, layer: int | str | None) -> "Batch":
         """The batch as one layer sees it, given the layer's number or kind."""
         pattern = self.instance.definition.layers
-        if isinstance(layer, str) and layer not in pattern:
-            raise BindError(unknown("kind of layer", layer, dict.fromkeys(pattern)))
+        if isinstance(layer, str):
+            self.instance.definition.require_layer(layer, BindError)
         if layer is None or not pattern:
             return self
         if not isinstance(layer, str) and layer < 0:
             raise BindError(f"layers count from 0, so there is no layer {layer}")
         kind = layer if isinstance(layer, str) else pattern[layer % len(pattern)]
-        return self._view(("layer", kind), layer_kind=kind)
+        return self.kept(("layer", kind), lambda: replace(self, layer_kind=kind))
 
     def select(self, queries: Columns | None = None, keys: Columns | None = None) -> "Batch":
         """The batch cut to a rectangle. Columns are always those of the whole sequence."""
@@ -121,7 +134,7 @@ class Batch:
 
     def __getstate__(self) -> dict[str, Any]:
         # A loader's workers should do the lowering, and leave none of it to the training process.
-        for kind in self.instance.definition.layer_kinds or [None]:
+        for kind in self.instance.definition.mask_kinds:
             self._whole(kind)
         state = {name: value for name, value in vars(self).items() if name != "memo"}
         return state | {"instance": _pickled(self.instance)}
@@ -129,12 +142,6 @@ class Batch:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, instance=_unpickled(state["instance"]))
         self.__post_init__()
-
-    def _view(self, key: object, **changes: Any) -> "Batch":
-        if key not in self.memo:
-            self.memo[key] = replace(self, **changes)
-        view: Batch = self.memo[key]
-        return view
 
     def _whole(self, kind: str | None) -> Visibility:
         if kind not in self._by_layer:

@@ -1,6 +1,6 @@
 """From what a collator yields to the inputs of `bind` and `bind_tokens`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -151,16 +151,22 @@ def label_tokens(
     return Labels(per_token(segment), per_token(index), valid, document)
 
 
-def _matches(spec: "Spec", ids: Array, tokens: TokenIds | None) -> Array:
-    """The segment that each token is listed for, or -1."""
-    found = np.full(len(ids), -1)
-    owners: dict[int, str] = {}
+def owners(spec: "Spec", tokens: TokenIds | None) -> dict[int, str]:
+    """The segment that each token id is listed for."""
+    found: dict[int, str] = {}
     for name, listed in (tokens or {}).items():
-        wanted = _vector(name, listed if isinstance(listed, Sequence) else [listed])
-        for token in wanted.tolist():
-            if owners.setdefault(token, name) != name:
-                raise BindError(f"token {token} is listed for both '{owners[token]}' and '{name}'")
-        found[np.isin(ids, wanted)] = _number(spec, name)
+        _number(spec, name)
+        for token in _vector(name, listed if isinstance(listed, Sized) else [listed]).tolist():
+            if found.setdefault(token, name) != name:
+                raise BindError(f"token {token} is listed for both '{found[token]}' and '{name}'")
+    return found
+
+
+def _matches(spec: "Spec", ids: Array, tokens: TokenIds | None) -> Array:
+    """The number of the segment that each token is listed for, or -1."""
+    found, listed = np.full(len(ids), -1), owners(spec, tokens)
+    for name in tokens or {}:
+        found[np.isin(ids, [each for each in listed if listed[each] == name])] = _number(spec, name)
     return found
 
 

@@ -8,7 +8,7 @@ import torch
 
 from perceive_graph import limits
 from perceive_graph.errors import BindError, unknown
-from perceive_graph.instance import Instance
+from perceive_graph.ir.instance import Instance
 from perceive_graph.masks.tokens import Array
 
 _LARGEST_ATTR = 2**61

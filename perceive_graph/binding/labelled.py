@@ -25,7 +25,7 @@ from perceive_graph.binding.runs import (
     split_runs,
 )
 from perceive_graph.errors import BindError
-from perceive_graph.instance import Instance
+from perceive_graph.ir.instance import Instance
 from perceive_graph.masks.tokens import Array, Spans, Tokens
 
 _LABELS = ("segment", "index", "valid", "document")

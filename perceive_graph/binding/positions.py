@@ -17,10 +17,10 @@ from perceive_graph.binding.given_ids import read_given
 from perceive_graph.binding.inputs import as_tensor
 from perceive_graph.binding.strip import Part, Strip
 from perceive_graph.errors import BindError, unknown
-from perceive_graph.expr import Expr, Op, Var, make, variables
-from perceive_graph.instance import Instance
+from perceive_graph.ir.definition import Segment
+from perceive_graph.ir.expr import Expr, Op, Var, make, variables
+from perceive_graph.ir.instance import Instance
 from perceive_graph.masks.tokens import Array, evaluate_exactly
-from perceive_graph.model import Segment
 
 _START = Var("span", "start")
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from perceive_graph.instance import Instance
+from perceive_graph.ir.instance import Instance
 from perceive_graph.masks.tokens import Array
 
 UNLIMITED = 2**40

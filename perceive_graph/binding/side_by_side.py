@@ -15,9 +15,9 @@ from perceive_graph.binding.inputs import (
     require_tag_on_valid,
 )
 from perceive_graph.errors import BindError
-from perceive_graph.instance import Instance
+from perceive_graph.ir.definition import Block
+from perceive_graph.ir.instance import Instance
 from perceive_graph.masks.tokens import Array, Spans, Tokens
-from perceive_graph.model import Block
 
 _INTEGERS = (int, np.integer)
 _MISSING = -1  # the width of a span that no input has settled

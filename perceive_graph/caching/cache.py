@@ -82,15 +82,16 @@ class KeyCache:
             raise BindError(f"'q' of shape {list(shape)} is no step of a [{size}, {length}] batch")
         named = None if queries is None else queries.numpy(force=True).tobytes()
         name = "cache step", before, self.drop_dead, shape[2], named
-        if name not in batch.memo:
+
+        def planned() -> Step:
             chosen = slice(length - shape[2], length) if queries is None else queries
             new = batch.select(keys=chosen).key_columns
             if new is None or new.shape[1] != shape[2]:
                 raise BindError(f"'queries' must name the {shape[2]} tokens that 'q' holds")
             new = np.broadcast_to(new, (size, shape[2])).copy()
-            batch.memo[name] = plan_step(batch, before, new, self.drop_dead)
-        step: Step = batch.memo[name]
-        return step
+            return plan_step(batch, before, new, self.drop_dead)
+
+        return batch.kept(name, planned)
 
 
 def _moved(move: Move, source: Tensor, buffer: Tensor | None = None) -> Tensor:

@@ -1,6 +1,5 @@
 """Which token each slot of a key cache holds, and what a step writes, attends to and drops."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -74,8 +73,7 @@ def plan_step(batch: Batch, before: Slots | None, new: Array, drop_dead: bool) -
 
 
 def _live(batch: Batch) -> Array:
-    kinds = [batch.layer_kind] if batch.layer_kind else batch.instance.definition.layer_kinds
-    layers: Sequence[str | None] = kinds or (None,)
+    layers = (batch.layer_kind,) if batch.layer_kind else batch.instance.definition.mask_kinds
     masks = [liveness.live_keys(batch.instance, batch.tokens, layer) for layer in layers]
     live: Array = np.logical_or.reduce(masks)
     return live

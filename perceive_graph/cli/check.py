@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from perceive_graph.checking import check_all, exit_code
+from perceive_graph.check_files import check_all, exit_code
 from perceive_graph.cli import reports
 from perceive_graph.cli.common import Settings, parse_settings
 from perceive_graph.errors import SpecError

@@ -5,9 +5,8 @@ from typing import Annotated
 
 import typer
 
+from perceive_graph.checks.verdicts import describe_params
 from perceive_graph.cli.common import Settings, SpecArgument, parse_settings, say, say_result
-from perceive_graph.errors import SpecError
-from perceive_graph.proof.verdicts import describe_params
 from perceive_graph.spec import load
 
 
@@ -29,20 +28,14 @@ def codegen(
     """Write a spec as a module that needs only torch. Exits 1 if a check is refuted."""
     from perceive_graph.codegen.coverage import RefutedError
     from perceive_graph.codegen.module import Module
-    from perceive_graph.codegen.output import stale, write
+    from perceive_graph.codegen.output import files_of, stale, write
 
-    if output.suffix != ".py":
-        raise SpecError(f"the output must be a .py file, not '{output}'")
     module = Module(load(spec, **parse_settings(settings)), labels, attention)
     try:
-        files = {output: module.text}
+        files = files_of(module, output, tests)
     except RefutedError as error:
         say(error, "red", err=True)
         raise typer.Exit(1) from None
-    if tests:
-        from perceive_graph.codegen.companion import companion
-
-        files[output.with_name(f"test_{output.name}")] = companion(module, output.name)
 
     if check:
         outdated = stale(files)

@@ -7,8 +7,8 @@ from typing import Annotated, ParamSpec
 
 import typer
 
-from perceive_graph.errors import BindError, SpecError
-from perceive_graph.proof.verdicts import Result
+from perceive_graph.checks.verdicts import Result
+from perceive_graph.errors import BindError, SpecError, printable
 
 SpecArgument = Annotated[str, typer.Argument(metavar="SPEC", help="A bundled name or a file.")]
 Settings = Annotated[
@@ -40,11 +40,6 @@ def parse_settings(settings: list[str] | None) -> dict[str, int]:
             raise SpecError(f"--set gives '{name}' twice")
         params[name] = value == "true" if value.isalpha() else int(value)
     return params
-
-
-def printable(text: object) -> str:
-    """Users' text, unable to steer a terminal or to break a report."""
-    return "".join(char if char.isprintable() or char == "\n" else " " for char in str(text))
 
 
 def say(text: object, colour: str | None = None, indent: int = 0, err: bool = False) -> None:

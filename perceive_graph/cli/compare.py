@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from perceive_graph.checking import load_all
+from perceive_graph.check_files import load_all
 from perceive_graph.cli.common import Settings, SpecArgument, parse_settings, say
 from perceive_graph.errors import raise_problems
 from perceive_graph.language.inheritance import find

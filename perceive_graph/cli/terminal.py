@@ -10,12 +10,11 @@ from rich.table import Table
 from rich.text import Text
 
 from perceive_graph.analysis import liveness
-from perceive_graph.cli.common import printable
-from perceive_graph.model import Definition
-from perceive_graph.pictures.flow import require_layer
+from perceive_graph.checks.verdicts import describe_params
+from perceive_graph.errors import printable
+from perceive_graph.ir.definition import Definition
 from perceive_graph.pictures.sample import sample
 from perceive_graph.proof.document import Document
-from perceive_graph.proof.verdicts import describe_params
 from perceive_graph.spec import Spec
 
 _COLOURS = ["blue", "green", "magenta", "yellow", "cyan", "red"]
@@ -32,7 +31,7 @@ def print_library(definitions: Sequence[Definition]) -> None:
 
 
 def print_spec(spec: Spec, inputs: Sequence[str], layer: str | None) -> None:
-    require_layer(spec.instance, layer)
+    spec.definition.require_layer(layer)
     document = sample(spec.instance, inputs)
     console = Console()
     console.print(

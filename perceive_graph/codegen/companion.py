@@ -31,7 +31,7 @@ def companion(module: Module, file_name: str) -> str:
     batch = spec.bind_tokens(**sample.labels())  # type: ignore[arg-type]
     ids = torch.arange(length)[None] * 2
     given = [name for name, each in spec.definition.segments.items() if each.positions == "given"]
-    layers = spec.definition.layer_kinds or [None]
+    layers = spec.definition.mask_kinds
     text = render(
         "tests",
         file_name=file_name,

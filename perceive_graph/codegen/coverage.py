@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from perceive_graph.checks.decide import decide
+from perceive_graph.checks.verdicts import Result
 from perceive_graph.errors import SpecError
-from perceive_graph.instance import Instance
+from perceive_graph.ir.instance import Instance
 from perceive_graph.proof.decoding import forward_rule
 from perceive_graph.proof.flow import Flow
-from perceive_graph.proof.prover import decide
-from perceive_graph.proof.verdicts import Result
 from perceive_graph.spec import Spec
 
 Pins = Mapping[str, int]

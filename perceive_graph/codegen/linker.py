@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import NamedTuple
 
-from perceive_graph.codegen.reach import HOST, Edit, Reach, public_names
+from perceive_graph.codegen.reachable import HOST, Edit, Reach, public_names
 from perceive_graph.codegen.sources import Source, Statement, Symbol, is_ours, read
 
 _NAMESPACE = Symbol("types", "SimpleNamespace")

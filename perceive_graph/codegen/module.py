@@ -8,17 +8,17 @@ from importlib.metadata import distribution
 from keyword import iskeyword
 from pathlib import PurePath
 
+from perceive_graph.checks.verdicts import Result, describe_params
 from perceive_graph.codegen.coverage import Coverage, cover
 from perceive_graph.codegen.linker import link
-from perceive_graph.codegen.reach import CARRIED, public_names
+from perceive_graph.codegen.reachable import CARRIED, public_names
 from perceive_graph.codegen.rendering import render
 from perceive_graph.codegen.sources import Symbol, read
 from perceive_graph.codegen.spelling import escaped
 from perceive_graph.codegen.wrapping import prose, wrap
-from perceive_graph.expr import Expr, scopes
+from perceive_graph.ir.definition import Clause, Rule, Selection, param_values
+from perceive_graph.ir.expr import Expr, scopes
 from perceive_graph.language.names import RESERVED
-from perceive_graph.model import Clause, Rule, Selection, param_values
-from perceive_graph.proof.verdicts import Result, describe_params
 from perceive_graph.registry import GROUP
 from perceive_graph.spec import Spec
 

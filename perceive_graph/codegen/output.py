@@ -1,11 +1,38 @@
 """Writes generated files, and tells whether they are current."""
 
+import os
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
+from perceive_graph.codegen.module import Module
 from perceive_graph.codegen.rendering import MARK
+from perceive_graph.errors import SpecError
 from perceive_graph.files import replacing
+from perceive_graph.spec import Spec
+
+
+def write_module(
+    spec: Spec,
+    path: str | os.PathLike[str],
+    *,
+    labels: bool = False,
+    attention: bool = False,
+    tests: bool = False,
+) -> None:
+    """Write the spec as a module that needs only torch, as `perceive-graph codegen` does."""
+    write(files_of(Module(spec, labels, attention), Path(path), tests))
+
+
+def files_of(module: Module, path: Path, tests: bool) -> dict[Path, str]:
+    if path.suffix != ".py":
+        raise SpecError(f"the output must be a .py file, not '{path}'")
+    files = {path: module.text}
+    if tests:
+        from perceive_graph.codegen.companion import companion  # which imports torch
+
+        files[path.with_name(f"test_{path.name}")] = companion(module, path.name)
+    return files
 
 
 def stale(files: Mapping[Path, str]) -> list[Path]:

@@ -4,8 +4,8 @@ import keyword
 import re
 from collections.abc import Iterable
 
-from perceive_graph.expr import MIRRORED, Expr, Var
-from perceive_graph.model import Block, Clause, Param, Segment, Selection
+from perceive_graph.ir.definition import Block, Clause, Param, Segment, Selection
+from perceive_graph.ir.expr import MIRRORED, Expr, Var
 
 _CALLS = {"all": "all_of", "any": "any_of", "min": "smaller", "max": "larger", "if": "if_else"}
 _BINDS = dict.fromkeys(MIRRORED, 1) | {"+": 2, "-": 2, "*": 3, "//": 3, "%": 3}

@@ -9,9 +9,9 @@ from lark import Token
 
 from perceive_graph import limits
 from perceive_graph.errors import Place, SpecError, unknown
-from perceive_graph.expr import Expr, Op, Var, condition, is_condition, make, number
-from perceive_graph.language.document import Text
+from perceive_graph.ir.expr import Expr, Op, Var, condition, is_condition, make, number
 from perceive_graph.language.parser import Syntax, parse, place_of
+from perceive_graph.language.yaml_text import Text
 
 _MISPLACED = {
     "i": "'i' has a meaning only in rules and checks",

@@ -7,8 +7,8 @@ from typing import Any
 
 from perceive_graph import limits, specs
 from perceive_graph.errors import SpecError, did_you_mean
-from perceive_graph.language.document import COMMA_HINT, Items, Source, Table, Text, read_document
 from perceive_graph.language.schema import validate
+from perceive_graph.language.yaml_text import COMMA_HINT, Items, Source, Table, Text, read_document
 
 SUFFIXES = (".yaml", ".yml")
 

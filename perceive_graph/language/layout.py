@@ -6,11 +6,11 @@ from typing import Any, Literal
 
 from perceive_graph import limits
 from perceive_graph.errors import SpecError, did_you_mean
-from perceive_graph.expr import Expr
-from perceive_graph.language.document import Items, Table, Text
+from perceive_graph.ir.definition import Block, Param, Segment
+from perceive_graph.ir.expr import Expr
 from perceive_graph.language.expressions import Scope, param_names
 from perceive_graph.language.names import declare
-from perceive_graph.model import Block, Param, Segment
+from perceive_graph.language.yaml_text import Items, Table, Text
 
 _MODES: dict[str, Literal["count", "slots", "given"]] = {
     "count": "count",

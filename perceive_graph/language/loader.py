@@ -9,15 +9,16 @@ from typing import Any
 
 from perceive_graph import limits
 from perceive_graph.errors import Place, Problem, SpecError, raise_problems
-from perceive_graph.language.document import Source, Text
+from perceive_graph.ir.definition import Block, Check, Clause, Definition, Rule, Selection
+from perceive_graph.language.checks import read_check
 from perceive_graph.language.expressions import Scope, param_names
 from perceive_graph.language.inheritance import find, read_merged
 from perceive_graph.language.layout import read_layers, read_layout, read_params
 from perceive_graph.language.names import declare
 from perceive_graph.language.parser import parse
+from perceive_graph.language.rules import read_rule
 from perceive_graph.language.selectors import Selectors, union
-from perceive_graph.language.statements import Statements
-from perceive_graph.model import Block, Check, Clause, Definition, Rule, Selection
+from perceive_graph.language.yaml_text import Source, Text
 
 
 def read_file(name_or_path: str | os.PathLike[str]) -> Definition:
@@ -35,10 +36,9 @@ def read_selector(definition: Definition, text: str, label: str) -> Selection:
     return _selectors(definition).resolve(written, parse(written, "selector"))
 
 
-def read_check(definition: Definition, text: str, name: str = "claim") -> Check:
+def read_claim(definition: Definition, text: str, name: str) -> Check:
     """A check that a caller passed as text."""
-    statements = Statements(_selectors(definition), definition.segments)
-    return statements.check(name, Text.alone(text, f"<{name}>"))
+    return read_check(_selectors(definition), name, Text.alone(text, f"<{name}>"))
 
 
 def _selectors(definition: Definition) -> Selectors:
@@ -57,8 +57,6 @@ def _define(name: str, source: Source, path: Path | None) -> Definition:
     layout = read_layout(keys["layout"], scope)
     layers = read_layers(keys.get("layers", []), params)
     selectors = _read_groups(keys["groups"], layout, scope)
-    segments = {segment.name: segment for block in layout for segment in block.segments}
-    statements = Statements(selectors, segments, tuple(dict.fromkeys(layers)))
 
     problems: list[Problem] = []
     rules: list[Rule] = []
@@ -66,14 +64,14 @@ def _define(name: str, source: Source, path: Path | None) -> Definition:
     checks: list[Check] = []
     for text in keys["rules"]:
         with _noting(problems):
-            rule, its_clauses = statements.rule(text)
+            rule, its_clauses = read_rule(selectors, layers, text)
             rules.append(rule)
             clauses += its_clauses
     for check_name, text in keys["checks"].items():
         with _noting(problems):
             if not check_name.isprintable():
                 raise SpecError("a check's name is one line of printable text", check_name.place)
-            checks.append(statements.check(str(check_name), text))
+            checks.append(read_check(selectors, str(check_name), text))
     raise_problems(problems)
     return Definition(
         name=name,

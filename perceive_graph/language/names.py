@@ -3,7 +3,7 @@
 from collections.abc import Container
 
 from perceive_graph.errors import SpecError
-from perceive_graph.language.document import Text
+from perceive_graph.language.yaml_text import Text
 
 _LANGUAGE_WORDS = """
     sees reaches never later except via within layer layers causally where if and or not min max

@@ -7,7 +7,7 @@ from lark import Lark, Token, Tree, UnexpectedCharacters, UnexpectedToken
 
 from perceive_graph import limits
 from perceive_graph.errors import Place, SpecError, did_you_mean
-from perceive_graph.language.document import Text
+from perceive_graph.language.yaml_text import Text
 
 Syntax: TypeAlias = Any
 """A lark `Tree`. The grammar, not the type checker, says what its children are."""

@@ -20,7 +20,7 @@ from typing_extensions import TypedDict
 
 from perceive_graph import limits
 from perceive_graph.errors import Problem, raise_problems, unknown
-from perceive_graph.language.document import Table
+from perceive_graph.language.yaml_text import Table
 
 _closed = with_config(ConfigDict(extra="forbid"))
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from perceive_graph.errors import SpecError, unknown
-from perceive_graph.expr import CHECK_INDEX, Expr, Var, condition, make, number, substitute
-from perceive_graph.language.document import Text
+from perceive_graph.ir.definition import Block, Segment, Selection, narrowed
+from perceive_graph.ir.expr import CHECK_INDEX, Expr, Var, condition, make, number, substitute
 from perceive_graph.language.expressions import Scope, within_limits
 from perceive_graph.language.parser import Syntax, place_of
-from perceive_graph.model import Block, Selection, narrowed
+from perceive_graph.language.yaml_text import Text
 
 _LAST = Var("last", "")
 
@@ -20,6 +21,10 @@ class Selectors:
     layout: tuple[Block, ...]
     groups: Mapping[str, Selection]
     scope: Scope
+
+    @cached_property
+    def segments(self) -> dict[str, Segment]:
+        return {segment.name: segment for block in self.layout for segment in block.segments}
 
     def resolve(self, text: Text, tree: Syntax) -> Selection:
         included, excluded = (
@@ -59,7 +64,7 @@ class Selectors:
 
     def _tagged(self, selection: Selection, text: Text, tag: Syntax) -> Selection:
         negated, name = tag.children
-        tags = {s.name: s.tags for b in self.layout for s in b.segments if s.name in selection}
+        tags = {name: each.tags for name, each in self.segments.items() if name in selection}
         known = dict.fromkeys(each for own in tags.values() for each in own)
         if selection and name not in known:
             raise SpecError(unknown("tag", name, known), place_of(text, name))

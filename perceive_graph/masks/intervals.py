@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from perceive_graph.expr import Expr
+from perceive_graph.ir.definition import Comparison
+from perceive_graph.ir.expr import Expr
 from perceive_graph.masks.tokens import Array
-from perceive_graph.model import Comparison
 
 UNBOUNDED = 2**62
 

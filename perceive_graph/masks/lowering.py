@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from perceive_graph.expr import Expr, Op, Var
+from perceive_graph.ir.expr import Expr, Op, Var
 from perceive_graph.masks.intervals import UNBOUNDED, OrderedKeys, value_range
 from perceive_graph.masks.marks import on_spans
 from perceive_graph.masks.plan import LanePlan, Plan

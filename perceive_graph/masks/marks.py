@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from perceive_graph.expr import Expr, variables
+from perceive_graph.ir.definition import Selection
+from perceive_graph.ir.expr import Expr, variables
 from perceive_graph.masks.tokens import Array, Spans, Tokens, evaluate_exactly
-from perceive_graph.model import Selection
 
 
 def reads_only_index(*exprs: Expr) -> bool:

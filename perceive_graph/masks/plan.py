@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
-from perceive_graph.expr import Var
-from perceive_graph.instance import Instance
+from perceive_graph.ir.definition import Clause, Comparison, Selection
+from perceive_graph.ir.expr import Var
+from perceive_graph.ir.instance import Instance
 from perceive_graph.masks.marks import Marks, reads_only_index
-from perceive_graph.model import Clause, Comparison, Selection
 
 _BITS_PER_WORD = 31
 _KEY_INDEX = Var("key", "index")

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from perceive_graph.errors import BindError
-from perceive_graph.expr import Expr, Op, Var, evaluate, magnitude
+from perceive_graph.ir.expr import Expr, Op, Var, evaluate, magnitude
 
 Array: TypeAlias = NDArray[Any]
 

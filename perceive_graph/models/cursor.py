@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from perceive_graph.instance import Instance
+from perceive_graph.ir.instance import Instance
 
 
 class Row(NamedTuple):

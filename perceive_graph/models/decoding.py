@@ -18,10 +18,8 @@ from perceive_graph.masks.tokens import Array
 from perceive_graph.models import routing
 from perceive_graph.models.collate import padded
 from perceive_graph.models.cursor import Cursor, Row
-from perceive_graph.models.fitness import own_windows, pretrained
 from perceive_graph.models.numbering import numbering
 from perceive_graph.models.sequence import Sequence
-from perceive_graph.models.windows import within
 from perceive_graph.proof.decoding import require_decodable
 
 if TYPE_CHECKING:
@@ -42,8 +40,7 @@ class Decoding:
         drop_dead: bool,
     ) -> None:
         require_decodable(batch.instance)
-        self._masked, self._base = masked, pretrained(masked.model)
-        self._windows = own_windows(self._base.get_decoder().config)
+        self._masked, self._base = masked, masked.base
         self._cuts_logits = "logits_to_keep" in inspect.signature(self._base.forward).parameters
         self._device = inputs["attention_mask"].device
         self.cache = KeyCache(drop_dead)
@@ -145,11 +142,9 @@ class Decoding:
         masked, batch = self._masked, sequence.batch
         queries = None if new is None else torch.from_numpy(new)
 
-        def in_layer(q: Tensor, k: Tensor, v: Tensor, layer: int, **options: Any) -> Tensor:
-            view, scale = within(batch, self._windows[layer]), options["scale"]
-            return self.cache.attend(
-                q, k, v, view, masked.backend, layer=layer, scale=scale, queries=queries
-            )
+        def in_layer(*arguments: Any, dropout_p: float, **options: Any) -> Tensor:
+            options |= {"backend": masked.backend, "queries": queries}
+            return self.cache.attend(*arguments, **options)
 
         ids, last = sequence.numbering.ids(batch), sequence.ends - 1
         if new is not None:
@@ -159,7 +154,8 @@ class Decoding:
         if self._cuts_logits and ids.shape[-1] > 1:
             rows, last = np.unique(last, return_inverse=True)
             inputs["logits_to_keep"] = torch.from_numpy(rows).to(self._device)
-        outputs = routing.run(masked.model, in_layer, inputs, masked.latents.writer(batch, new))
+        latents = masked.latents.writer(batch, new)
+        outputs = routing.run(masked.model, batch, in_layer, inputs, latents)
         logits: Tensor = outputs.logits[np.arange(len(last)), last]
         return logits
 

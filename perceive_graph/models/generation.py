@@ -10,9 +10,9 @@ from transformers import StoppingCriteriaList, StopStringCriteria
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from perceive_graph.binding.batch import Batch
-from perceive_graph.errors import BindError, unknown
+from perceive_graph.binding.collate import owners
+from perceive_graph.errors import BindError
 from perceive_graph.models.decoding import Decoding
-from perceive_graph.models.fitness import pretrained
 
 if TYPE_CHECKING:
     from perceive_graph.models.masked import MaskedModel
@@ -28,12 +28,12 @@ def generate(
     drop_dead: bool,
     options: dict[str, Any],
 ) -> Any:
-    base = pretrained(masked.model)
+    base = masked.base
     options.pop("labels", None)
     streamer = options.pop("streamer", None)
     takes = options.keys() & inspect.signature(base.forward).parameters.keys()
     batch, inputs = masked.checked(batch, {name: options.pop(name) for name in takes})
-    delimiters = _delimiters(masked, starts_after)
+    delimiters = owners(masked.spec, starts_after)
     if options.get("assistant_model") is not None:
         raise BindError("'assistant_model' cannot be used under a spec")
     # transformers does not hand the tokenizer on when the loop is not its own.
@@ -117,19 +117,6 @@ def _require_plain(config: Any) -> None:
     for name in "output_attentions", "output_hidden_states":
         if getattr(config, name):
             raise BindError(f"generation under a spec has no '{name}'")
-
-
-def _delimiters(
-    masked: "MaskedModel", starts_after: Mapping[str, int | Sequence[int]]
-) -> dict[int, str]:
-    owners: dict[int, str] = {}
-    for name, tokens in starts_after.items():
-        if name not in masked.spec.segments:
-            raise BindError(unknown("segment", name, masked.spec.segments))
-        for token in torch.as_tensor(tokens).flatten().tolist():
-            if owners.setdefault(token, name) != name:
-                raise BindError(f"token {token} is listed for both '{owners[token]}' and '{name}'")
-    return owners
 
 
 def _text(masked: "MaskedModel", batch: Batch, ids: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from perceive_graph.binding.batch import Batch
 from perceive_graph.errors import BindError, unknown
-from perceive_graph.instance import Instance
+from perceive_graph.ir.instance import Instance
 from perceive_graph.masks.tokens import Array
 
 _SAMPLED_TOKENS = 4096

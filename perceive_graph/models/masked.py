@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -10,16 +11,15 @@ from torch import Tensor, nn
 from perceive_graph.attention import attend
 from perceive_graph.binding.batch import Batch
 from perceive_graph.errors import BindError
-from perceive_graph.instance import Instance
+from perceive_graph.ir.instance import Instance
 from perceive_graph.models import routing
 from perceive_graph.models.collate import collate
 from perceive_graph.models.decoding import Decoding
-from perceive_graph.models.fitness import own_windows, pretrained, require_fit
+from perceive_graph.models.fitness import pretrained, require_fit
 from perceive_graph.models.generation import generate
 from perceive_graph.models.labels import next_token_loss, shift_labels
 from perceive_graph.models.latents import Latents
 from perceive_graph.models.numbering import numbering
-from perceive_graph.models.windows import within
 from perceive_graph.spec import Spec
 
 _NOT_TAKEN = {
@@ -55,10 +55,15 @@ class MaskedModel(nn.Module):
         self.register_state_dict_post_hook(_drop_tied)  # type: ignore[no-untyped-call]
         self.register_load_state_dict_pre_hook(_restore_tied)  # type: ignore[no-untyped-call]
 
+    @property
+    def base(self) -> Any:
+        """The transformers model itself, from within wrappers such as peft's."""
+        return pretrained(self.model)
+
     def __getattr__(self, name: str) -> Any:
         # What the Trainer asks for. Handing on more could run the model without its mask.
         if name == "config" or "_checkpointing" in name:
-            return getattr(pretrained(self.model), name)
+            return getattr(self.base, name)
         return super().__getattr__(name)
 
     def collate(self, /, **segments: Any) -> dict[str, Any]:
@@ -76,27 +81,34 @@ class MaskedModel(nn.Module):
         **inputs: Any,
     ) -> Any:
         """The model's output under the batch's mask. `labels` line up with `input_ids`."""
-        total = take_label_count(inputs, labels)
+        total = inputs.pop("num_items_in_batch", None)
+        if total is not None and labels is None:
+            raise BindError(
+                "the Trainer kept the labels for a loss of its own (label smoothing or "
+                "compute_loss_func), which would pair them with the wrong rows; override "
+                "compute_loss and use shift_labels"
+            )
         batch, inputs = self.checked(batch, inputs | {"input_ids": input_ids})
         if labels is not None and not isinstance(inputs.get("logits_to_keep", 0), int):
             raise BindError("with labels, logits_to_keep must be a number of last rows")
         shifted = None if labels is None else shift_labels(labels, batch)
-        base = pretrained(self.model)
-        windows = own_windows(base.get_decoder().config)
-
-        def in_layer(q: Tensor, k: Tensor, v: Tensor, layer: int, **options: Any) -> Tensor:
-            view = within(batch, windows[layer])
-            return attend(q, k, v, view, self.backend, layer=layer, **options)
-
-        ids = numbering(base, batch, inputs).ids(batch)
+        ids = numbering(self.base, batch, inputs).ids(batch)
         inputs["position_ids"] = torch.tensor(ids, device=inputs["attention_mask"].device)
-        outputs = routing.run(self.model, in_layer, inputs, self.latents.writer(batch))
+        outputs = self._run(batch, inputs)
         if shifted is None:
             return outputs
+        return type(outputs)(loss=self._loss(batch, outputs, shifted, total), **outputs)
+
+    def _run(self, batch: Batch, inputs: dict[str, Any]) -> Any:
+        in_layer = partial(attend, backend=self.backend)
+        return routing.run(self.model, batch, in_layer, inputs, self.latents.writer(batch))
+
+    def _loss(self, batch: Batch, outputs: Any, shifted: Tensor, total: Any) -> Tensor:
         loss = next_token_loss(outputs.logits, shifted, total)
         if outputs.get("aux_loss") is not None:
-            loss = loss + base.get_decoder().config.router_aux_loss_coef * outputs.aux_loss.to(loss)
-        return type(outputs)(loss=loss, **outputs)
+            weight = self.base.get_decoder().config.router_aux_loss_coef
+            loss = loss + weight * outputs.aux_loss.to(loss)
+        return loss
 
     def generate(
         self,
@@ -133,9 +145,10 @@ class MaskedModel(nn.Module):
         """The batch and the model's inputs, once it is certain that they belong together."""
         if not isinstance(batch, Batch):
             raise BindError("'batch' is missing: take it from `collate`, `bind` or `bind_tokens`")
-        if batch.layer_kind or batch.query_columns is not None or batch.key_columns is not None:
-            raise BindError("'batch' must be whole, not cut to one layer or to a rectangle")
-        if _identity(batch.instance) != _identity(self.spec.instance):
+        batch.require_whole("a model")
+        if batch.layer_kind:
+            raise BindError("a model takes the whole batch, not that of one layer")
+        if _meaning(batch.instance) != _meaning(self.spec.instance):
             raise BindError(
                 f"the batch was bound by another spec or at other params than {self.spec!r}"
             )
@@ -156,27 +169,23 @@ class MaskedModel(nn.Module):
 
     def attached(self) -> AbstractContextManager[Any]:
         """Keeps our attention in place, for wrappers that run layers again in the backward pass."""
-        return routing.attached(pretrained(self.model).get_decoder())
+        return routing.attached(self.base.get_decoder())
 
 
-def take_label_count(inputs: dict[str, Any], labels: Tensor | None) -> Any:
-    """Removes the Trainer's count of labels from the inputs, and returns it."""
-    total = inputs.pop("num_items_in_batch", None)
-    if total is not None and labels is None:
-        raise BindError(
-            "the Trainer kept the labels for a loss of its own (label smoothing or "
-            "compute_loss_func), which would pair them with the wrong rows; override "
-            "compute_loss and use shift_labels"
-        )
-    return total
-
-
-def _identity(instance: Instance) -> tuple[Any, ...]:
-    """By value, since a batch from a loader's worker holds a copy of its spec."""
+@lru_cache(maxsize=256)
+def _meaning(instance: Instance) -> tuple[Any, ...]:
+    """By value and less its places, since a batch from a loader's worker holds a copy."""
     definition = instance.definition
-    rules = [rule.text for rule in definition.rules]
-    shape = list(definition.segments), definition.layers, definition.self_edges
-    return *shape, rules, dict(instance.params)
+    layout = [
+        (block.kind, block.count, [vars(each) | {"place": None} for each in block.segments])
+        for block in instance.layout
+    ]
+    clauses = [
+        vars(clause) | {"rule": kind}
+        for kind in definition.mask_kinds
+        for clause in instance.clauses(kind)
+    ]
+    return layout, clauses, definition.layers, definition.self_edges
 
 
 def _tied(module: nn.Module) -> dict[str, str]:

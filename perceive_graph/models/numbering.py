@@ -13,7 +13,7 @@ from perceive_graph.binding.batch import Batch
 from perceive_graph.binding.inputs import as_integers, to_host
 from perceive_graph.binding.positions import position_ids
 from perceive_graph.errors import BindError
-from perceive_graph.instance import Instance
+from perceive_graph.ir.instance import Instance
 from perceive_graph.masks.tokens import Array
 
 

@@ -13,15 +13,17 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from perceive_graph.binding.batch import Batch
 from perceive_graph.errors import BindError
 from perceive_graph.models.fitness import own_windows, pretrained, refuse
+from perceive_graph.models.windows import within
 
 _NAME = "perceive_graph"  # of the attention function, and of the keyword that carries a `_Route`
 _HARMLESS = "position_ids", "cache_position"
 _REFUSED = {"softcap": "soft-capping of scores", "s_aux": "learned attention sinks"}
 
 Attend = Callable[..., Tensor]
-"""Called as `attend(q, k, v, layer=, scale=, dropout_p=)`; it returns [B, H, L, D]."""
+"""Called as `attend(q, k, v, batch, layer=, scale=, dropout_p=)`; it returns [B, H, L, D]."""
 
 
 class _Route:
@@ -30,10 +32,9 @@ class _Route:
     It is no dataclass, since FSDP2's mixed precision would rebuild one for each layer.
     """
 
-    def __init__(
-        self, model: Any, attend: Attend, windows: list[int | None], passed: set[str]
-    ) -> None:
-        self.model, self.attend, self.windows, self.passed = model, attend, windows, passed
+    def __init__(self, model: Any, batch: Batch, attend: Attend, passed: set[str]) -> None:
+        self.model, self.batch, self.attend, self.passed = model, batch, attend, passed
+        self.windows = own_windows(model.get_decoder().config)
         self.calls: Counter[int] = Counter()
 
 
@@ -88,6 +89,7 @@ def attached(decoder: Any) -> Iterator[_Switch]:
 
 def run(
     model: nn.Module,
+    batch: Batch,
     attend: Attend,
     inputs: dict[str, Any],
     embed: Callable[[Tensor], Tensor] | None = None,
@@ -95,7 +97,7 @@ def run(
     """`model(**inputs)` with `attend` in each decoder layer. `embed` edits the input embeddings."""
     base = pretrained(model)
     decoder = base.get_decoder()
-    route = _Route(base, attend, own_windows(decoder.config), {*inputs, *_HARMLESS})
+    route = _Route(base, batch, attend, {*inputs, *_HARMLESS})
     no_mask = torch.empty(0, 0, 0, 0, dtype=torch.bool).as_subclass(_NoMask)
     no_mask.route = route
     embedded = []
@@ -172,7 +174,8 @@ def _attention(
             feature = _REFUSED.get(name, f"'{name}'")
             refuse(route.model, f"layer {layer} uses {feature}, which `attend` does not compute")
     route.calls[layer] += 1
-    out = route.attend(q, k, v, layer=layer, scale=scaling, dropout_p=dropout)
+    view = within(route.batch, route.windows[layer])
+    out = route.attend(q, k, v, view, layer=layer, scale=scaling, dropout_p=dropout)
     return out.transpose(1, 2).contiguous(), None
 
 

@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
@@ -14,11 +13,9 @@ from perceive_graph.binding.batch import Batch
 from perceive_graph.distributed import Shard
 from perceive_graph.errors import BindError
 from perceive_graph.models import routing
-from perceive_graph.models.fitness import own_windows, pretrained, refuse
-from perceive_graph.models.labels import IGNORED, next_token_loss, shift_labels
-from perceive_graph.models.masked import MaskedModel, take_label_count
-from perceive_graph.models.numbering import numbering
-from perceive_graph.models.windows import within
+from perceive_graph.models.fitness import refuse
+from perceive_graph.models.labels import IGNORED, next_token_loss
+from perceive_graph.models.masked import MaskedModel
 
 _TOKEN_AXES = {"input_ids": 1, "inputs_embeds": 1, "position_ids": -1}
 
@@ -32,54 +29,35 @@ class ShardedModel(MaskedModel):
     def __init__(self, *arguments: Any, group: Any = None, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self.group = group
-        base = pretrained(self.model)
+        base = self.base
         for name, module in base.get_decoder().named_modules():
             if any(kind in str(getattr(module, "rope_type", "")) for kind in ("dynamic", "long")):
                 refuse(base, f"'{name}' adapts to the largest position, which differs by rank")
 
     def shard(self, batch: Batch) -> Shard:
         """This rank's rows of a batch, say to gather the logits."""
-        if ("shard", self.group) not in batch.memo:
-            batch.memo["shard", self.group] = Shard(batch, self.group)
-        shard: Shard = batch.memo["shard", self.group]
-        return shard
+        return batch.kept(("shard", self.group), lambda: Shard(batch, self.group))
 
-    def forward(
-        self,
-        input_ids: Tensor | None = None,
-        batch: Batch | None = None,
-        labels: Tensor | None = None,
-        **inputs: Any,
-    ) -> Any:
-        total = take_label_count(inputs, labels)
-        batch, inputs = self.checked(batch, inputs | {"input_ids": input_ids})
-        if "logits_to_keep" in inputs:
-            raise BindError("logits_to_keep counts rows of the whole sequence, which no rank holds")
-        shifted = None if labels is None else shift_labels(labels, batch)
-        outputs = self._run(batch, inputs)
-        if shifted is None:
-            return outputs
+    def _loss(self, batch: Batch, outputs: Any, shifted: Tensor, total: Any) -> Tensor:
         if outputs.get("aux_loss") is not None:
-            refuse(pretrained(self.model), "its routers' loss needs the rows of all ranks")
+            refuse(self.base, "its routers' loss needs the rows of all ranks")
         shard = self.shard(batch)
         total = (shifted != IGNORED).sum().clamp(min=1) if total is None else total
         own = next_token_loss(outputs.logits, shard.take(shifted, fill=IGNORED), total)
         dist.all_reduce(whole := own.detach().clone(), group=self.group)
-        return type(outputs)(loss=whole + shard.ranks * (own - own.detach()), **outputs)
+        return whole + shard.ranks * (own - own.detach())
 
     def _run(self, batch: Batch, inputs: dict[str, Any]) -> Any:
-        base, shard = pretrained(self.model), self.shard(batch)
+        if "logits_to_keep" in inputs:
+            raise BindError("logits_to_keep counts rows of the whole sequence, which no rank holds")
+        base, shard = self.base, self.shard(batch)
         if "input_ids" in inputs:
             shard.require_same("input_ids", inputs["input_ids"].numpy(force=True))
-        windows = own_windows(base.get_decoder().config)
 
-        def in_layer(q: Tensor, k: Tensor, v: Tensor, layer: int, **options: Any) -> Tensor:
+        def in_layer(q: Tensor, k: Tensor, v: Tensor, view: Batch, **options: Any) -> Tensor:
             k, v = shard.gather_keys(k, v)
-            view, rows = within(batch, windows[layer]), shard.columns
-            return attend(q, k, v, view, self.backend, layer=layer, queries=rows, **options)
+            return attend(q, k, v, view, self.backend, queries=shard.columns, **options)
 
-        ids = numbering(base, batch, inputs).ids(batch)
-        inputs["position_ids"] = torch.tensor(ids, device=inputs["attention_mask"].device)
         with ExitStack() as undo:
             if base.config.get_text_config() is base.config:
                 inputs = _own_rows(shard, inputs)
@@ -93,7 +71,7 @@ class ShardedModel(MaskedModel):
                 decoder = base.get_decoder()
                 undo.enter_context(decoder.register_forward_pre_hook(hook, with_kwargs=True))
                 latents = self.latents.writer(batch)
-            return routing.run(self.model, in_layer, inputs, latents)
+            return routing.run(self.model, batch, in_layer, inputs, latents)
 
 
 def _own_rows(shard: Shard, inputs: dict[str, Any]) -> dict[str, Any]:

@@ -4,19 +4,16 @@ from dataclasses import replace
 from functools import lru_cache
 
 from perceive_graph.binding.batch import Batch
-from perceive_graph.expr import Var, make
-from perceive_graph.instance import Instance
-from perceive_graph.model import Comparison
+from perceive_graph.ir.definition import Comparison
+from perceive_graph.ir.expr import Var, make
+from perceive_graph.ir.instance import Instance
 
 
 def within(batch: Batch, window: int | None) -> Batch:
     if window is None:
         return batch
-    if ("window", window) not in batch.memo:
-        narrow = Batch(_narrowed(batch.instance, window), batch.tokens, batch.device)
-        batch.memo["window", window] = narrow
-    view: Batch = batch.memo["window", window]
-    return view
+    narrowed = _narrowed(batch.instance, window)
+    return batch.kept(("window", window), lambda: Batch(narrowed, batch.tokens, batch.device))
 
 
 @lru_cache(maxsize=256)

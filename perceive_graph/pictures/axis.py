@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from perceive_graph.instance import Instance
+from perceive_graph.ir.instance import Instance
 from perceive_graph.masks.tokens import Array, Tokens
 
 _CELLS = 360  # about so many to a side, however long the sequence

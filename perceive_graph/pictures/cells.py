@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from perceive_graph.instance import Instance
+from perceive_graph.ir.instance import Instance
 from perceive_graph.masks.lowering import lower
 from perceive_graph.masks.plan import Plan, plan_for
 from perceive_graph.masks.tokens import Array, Tokens

@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from perceive_graph.analysis.diff import diff
+from perceive_graph.checks.verdicts import Hop, describe_params
 from perceive_graph.errors import BindError, SpecError, unknown
-from perceive_graph.instance import Instance, instantiate
+from perceive_graph.ir.instance import Instance, instantiate
 from perceive_graph.masks.tokens import Array
 from perceive_graph.pictures.canvas import FAINT, Picture
 from perceive_graph.pictures.cells import FULL, GAINED, ITSELF, LOST, PARTIAL, SAME, Scene
-from perceive_graph.pictures.flow import Arrow, FlowGraph, flow_graph, require_layer
+from perceive_graph.pictures.flow import Arrow, FlowGraph, flow_graph
 from perceive_graph.pictures.flow_panel import ALARM, Pen
 from perceive_graph.pictures.page import Page, Panel
 from perceive_graph.pictures.sample import sample
 from perceive_graph.proof.document import Document
-from perceive_graph.proof.verdicts import Hop, describe_params
 from perceive_graph.spec import Spec
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ def draw(
         if inputs or witness or against:
             raise BindError("a batch has its own sequence; inputs, witness and against need a spec")
         return _batch_page(subject, item, layer, blocks).render()
-    require_layer(subject.instance, layer)
+    subject.definition.require_layer(layer)
     if sum(option is not None for option in (blocks, witness, against)) > 1:
         raise BindError("one picture shows blocks, a witness or a diff; choose one of them")
     if witness is not None:
@@ -87,7 +87,7 @@ def _scene(document: Document) -> Scene:
 
 
 def _kinds(instance: Instance, layer: str | None) -> Sequence[str | None]:
-    return [layer] if layer else instance.definition.layer_kinds or [None]
+    return [layer] if layer else instance.definition.mask_kinds
 
 
 def _page(scene: Scene, layer: str | None, blocks: int | None = None) -> Page:

@@ -6,8 +6,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from perceive_graph.analysis.graph import span_graph
-from perceive_graph.errors import SpecError, unknown
-from perceive_graph.instance import Instance
+from perceive_graph.ir.instance import Instance
 
 _WHOLE_REPEATS = 5
 _SHOWN_AT_EACH_END = 2
@@ -30,14 +29,9 @@ class FlowGraph:
         return self.homes.get((segment, index)) or self.homes[segment, None]
 
 
-def require_layer(instance: Instance, layer: str | None) -> None:
-    if layer is not None and layer not in instance.definition.layer_kinds:
-        raise SpecError(unknown("kind of layer", layer, instance.definition.layer_kinds))
-
-
 def flow_graph(instance: Instance, layer: str | None, kept: Collection[int] = ()) -> FlowGraph:
     """Spans with a `kept` index have nodes of their own."""
-    require_layer(instance, layer)
+    instance.definition.require_layer(layer)
     layout = tuple(
         replace(block, count=None) if (count or 0) > _SPAN_REPEATS else block
         for block, count in zip(instance.definition.layout, instance.counts, strict=True)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from perceive_graph.checks.verdicts import abridged
 from perceive_graph.masks.tokens import Array
 from perceive_graph.pictures.axis import Axis
 from perceive_graph.pictures.canvas import INK, MUTED, Canvas, Picture, own_style, text_width
@@ -14,7 +15,6 @@ from perceive_graph.pictures.cells import Cells
 from perceive_graph.pictures.flow import FlowGraph
 from perceive_graph.pictures.flow_panel import Pen, draw_flow
 from perceive_graph.pictures.mask_panel import SIDE, draw_mask, head_room, marks_of
-from perceive_graph.proof.verdicts import abridged
 
 _GAP = 20.0
 _LINE = 11.0

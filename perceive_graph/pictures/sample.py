@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from perceive_graph.analysis.example import example
-from perceive_graph.expr import Expr, Op, variables
-from perceive_graph.instance import Instance
+from perceive_graph.ir.expr import Expr, Op, variables
+from perceive_graph.ir.instance import Instance
 from perceive_graph.proof.document import Document
 
 _FREE_TOKENS = 20  # shared by the spans whose length is open

@@ -3,6 +3,7 @@
 from html import escape
 from typing import TYPE_CHECKING
 
+from perceive_graph.errors import printable
 from perceive_graph.pictures.flow import FlowGraph, flow_graph
 
 if TYPE_CHECKING:
@@ -13,7 +14,7 @@ _LONGEST_LINE = 200
 
 def one_line(text: str) -> str:
     """Users' text, with nothing in it that XML or a font cannot hold."""
-    text = "".join(char if char.isprintable() else " " for char in text)
+    text = printable(text).replace("\n", " ")
     return text if len(text) <= _LONGEST_LINE else text[: _LONGEST_LINE - 1] + "…"
 
 

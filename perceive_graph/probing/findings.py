@@ -1,10 +1,9 @@
 """What a probe returns."""
 
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from perceive_graph.errors import unknown
+from perceive_graph.checks.verdicts import ByCheck
 
 Outcome = Literal["holds", "leaks", "untested", "skipped"]
 
@@ -23,40 +22,17 @@ class Finding:
         return f"{self.outcome} {self.name}: {self.claim}\n    {self.detail}"
 
 
-@dataclass(frozen=True)
-class Findings(Mapping[str, Finding]):
-    """The finding on each claim, by name."""
-
-    findings: tuple[Finding, ...]
-
+class Findings(ByCheck[Finding]):
     @property
     def leaks(self) -> list[Finding]:
-        return [finding for finding in self.findings if finding.outcome == "leaks"]
+        return [finding for finding in self.results if finding.outcome == "leaks"]
 
     @property
     def ok(self) -> bool:
         """Every claim in force was tested, and held."""
-        return {finding.outcome for finding in self.findings} - {"skipped"} == {"holds"}
+        return {finding.outcome for finding in self.results} - {"skipped"} == {"holds"}
 
     def with_leaks_of(self, other: "Findings") -> "Findings":
         """These findings, and the further leaks that another sample shows."""
         leaks = {finding.name: finding for finding in [*other.leaks, *self.leaks]}
         return Findings(tuple((dict(self) | leaks).values()))
-
-    def __bool__(self) -> bool:
-        return self.ok
-
-    def __getitem__(self, name: str) -> Finding:
-        for finding in self.findings:
-            if finding.name == name:
-                return finding
-        raise KeyError(unknown("claim", str(name), self))
-
-    def __iter__(self) -> Iterator[str]:
-        return (finding.name for finding in self.findings)
-
-    def __len__(self) -> int:
-        return len(self.findings)
-
-    def __str__(self) -> str:
-        return "\n".join(map(str, self.findings))

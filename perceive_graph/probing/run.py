@@ -43,8 +43,7 @@ def probe(
     """
     if not isinstance(batch, Batch) or not isinstance(model, nn.Module):
         raise BindError("probe takes a batch from bind or bind_tokens, and then an nn.Module")
-    if batch.query_columns is not None or batch.key_columns is not None:
-        raise BindError("a probe takes the whole batch, not a rectangle")
+    batch.require_whole("a probe")
     if call is not None and (args or keywords):
         raise BindError("give either the model's arguments or call=, not both")
     sample = Sample(batch)

@@ -9,11 +9,12 @@ import numpy as np
 
 from perceive_graph.analysis.documents import check_indices, document_at, documents_with
 from perceive_graph.binding.batch import Batch
+from perceive_graph.checks.search import Search
 from perceive_graph.errors import BindError
-from perceive_graph.expr import substitute
+from perceive_graph.ir.definition import Check
+from perceive_graph.ir.expr import substitute
 from perceive_graph.masks.tokens import Array
-from perceive_graph.model import Check
-from perceive_graph.proof.document import Document, Search, members
+from perceive_graph.proof.document import Document, members
 
 MOST_PASSES = 2_000
 

@@ -1,1 +1,1 @@
-"""From clauses to verdicts. Never imports torch."""
+"""What checks are decided with: the solver's view of a spec, and concrete sequences."""

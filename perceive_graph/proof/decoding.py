@@ -3,8 +3,8 @@
 from functools import lru_cache
 
 from perceive_graph.errors import BindError
-from perceive_graph.instance import Instance
-from perceive_graph.model import Rule
+from perceive_graph.ir.definition import Rule
+from perceive_graph.ir.instance import Instance
 from perceive_graph.proof.world import World
 
 

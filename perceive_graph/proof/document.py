@@ -1,23 +1,23 @@
-"""One concrete document under a real mask, and the chains in it.
+"""One concrete document under a real mask.
 
 Sets of tokens are Python integers, with one bit per position.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
-from itertools import count, pairwise
+from itertools import count
 from typing import Any
 
 import numpy as np
 
-from perceive_graph.expr import CHECK_INDEX, Expr, Var, evaluate, make, substitute
-from perceive_graph.instance import Instance
+from perceive_graph.ir.definition import Clause, Selection, select_given
+from perceive_graph.ir.expr import CHECK_INDEX, Expr, Var, evaluate, make, substitute
+from perceive_graph.ir.instance import Instance
 from perceive_graph.masks.lowering import lower
 from perceive_graph.masks.marks import selected
 from perceive_graph.masks.plan import plan_for
 from perceive_graph.masks.tokens import Array, Spans, Tokens
-from perceive_graph.model import Check, Clause, Selection, select_given
-from perceive_graph.proof.verdicts import Hop, Span, TokenAt, Witness
+from perceive_graph.proof.places import Span, TokenAt
 
 _CELLS_AT_ONCE = 2**18
 
@@ -34,7 +34,7 @@ class Document:
     ) -> None:
         self.instance, self.spans, self.fields = instance, tuple(spans), fields
         self.definition = definition = instance.definition
-        self.kinds: tuple[str | None, ...] = definition.layer_kinds or (None,)
+        self.kinds = definition.mask_kinds
         self.tokens = _tokens(instance, self.spans, fields)
         self.length = self.tokens.shape[1]
         self._given = mask
@@ -55,7 +55,7 @@ class Document:
                     tile = self.visibility(each).tile(slice(None), rows)[0]
                 else:
                     tile = self._given[each][rows]
-                self._rows.update(zip(((each, r) for r in count(rows.start)), map(_bits, tile)))  # noqa: B905
+                self._rows.update(zip(((each, r) for r in count(rows.start)), map(as_set, tile)))  # noqa: B905
             keys |= self._rows[each, query]
         return keys
 
@@ -70,7 +70,7 @@ class Document:
         chosen = selected(
             select_given(selection, self.values(i)), self.definition.segment_ids, self.tokens
         )
-        return _bits(chosen[0])
+        return as_set(chosen[0])
 
     def value(self, expr: Expr, query: int, key: int | None = None, i: int = 0) -> Any:
         """An expression between two tokens, or with no `key` between one token and each."""
@@ -85,8 +85,7 @@ class Document:
         segments = self.at(query).segment, self.at(key).segment
         for clause in self.definition.open_clauses:
             ends = clause.queries.get(segments[0], False), clause.keys.get(segments[1], False)
-            test = make("all", *ends, clause.relation, not clause.causal or key <= query)
-            if self.value(test, query, key):
+            if self.value(make("all", *ends, clause.relation_in_order), query, key):
                 return clause
         return None
 
@@ -101,115 +100,6 @@ class Document:
         return TokenAt(span.name, span.segment, span.number, offset, pos, fields)
 
 
-class Search:
-    """A check, for one value of its `i`, on one document."""
-
-    def __init__(self, document: Document, check: Check, i: int) -> None:
-        self.document, self.check, self.i = document, check, i
-        in_force = document.value(check.condition, 0, i=i)
-        self.sources = document.select(check.sources, i) if in_force else 0
-        self._targets = document.select(check.targets, i)
-        self._cut = document.select(check.via or {}, i)
-        self._closures: dict[int, int] = {}
-
-    def targets(self, source: int) -> int:
-        related = self.document.value(self.check.where, source, i=self.i)
-        allowed = _bits(related) if np.ndim(related) else -int(related)
-        return self._targets & allowed & ~(1 << source)
-
-    def first_failure(self) -> Witness | None:
-        is_deep = self.check.claim != "never sees" and self.check.within is None
-        for source in members(self.sources):
-            if targets := self.targets(source):
-                found = self._closure(source) & targets if is_deep else self.chain(source)
-                if bool(found) != (self.check.claim == "reaches"):
-                    return self.failure_at(source)
-        return None
-
-    def failure_at(self, source: int) -> Witness | None:
-        if not (self.sources >> source & 1 and (targets := self.targets(source))):
-            return None
-        chain = self.chain(source)
-        if self.check.claim == "reaches":
-            return None if chain else self._witness([source], next(members(targets)))
-        return self._witness(chain, chain[-1]) if chain else None
-
-    def replay(self, chain: Sequence[int]) -> Witness | None:
-        """A witness against a `never` check, if the mask really has this chain."""
-        source, *inner, target = chain
-        is_real = (
-            self.sources >> source & self.targets(source) >> target & 1
-            and not any(self._cut >> token & 1 for token in inner)
-            and all(self.document.step(q, self.check.sampling) >> k & 1 for q, k in pairwise(chain))
-        )
-        return self._witness(chain, target) if is_real else None
-
-    def chain(self, source: int) -> list[int]:
-        """A shortest chain to one of the source's targets, or an empty list."""
-        targets = self.targets(source)
-        reached = 1 << source
-        parents: dict[int, int] = {}
-        expanded = dict.fromkeys([None, *self.document.kinds], self._cut & ~reached)
-        idle = 0
-        for kind in self._layers():
-            frontier, before = reached & ~expanded[kind], reached
-            expanded[kind] |= frontier
-            for token in members(frontier):
-                new = self.document.step(token, self.check.sampling, kind) & ~reached
-                if new & targets:
-                    chain = [next(members(new & targets)), token]
-                    while chain[-1] != source:
-                        chain.append(parents[chain[-1]])
-                    return chain[::-1]
-                parents.update(dict.fromkeys(members(new), token))
-                reached |= new
-            idle = idle + 1 if reached == before else 0
-            if idle > len(self.document.definition.layers):
-                break
-        return []
-
-    def _layers(self) -> Iterator[str | None]:
-        """The kind of layer behind each hop, from the top of the stack down. None is any."""
-        pattern = self.document.definition.layers or (None,)
-        if self.check.within is None:
-            hops = range(1) if self.check.claim == "never sees" else count()
-            return (None for _ in hops)
-        depth = self.document.value(self.check.within, 0, i=self.i)
-        return (pattern[layer % len(pattern)] for layer in reversed(range(depth)))
-
-    def _closure(self, source: int) -> int:
-        """All that a token reaches. Earlier sources' answers spare most of the walk."""
-        reached = self.document.step(source, self.check.sampling)
-        done = self._cut | 1 << source
-        while pending := reached & ~done:
-            token = pending.bit_length() - 1
-            known = self._closures.get(token)
-            reached |= self.document.step(token, self.check.sampling) if known is None else known
-            done |= 1 << token | (known or 0)
-        self._closures[source] = reached
-        return reached
-
-    def _witness(self, chain: Sequence[int], target: int) -> Witness:
-        document = self.document
-        hops = []
-        for query, key in pairwise(chain):
-            ends = document.at(query), document.at(key)
-            if document.row(query) >> key & 1:
-                clause = document.clause_between(query, key)
-                hops.append(Hop(*ends, "attention", clause.rule if clause else None))
-            else:
-                hops.append(Hop(*ends, "sampling", None))
-        return Witness(
-            dict(document.instance.params),
-            document.spans,
-            document.fields,
-            document.at(chain[0]),
-            document.at(target),
-            tuple(hops),
-            self.i if self.check.uses_index else None,
-        )
-
-
 def members(tokens: int) -> Iterator[int]:
     while tokens:
         lowest = tokens & -tokens
@@ -217,7 +107,7 @@ def members(tokens: int) -> Iterator[int]:
         tokens ^= lowest
 
 
-def _bits(flags: Array) -> int:
+def as_set(flags: Array) -> int:
     return int.from_bytes(np.packbits(flags, bitorder="little").tobytes(), "little")
 
 

@@ -7,8 +7,8 @@ proofs need. They also leave nothing out, so each solution describes a real sequ
 
 from collections.abc import Callable, Mapping
 
-from perceive_graph.expr import Expr
-from perceive_graph.model import Block, Definition, Segment
+from perceive_graph.ir.definition import Block, Definition, Segment
+from perceive_graph.ir.expr import Expr
 from perceive_graph.proof.solver import Solver, Term, all_of, any_of, by_case, sum_of
 
 TOTAL = "total"

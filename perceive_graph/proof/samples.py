@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from perceive_graph import limits
 from perceive_graph.errors import SpecError
-from perceive_graph.instance import Instance, instantiate
+from perceive_graph.ir.instance import Instance, instantiate
 from perceive_graph.proof.geometry import TOTAL, mixed_before
+from perceive_graph.proof.places import Span
 from perceive_graph.proof.solver import Term, Undecided, all_of, integer, sum_of
-from perceive_graph.proof.verdicts import Span
 from perceive_graph.proof.world import Token, World
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import z3
 
-from perceive_graph.expr import Expr, Op, Var
+from perceive_graph.ir.expr import Expr, Op, Var
 
 Term: TypeAlias = str
 

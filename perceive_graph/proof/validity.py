@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from perceive_graph.errors import Problem, raise_problems
-from perceive_graph.expr import Var, variables
-from perceive_graph.model import BUILT_IN_FIELDS, Check, Definition
+from perceive_graph.ir.definition import BUILT_IN_FIELDS, Check, Definition
+from perceive_graph.ir.expr import Var, variables
 from perceive_graph.proof.solver import render
 from perceive_graph.proof.world import World
 

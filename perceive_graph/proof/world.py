@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from perceive_graph.expr import Expr, Var
-from perceive_graph.model import Check, Clause, Definition, Selection
+from perceive_graph.ir.definition import Check, Clause, Definition, Selection
+from perceive_graph.ir.expr import Expr, Var
 from perceive_graph.proof.geometry import TOTAL, declare_layout
 from perceive_graph.proof.solver import (
     Solver,
@@ -151,15 +151,25 @@ class World:
         """One of the clauses gives an edge between two tokens that exist."""
 
         def allows(clause: Clause) -> Term:
-            order = [f"(<= {key.pos} {query.pos})"] * clause.causal
             ends = self.selects(clause.queries, query), self.selects(clause.keys, key)
-            return all_of([*ends, self.test(clause.relation, query, key), *order])
+            return all_of([*ends, self.test(clause.relation_in_order, query, key)])
 
         return any_of(
             allows(clause)
             for clause in clauses
             if "false" not in (self.within(clause.queries, query), self.within(clause.keys, key))
         )
+
+    def segment_pairs(self, query: Token, key: Token) -> Iterator[tuple[str, str, Term]]:
+        """Each pair of segments that the tokens may lie in, and the fact that they do.
+
+        The solver is left assuming that they lie in none of the pairs given so far.
+        """
+        names = list(self.definition.segments)
+        while found := self.solver.example([], [query.segment, key.segment]):
+            pair = f"(and (= {query.segment} {found[0]}) (= {key.segment} {found[1]}))"
+            yield names[found[0]], names[found[1]], pair
+            self.solver.assume(negated(pair))
 
     def generated(self, token: Token) -> Term:
         segments = self.definition.segments.values()

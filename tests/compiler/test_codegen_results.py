@@ -85,7 +85,7 @@ def spoiled(inputs, rng):
 
 def mask_calls(module, inputs, shape, rng, block_size):
     spec = module.spec
-    layer = {"layer": rng.choice(spec.definition.layer_kinds or [None])}
+    layer = {"layer": rng.choice(spec.definition.mask_kinds)}
     segments = spec.definition.segments
     given = {
         name: torch.randint(50, (3, *shape))

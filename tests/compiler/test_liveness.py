@@ -12,7 +12,7 @@ import perceive_graph as pg
 from perceive_graph import KeyCache, live_keys
 from perceive_graph.analysis.bounds import Bounds, bounds_of
 from perceive_graph.analysis.liveness import describe
-from perceive_graph.expr import Var, condition, evaluate, make, number
+from perceive_graph.ir.expr import Var, condition, evaluate, make, number
 from perceive_graph.proof.decoding import forward_rule
 from tests.support.oracle import Oracle, Token, bundled
 from tests.support.random_specs import RandomSpec, random_params

@@ -66,7 +66,7 @@ def test_each_cell_has_the_colour_of_the_first_rule_that_allows_it(name):
     batch = spec.bind_tokens(**labels_of(oracle, items))
     item = max((0, 1), key=lambda number: sum(token.valid for token in items[number]))
     valid = batch.tokens.valid[item]
-    for layer in spec.definition.layer_kinds or [None]:
+    for layer in spec.definition.mask_kinds:
         cells = Scene(spec.instance, batch.tokens, item).by_rule(layer)
         taken = np.zeros((len(valid),) * 2, bool)
         for rule in text["rules"]:

@@ -73,7 +73,7 @@ def test_a_faithful_model_passes_and_one_without_the_mask_leaks(name):
     batch = spec.bind_tokens(
         **example(spec.instance, words, 6 if "window" in small else 3).labels()
     )
-    masks = [pg.dense(batch, layer=kind) for kind in spec.definition.layer_kinds or [None]]
+    masks = [pg.dense(batch, layer=kind) for kind in spec.definition.mask_kinds]
     findings = probed(batch, masks=masks)
     assert findings.ok, str(findings)
     unmasked = probed(batch, masks=[None])

@@ -8,7 +8,8 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import perceive_graph as pg
-from perceive_graph.proof import flow, geometry, invariants, never, reach, world
+from perceive_graph.checks import never, never_invariants, reaches
+from perceive_graph.proof import flow, geometry, world
 from tests.support.oracle import Oracle
 from tests.support.random_specs import RandomSpec
 from tests.support.soundness import random_document, trial, witness_document
@@ -31,7 +32,7 @@ def forget_sampling(patch):
 
 
 def cut_whole_segments(patch):
-    routes = flow.Routes
+    routes = never.Routes
     whole = lambda check: replace(check, via=dict.fromkeys(check.via or {}, True))  # noqa: E731
     patch(never, "Routes", lambda flow, check: routes(flow, whole(check)))
 
@@ -40,7 +41,7 @@ def trust_any_invariant(patch):
     def only_no_leak(self, inside):
         return not self.world.solver.possible(*self.leak(inside))
 
-    patch(invariants.Induction, "proves", only_no_leak)
+    patch(never_invariants.Induction, "proves", only_no_leak)
 
 
 def stop_at_short_chains(patch):
@@ -57,7 +58,7 @@ def assume_spans_are_as_short_as_can_be(patch):
 
 
 def take_one_chain_for_all(patch):
-    patch(reach.Reach, "_learn", lambda self, *_: self.world.solver.assume("false"))
+    patch(reaches.Reach, "_learn", lambda self, *_: self.world.solver.assume("false"))
 
 
 def take_every_rule_for_causal(patch):

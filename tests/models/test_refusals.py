@@ -57,7 +57,7 @@ def test_a_layer_that_mixes_tokens_by_itself():
         ({"batch": None}, "'batch' is missing"),
         ({"batch": GIST.bind(prompt=1, gist=1, output=2)}, "another spec"),
         ({"batch": CAUSAL.bind(text=5)}, r"\[1, 5\] tokens"),
-        ({"batch": CAUSAL.bind(text=4).select(keys=slice(2))}, "must be whole"),
+        ({"batch": CAUSAL.bind(text=4).select(keys=slice(2))}, "whole batch"),
         ({"attention_mask": torch.tensor([[0, 1, 1, 1]])}, "differs from the padding"),
         ({"position_ids": torch.tensor([[0, 1, 0, 1]])}, "differ from the spec's"),
         ({"labels": torch.zeros(1, 3)}, "'labels' must have shape"),
@@ -107,3 +107,12 @@ def test_a_trainer_loss_that_would_not_shift_the_labels(tmp_path):
     trainer = hf.Trainer(masked, arguments, lambda rows: masked.collate(text=rows), ids(3, 4))
     with pytest.raises(pg.BindError, match="wrong rows"):
         trainer.train()
+
+
+def test_a_batch_whose_rules_read_the_same_but_mean_another_mask_is_refused():
+    text = "layout: [a, b, c]\ngroups: {{shown: {}}}\nrules: [c sees shown]"
+    masked = MaskedModel(tiny("llama"), pg.loads(text.format("a")))
+    ids = torch.zeros(1, 3, dtype=torch.int64)
+    masked(ids, pg.loads("\n" + text.format("a")).bind(a=1, b=1, c=1))
+    with pytest.raises(pg.BindError, match="another spec"):
+        masked(ids, pg.loads(text.format("b")).bind(a=1, b=1, c=1))

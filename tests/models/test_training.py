@@ -11,15 +11,7 @@ from torch.testing import assert_close
 
 import perceive_graph as pg
 from perceive_graph.models import MaskedModel, shift_labels
-from tests.models.tiny import (
-    GEMMA_WINDOW,
-    downloaded,
-    ids,
-    oracle_mask,
-    padded,
-    pictures,
-    tiny,
-)
+from tests.models.tiny import GEMMA_WINDOW, downloaded, ids, oracle_mask, padded, pictures, tiny
 from tests.support.oracle import bundled
 
 NAME, PAIRS = "perceive_deliberate", 2

@@ -7,9 +7,7 @@ from typing import Any, TypeAlias, cast
 import torch
 
 from perceive_graph.errors import BindError, Place, SpecError, unknown
-from perceive_graph.expr import Expr, Op, Var, make
-from perceive_graph.instance import Instance, instantiate
-from perceive_graph.model import (
+from perceive_graph.ir.definition import (
     Block,
     Clause,
     Comparison,
@@ -19,6 +17,8 @@ from perceive_graph.model import (
     Segment,
     Selection,
 )
+from perceive_graph.ir.expr import Expr, Op, Var, make
+from perceive_graph.ir.instance import Instance, instantiate
 
 Input: TypeAlias = torch.Tensor | int | Sequence[Any] | Mapping[str, Any] | None
 Value: TypeAlias = "Term | int"

@@ -6,13 +6,19 @@ from dataclasses import replace
 from functools import cached_property, partial
 from itertools import pairwise
 
-from perceive_graph.model import Check
-from perceive_graph.proof.flow import Flow, Routes
+from perceive_graph.checks.never_invariants import (
+    NO_LATER_SPAN,
+    Induction,
+    Vocabulary,
+    vocabularies,
+)
+from perceive_graph.checks.never_routes import Routes
+from perceive_graph.checks.verdicts import Result, Witness
+from perceive_graph.ir.definition import Check
+from perceive_graph.proof.flow import Flow
 from perceive_graph.proof.geometry import TOTAL
-from perceive_graph.proof.invariants import NO_LATER_SPAN, Induction, Vocabulary, vocabularies
 from perceive_graph.proof.samples import padded_out, sample, smallest
 from perceive_graph.proof.solver import Term, Undecided, negated
-from perceive_graph.proof.verdicts import Result, Witness
 from perceive_graph.proof.world import Token, World
 
 _SEARCHED_TOKENS = 20_000  # in a document where every chain is followed
@@ -111,7 +117,7 @@ class Never:
     def _replay(self, world: World, chain: list[Token]) -> Result | None:
         if not self.wants_witness:
             return Result(self.check, "refuted")
-        from perceive_graph.proof.document import Search
+        from perceive_graph.checks.search import Search
 
         found = sample(world, smallest(world))
         if found is None:
@@ -126,7 +132,7 @@ class Never:
 
     def _search_far(self, leak: list[Term]) -> Result | None:
         """A chain too long to unroll: the invariant's way out says which documents to try."""
-        from perceive_graph.proof.document import Search
+        from perceive_graph.checks.search import Search
 
         world = self._induction.world
         with world.assuming(*leak, f"(<= {TOTAL} {_SEARCHED_TOKENS})"):

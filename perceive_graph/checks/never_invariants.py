@@ -3,7 +3,9 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from perceive_graph.expr import (
+from perceive_graph.checks.never_routes import Routes
+from perceive_graph.ir.definition import Check
+from perceive_graph.ir.expr import (
     CHECK_INDEX,
     Expr,
     Op,
@@ -14,8 +16,7 @@ from perceive_graph.expr import (
     substitute,
     variables,
 )
-from perceive_graph.model import Check
-from perceive_graph.proof.flow import Flow, Routes
+from perceive_graph.proof.flow import Flow
 from perceive_graph.proof.solver import Term, Undecided, all_of, any_of, negated
 from perceive_graph.proof.world import Token
 

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from perceive_graph.checks.decide import in_threads
+from perceive_graph.checks.verdicts import Report
 from perceive_graph.errors import Place, Problem, SpecError, unknown
+from perceive_graph.ir.definition import Definition
 from perceive_graph.language.inheritance import SUFFIXES, find
 from perceive_graph.language.loader import read_file
-from perceive_graph.model import Definition
-from perceive_graph.proof.prover import in_threads
-from perceive_graph.proof.verdicts import Report
 from perceive_graph.spec import Spec, validated
 
 

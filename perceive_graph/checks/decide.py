@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import TypeVar
 
-from perceive_graph.model import Check, param_values, select_given
+from perceive_graph.checks.never import Never
+from perceive_graph.checks.reaches import Reach
+from perceive_graph.checks.verdicts import Result
+from perceive_graph.ir.definition import Check, param_values, select_given
 from perceive_graph.proof.flow import Flow
-from perceive_graph.proof.never import Never
-from perceive_graph.proof.reach import Reach
-from perceive_graph.proof.verdicts import Result
 
 _SMALL_PARAM = 32
 _MOST_THREADS = 4

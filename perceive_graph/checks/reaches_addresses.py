@@ -6,8 +6,8 @@ A bad guess costs time and never soundness: the solver checks each address and e
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from perceive_graph.expr import Expr, Var, atoms, scopes, variables
-from perceive_graph.model import Check
+from perceive_graph.ir.definition import Check
+from perceive_graph.ir.expr import Expr, Var, atoms, scopes, variables
 from perceive_graph.proof.samples import Sample
 from perceive_graph.proof.solver import Term, all_of, integer
 from perceive_graph.proof.world import Token, World

@@ -7,8 +7,8 @@ from numbers import Integral
 
 from perceive_graph import limits
 from perceive_graph.errors import Place, SpecError, unknown
-from perceive_graph.expr import Expr, Var, substitute, variables
-from perceive_graph.model import Block, Clause, Definition, Param, Segment, param_values
+from perceive_graph.ir.definition import Block, Clause, Definition, Param, Segment, param_values
+from perceive_graph.ir.expr import Expr, Var, substitute, variables
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +45,7 @@ class Instance:
     @cached_property
     def fields_read(self) -> frozenset[str]:
         """The tags and attrs that the mask depends on."""
-        clauses = [c for kind in self.definition.layer_kinds or [None] for c in self.clauses(kind)]
+        clauses = [c for kind in self.definition.mask_kinds for c in self.clauses(kind)]
         read = {var.name for clause in clauses for var in variables(*clause.exprs)}
         return frozenset(read & {*self.definition.tags, *self.definition.attrs})
 

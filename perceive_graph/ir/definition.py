@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple, TypeAlias
 
-from perceive_graph.errors import Place
-from perceive_graph.expr import CHECK_INDEX, Expr, Var, make, substitute, variables
+from perceive_graph.errors import Place, SpecError, unknown
+from perceive_graph.ir.expr import CHECK_INDEX, Expr, Var, make, substitute, variables
 
 Selection: TypeAlias = Mapping[str, Expr]
 """For each segment that a selector touches, the condition that its tokens must meet."""
 
 BUILT_IN_FIELDS = ("index", "pos", "offset")
+_IN_ORDER = make("<=", Var("key", "pos"), Var("query", "pos"))
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,11 @@ class Clause:
     @property
     def relation(self) -> Expr:
         return make("all", *(make(op, key, query) for key, op, query in self.comparisons))
+
+    @property
+    def relation_in_order(self) -> Expr:
+        """The comparisons, and what `causally` adds to them."""
+        return make("all", self.relation, _IN_ORDER if self.causal else True)
 
     @property
     def exprs(self) -> list[Expr]:
@@ -158,6 +164,11 @@ class Definition:
     def layer_kinds(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(self.layers))
 
+    @property
+    def mask_kinds(self) -> tuple[str | None, ...]:
+        """One entry for each of the spec's masks: the kinds of layer, or None if it has none."""
+        return self.layer_kinds or (None,)
+
     @cached_property
     def tags(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(tag for each in self.segments.values() for tag in each.tags))
@@ -173,6 +184,10 @@ class Definition:
     def span_name(self, segment: str, index: int) -> str:
         return segment if self.block_of[segment].kind == "single" else f"{segment}[{index}]"
 
+    def require_layer(self, kind: str | None, error: type[ValueError] = SpecError) -> None:
+        if kind is not None and kind not in self.layer_kinds:
+            raise error(unknown("kind of layer", kind, self.layer_kinds))
+
     def clauses_given(self, params: Mapping[str, int], layer: str | None) -> list[Clause]:
         """The clauses that some params and a kind of layer leave in force."""
         flags = {Var("layer", kind): int(kind == layer) for kind in self.layer_kinds}
@@ -180,7 +195,7 @@ class Definition:
         return [clause for clause in clauses if clause.queries and clause.keys]
 
     def clauses_in_any_layer(self, params: Mapping[str, int]) -> list[Clause]:
-        first, *others = (self.clauses_given(params, kind) for kind in self.layer_kinds or [None])
+        first, *others = (self.clauses_given(params, kind) for kind in self.mask_kinds)
         for clauses in others:
             first += [clause for clause in clauses if clause not in first]
         return first

@@ -11,17 +11,17 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
-from perceive_graph.model import Check, Clause
-from perceive_graph.proof.addresses import Addresses, Loop, find_loop
+from perceive_graph.checks.reaches_addresses import Addresses, Loop, find_loop
+from perceive_graph.checks.verdicts import Result, Witness
+from perceive_graph.ir.definition import Check, Clause
 from perceive_graph.proof.flow import Flow
 from perceive_graph.proof.geometry import TOTAL
 from perceive_graph.proof.samples import Sample, sample, small_sample, smallest
 from perceive_graph.proof.solver import Term, Undecided, all_of, by_case, negated
-from perceive_graph.proof.verdicts import Result, Witness
 from perceive_graph.proof.world import Token
 
 if TYPE_CHECKING:
-    from perceive_graph.proof.document import Search
+    from perceive_graph.checks.search import Search
 
 _ROUNDS = 40
 _POOL_SIZE = 64
@@ -76,7 +76,7 @@ class Reach:
         return Result(self.check, "bounded", holds_up_to=cleared)
 
     def _search(self, found: Sample) -> tuple["Search", int]:
-        from perceive_graph.proof.document import Search
+        from perceive_graph.checks.search import Search
 
         if found.document.length > _SEARCHED_TOKENS:
             raise Undecided

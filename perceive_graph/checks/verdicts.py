@@ -1,38 +1,16 @@
 """What checking returns. These are plain data, which `str` tells as a story."""
 
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Literal, Protocol, TypeVar
 
 from perceive_graph.errors import Problem, unknown
-from perceive_graph.model import Check, Rule
+from perceive_graph.ir.definition import Check, Rule
+from perceive_graph.proof.places import Span, TokenAt
 
 Verdict = Literal["proved", "refuted", "bounded"]
 _SHOWN = 24  # spans or hops; a longer list loses its middle
-
-
-class Span(NamedTuple):
-    name: str  # `prompt`, or `look[2]` where the segment repeats
-    segment: str
-    number: int  # its index
-    length: int
-
-
-@dataclass(frozen=True)
-class TokenAt:
-    span: str
-    segment: str
-    index: int
-    offset: int
-    pos: int
-    fields: Mapping[str, int] = field(default_factory=dict)  # tags as booleans, and attrs
-
-    def __str__(self) -> str:
-        facts = [
-            (name if value else f"not {name}") if isinstance(value, bool) else f"{name}={value}"
-            for name, value in self.fields.items()
-        ]
-        return f"{self.span} ({', '.join([f'token {self.pos}', *facts])})"
 
 
 @dataclass(frozen=True)
@@ -107,19 +85,29 @@ class Result:
         return "\n".join([f"{self.verdict} {self.name}: {self.check.text}", *detail])
 
 
-@dataclass(frozen=True)
-class Report(Mapping[str, Result]):
-    """The result of each check, by name."""
+class _Named(Protocol):
+    @property
+    def name(self) -> str: ...
 
-    results: tuple[Result, ...]
-    warnings: tuple[Problem, ...] = ()
+
+_Entry = TypeVar("_Entry", bound=_Named)
+
+
+@dataclass(frozen=True)
+class ByCheck(Mapping[str, _Entry]):
+    """What was found of each check, by the check's name."""
+
+    results: tuple[_Entry, ...]
 
     @property
-    def ok(self) -> bool:
-        """Nothing is refuted."""
-        return not any(result.fails() for result in self.results)
+    @abstractmethod
+    def ok(self) -> bool: ...
 
-    def __getitem__(self, name: str) -> Result:
+    def __bool__(self) -> bool:
+        # So that `assert spec.check()` means what it seems to.
+        return self.ok
+
+    def __getitem__(self, name: str) -> _Entry:
         for result in self.results:
             if result.name == name:
                 return result
@@ -131,14 +119,23 @@ class Report(Mapping[str, Result]):
     def __len__(self) -> int:
         return len(self.results)
 
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.results))
+
+
+@dataclass(frozen=True)
+class Report(ByCheck[Result]):
+    warnings: tuple[Problem, ...] = ()
+
+    @property
+    def ok(self) -> bool:
+        """Nothing is refuted."""
+        return not any(result.fails() for result in self.results)
+
     def _repr_html_(self) -> str:
         from perceive_graph.pictures.notebook import report_html
 
         return report_html(self)
-
-    def __bool__(self) -> bool:
-        # So that `assert spec.check()` means what it seems to.
-        return self.ok
 
     def __str__(self) -> str:
         return "\n".join([*map(str, self.results), *(f"warning: {w}" for w in self.warnings)])

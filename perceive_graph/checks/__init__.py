@@ -1,0 +1,1 @@
+"""One module for each form of check, and the verdicts that they give."""

@@ -1,0 +1,45 @@
+"""From the text of a check to a `Check`."""
+
+from typing import Literal
+
+from perceive_graph.ir.definition import Check, as_side
+from perceive_graph.ir.expr import CHECK_INDEX, Var, make, number
+from perceive_graph.language.conditions import read_guard, read_value, read_where
+from perceive_graph.language.parser import parse
+from perceive_graph.language.selectors import Selectors
+from perceive_graph.language.yaml_text import Text
+
+_CLAIMS: dict[str, Literal["never sees", "never reaches", "reaches"]] = {
+    "never_sees": "never sees",
+    "never_reaches": "never reaches",
+    "reaches": "reaches",
+}
+
+
+def read_check(selectors: Selectors, name: str, text: Text) -> Check:
+    tree = parse(text, "check")
+    *parts, where, guard = tree.children
+    later = via = within = None
+    match tree.data, parts:
+        case "never_sees", [left, later, right]:
+            pass
+        case "never_reaches", [left, later, right, via]:
+            pass
+        case _:
+            left, right, within = parts
+    sources = as_side(selectors.resolve(text, left), "query")
+    targets = selectors.resolve(text, right)
+    order = make(">", Var("key", "pos"), Var("query", "pos")) if later else True
+    return Check(
+        name,
+        " ".join(text.split()),
+        text.place,
+        _CLAIMS[tree.data],
+        sources,
+        targets,
+        via=selectors.resolve(text, via) if via else None,
+        where=make("all", order, read_where(selectors, text, where, sources, targets, CHECK_INDEX)),
+        condition=read_guard(selectors, text, guard, {}),
+        sampling=tree.data == "never_reaches",
+        within=number(read_value(selectors, text, within, {})) if within else None,
+    )
