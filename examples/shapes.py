@@ -3,7 +3,7 @@
 The answer never sees the picture, so all that it knows of it has passed through THINK. With the
 same weights under a spec that cuts the picture from the latents, accuracy must fall to chance.
 
-Run `python examples/shapes.py`. It needs the extra `models` and downloads the model.
+Run `python examples/shapes.py`. It needs the extra `examples` and downloads the model.
 """
 
 import itertools

@@ -4,9 +4,9 @@ from .attention import attend as attend
 from .binding.batch import Batch as Batch
 from .binding.collate import documents as documents
 from .binding.collate import from_lengths as from_lengths
-from .binding.collate import label_tokens as label_tokens
 from .binding.decoding import decode_mask as decode_mask
 from .binding.decoding import decode_positions as decode_positions
+from .binding.markers import label_tokens as label_tokens
 from .binding.positions import positions as positions
 from .caching.cache import KeyCache as KeyCache
 from .caching.slots import live_keys as live_keys
@@ -27,3 +27,5 @@ from .spec import loads as loads
 from .targets import block_mask as block_mask
 from .targets import dense as dense
 from .targets import sparsity_map as sparsity_map
+
+__version__: str

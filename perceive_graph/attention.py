@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from perceive_graph.arguments import require_batch
 from perceive_graph.binding.batch import Batch, Columns
 from perceive_graph.binding.handle import batch_of
-from perceive_graph.registry import lower, require_batch
+from perceive_graph.registry import lower
 
 _KEPT_RECTANGLES = 8
 _FAR = 2**62

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from perceive_graph.arguments import require_batch
 from perceive_graph.attention import attend
 from perceive_graph.binding.batch import Batch
 from perceive_graph.errors import BindError
@@ -30,6 +31,7 @@ class Shard:
     """
 
     def __init__(self, batch: Batch, group: "dist.ProcessGroup | None" = None) -> None:
+        require_batch(batch)
         if not dist.is_initialized():
             raise BindError("call torch.distributed.init_process_group before making a Shard")
         self.group, self.ranks = group, dist.get_world_size(group)

@@ -70,7 +70,9 @@ def printable(text: object) -> str:
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """The end of a sentence that suggests the nearest spelling, or nothing."""
-    nearest = get_close_matches(word.lower(), list(known), n=1)
+    word, names = str(word).lower(), list(known)
+    begins = [name for name in names if len(name) > 2 and word.startswith(name)]
+    nearest = get_close_matches(word, names, n=1) or begins
     return f"; did you mean '{nearest[0]}'?" if nearest else ""
 
 

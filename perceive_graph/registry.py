@@ -7,6 +7,7 @@ from importlib.metadata import Distribution, EntryPoint, distributions
 from typing import TYPE_CHECKING, Any
 from warnings import warn
 
+from perceive_graph.arguments import require_batch
 from perceive_graph.errors import BindError, unknown
 
 if TYPE_CHECKING:
@@ -32,14 +33,9 @@ def lower(
     **options: Any,
 ) -> Any:
     """Lower a batch, or one layer or rectangle of it, with any registered back end."""
-    view = require_batch(batch).layer(layer).select(queries, keys)
+    require_batch(batch)
+    view = batch.layer(layer).select(queries, keys)
     return load_backend(backend)(view, **options)
-
-
-def require_batch(batch: "Batch") -> "Batch":
-    if not hasattr(type(batch), "visibility"):  # naming the class would import torch
-        raise BindError(f"'batch' must come from bind or bind_tokens, not {type(batch).__name__}")
-    return batch
 
 
 @cache

@@ -2,17 +2,17 @@
 
 import os
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import networkx as nx
 
-from perceive_graph.checks.decide import decide, in_threads
+from perceive_graph.checks.decide import decide, first_refuted, in_threads
 from perceive_graph.checks.verdicts import Report, Result
 from perceive_graph.errors import BindError, Problem
 from perceive_graph.ir.definition import Definition
 from perceive_graph.ir.instance import instantiate
-from perceive_graph.language.loader import read_file, read_text
+from perceive_graph.language.loader import read_claim, read_file, read_text
 from perceive_graph.proof.flow import Flow, Graph
 from perceive_graph.proof.validity import require_nonzero_divisors, require_subjects
 
@@ -83,8 +83,15 @@ class Spec:
             spec._proved.update(self._proved)
         return spec
 
-    def check(self, *, warnings: bool = True) -> Report:
-        """The verdict on each check, for all sequences and all values of the params not fixed."""
+    def check(self, *claims: str, warnings: bool = True) -> Report:
+        """The verdict on each check, for all sequences and all values of the params not fixed.
+
+        With `claims`, on those in place of the spec's own. Each is named by its text.
+        """
+        if claims:
+            checks = [read_claim(self.definition, text) for text in claims]
+            require_subjects(self.definition, checks)
+            return Report(tuple(in_threads(partial(decide, self._flow), checks)))
         return Report(self._results, self._warnings if warnings else ())
 
     def graph(self, layer: str | None = None) -> Graph:
@@ -129,13 +136,11 @@ class Spec:
     @cached_property
     def _refutation(self) -> Result | None:
         """A check that fails at the params that masks use."""
-        flow = Flow(self.definition, self.instance.params)
-        unproved = (check for check in self.definition.checks if check.name not in self._proved)
-        results = (decide(flow, check) for check in unproved)
-        return next((result for result in results if result.verdict == "refuted"), None)
+        unproved = [check for check in self.definition.checks if check.name not in self._proved]
+        return first_refuted(self.instance, unproved)
 
     def _require_unrefuted(self) -> None:
-        if self._refutation:
+        if self._refutation is not None:
             raise BindError(
                 f"{self.name} cannot be bound, since a check fails:\n{self._refutation}"
             )

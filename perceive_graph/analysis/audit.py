@@ -8,12 +8,13 @@ import numpy as np
 import torch
 
 from perceive_graph.analysis.documents import check_indices, document_at, documents_with
+from perceive_graph.arguments import require_batch
 from perceive_graph.binding.batch import Batch
 from perceive_graph.checks.search import Search
 from perceive_graph.checks.verdicts import Result
 from perceive_graph.errors import BindError
 from perceive_graph.masks.tokens import Array
-from perceive_graph.registry import lower, require_batch
+from perceive_graph.registry import lower
 
 HIDDEN_AT = -1e4  # an additive mask hides a key with this value or a lower one
 
@@ -57,7 +58,8 @@ class Audit:
 
 def audit(batch: Batch, mask: Any, *, layer: int | str | None = None) -> Audit:
     """Compare a tensor, a `mask_mod` or a `BlockMask` with the spec, on the batch's valid rows."""
-    require_batch(batch).require_whole("an audit")
+    require_batch(batch)
+    batch.require_whole("an audit")
     batch = batch.layer(layer)
     host = batch.to("cpu")
     expected = lower(host, "dense")[:, 0].numpy()

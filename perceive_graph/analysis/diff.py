@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from math import lcm
 from typing import TYPE_CHECKING
 
+from perceive_graph.arguments import require_spec
 from perceive_graph.checks.decide import decide
 from perceive_graph.checks.verdicts import Result, describe_params
 from perceive_graph.errors import SpecError
@@ -49,8 +50,8 @@ class Verdicts:
     note: str = ""
 
     def __str__(self) -> str:
-        old, new = (result.verdict if result else "absent" for result in (self.old, self.new))
-        detail = self.new.detail.splitlines() if self.new else []
+        old, new = ("absent" if each is None else each.verdict for each in (self.old, self.new))
+        detail = [] if self.new is None else self.new.detail.splitlines()
         return "\n".join([f"{self.name}: {old} -> {new}{self.note}", *(f"    {d}" for d in detail)])
 
 
@@ -72,6 +73,8 @@ class Difference:
 
 def diff(old: "Spec", new: "Spec") -> Difference:
     """Edges gained and lost in any sequence at any open params, and verdicts that changed."""
+    require_spec(old, "old")
+    require_spec(new, "new")
     return Difference(
         tuple(_only_in(new, old)),
         tuple(_only_in(old, new)),

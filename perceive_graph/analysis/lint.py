@@ -9,9 +9,10 @@ import networkx as nx
 from perceive_graph.analysis.graph import span_graph
 from perceive_graph.checks.decide import decide
 from perceive_graph.checks.verdicts import Result, abridged, describe_params
-from perceive_graph.errors import Problem
+from perceive_graph.errors import Problem, SpecError
 from perceive_graph.ir.definition import Clause, Rule
 from perceive_graph.ir.instance import Instance
+from perceive_graph.language.loader import read_claim
 from perceive_graph.proof.document import Document
 from perceive_graph.proof.flow import Flow
 from perceive_graph.proof.samples import padded_out, sample, smallest
@@ -28,6 +29,7 @@ def warnings_for(flow: Flow, instance: Instance, results: Sequence[Result]) -> t
         *_idle_spans(flow, instance),
         *_blind_rows(instance),
         *_idle_guards(flow, results),
+        *_missing_vias(flow, results),
     ]
     return tuple(found)
 
@@ -138,3 +140,15 @@ def _idle_guards(flow: Flow, results: Sequence[Result]) -> Iterator[Problem]:
             if unguarded.verdict == "proved":
                 message = f"'{check.name}' holds without its 'except via': it has no chain to guard"
                 yield Problem(message, check.place)
+
+
+def _missing_vias(flow: Flow, results: Sequence[Result]) -> Iterator[Problem]:
+    """A plain `except` takes tokens out of the targets, and guards no chain."""
+    for check in (result.check for result in results if result.verdict == "refuted"):
+        head, found, tail = check.text.rpartition(" except ")
+        if found and check.sampling and check.via is None and " never " in head:
+            with suppress(SpecError):
+                guarded = read_claim(flow.definition, f"{head} except via {tail}")
+                if decide(flow, guarded, wants_witness=False).verdict == "proved":
+                    message = f"'{check.name}' would hold with 'except via' in place of 'except'"
+                    yield Problem(message, check.place)

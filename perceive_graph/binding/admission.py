@@ -28,7 +28,7 @@ class Admission:
         # Entry n of these compares span n + 1 with span n.
         continues = ~self.runs.opens[1:]
         same_block = continues & (block[1:] == block[:-1])
-        self._refuse(continues & (block[1:] < block[:-1]), self._out_of_order, shift=1)
+        self._refuse(continues & (block[1:] < block[:-1]), self._starts_again, shift=1)
         if self.inferred:
             self._require_unambiguous(same_block)
         else:
@@ -136,6 +136,9 @@ class Admission:
 
     def _out_of_order(self, span: int) -> str:
         return f"{self._name(span)} cannot follow {self._name(span - 1)}"
+
+    def _starts_again(self, span: int) -> str:
+        return f"{self._out_of_order(span)}; mark packing with `document`, and padding with `valid`"
 
     def _past_the_count(self, span: int, count: int) -> str:
         name = self._segment(span)

@@ -74,7 +74,7 @@ class Batch:
         if self.layer_kind is None and len(kinds) > 1:
             raise BindError(
                 f"this spec has a mask for each kind of layer ({', '.join(map(str, kinds))}); "
-                "pass layer= with a layer's number or kind"
+                "choose one with layer= (--layer on the command line)"
             )
         visibility = self._whole(self.layer_kind or kinds[0])
         if self.query_columns is not None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from perceive_graph.arguments import require_batch
 from perceive_graph.binding.batch import Batch
 from perceive_graph.binding.positions import position_ids
 from perceive_graph.errors import BindError
@@ -29,6 +30,7 @@ def decode_positions(batch: Batch, /, steps: int = 1, **given: Any) -> torch.Ten
 
 
 def _newest(batch: Batch, steps: int) -> slice:
+    require_batch(batch)
     require_decodable(batch.instance)
     length = batch.shape[1]
     if isinstance(steps, bool) or not isinstance(steps, Integral) or not 1 <= steps <= length:

@@ -33,7 +33,7 @@ class Inputs:
 
     def mask(self, name: str, value: Any) -> Array:
         """A mask of any dtype as bool. It may share memory with the caller's tensor."""
-        array = self.array(name, value)
+        array = self.array(name, value, ", or make a mask of lengths with from_lengths")
         if array.dtype == bool:
             return array
         mask: Array = array == 1
@@ -49,11 +49,12 @@ class Inputs:
         """Integers as int64. They may share memory with the caller's tensor."""
         return as_integers(name, self.array(name, value))
 
-    def array(self, name: str, value: Any) -> Array:
+    def array(self, name: str, value: Any, advice: str = "") -> Array:
         if not isinstance(value, torch.Tensor | np.ndarray):
-            raise BindError(f"'{name}' must be a [B, n] tensor, not {type(value).__name__}")
+            hint = "; unpack it, as in bind_tokens(*labels)" * hasattr(value, "segment")
+            raise BindError(f"'{name}' must be a [B, n] tensor, not {type(value).__name__}{hint}")
         if value.ndim != 2:
-            hint = "; pg.from_lengths turns lengths per item into a mask" * (value.ndim == 1)
+            hint = f"; add an axis for one item{advice}" * (value.ndim == 1)
             raise BindError(f"'{name}' must have shape [B, n], not {list(value.shape)}{hint}")
         if isinstance(value, torch.Tensor):
             self._require_same_device(name, value)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from perceive_graph.arguments import require_batch
 from perceive_graph.binding.batch import Batch
 from perceive_graph.binding.given_ids import read_given
 from perceive_graph.binding.inputs import as_tensor
@@ -36,6 +37,7 @@ class _Ids(NamedTuple):
 
 def positions(batch: Batch, /, **given: Any) -> torch.Tensor:
     """Position ids as [B, L] or [axes, B, L]. Keywords hold the ids of `given` segments."""
+    require_batch(batch)
     return as_tensor(position_ids(batch, given), batch.device)
 
 

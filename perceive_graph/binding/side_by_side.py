@@ -151,7 +151,7 @@ def _per_span(name: str, value: Any, count: int, may_be_fewer: bool) -> list[tup
     if len(value) > count or (len(value) < count and not may_be_fewer):
         raise BindError(
             f"'{name}' has {count} span(s), but its list has {len(value)} entries; "
-            "for a length per item, use pg.from_lengths"
+            "a list runs over spans, so give items as a [B, n] tensor, such as from_lengths makes"
         )
     return [(f"{name}[{index}]", each) for index, each in enumerate(value)]
 

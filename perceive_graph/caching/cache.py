@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from perceive_graph.arguments import require_batch
 from perceive_graph.attention import attend
 from perceive_graph.binding.batch import Batch
 from perceive_graph.caching.slots import Move, Slots, Step, plan_step
@@ -51,6 +52,7 @@ class KeyCache:
 
         They are the batch's last columns, or else `queries`: [B, n], with -1 for a filler.
         """
+        require_batch(batch)
         if not q.ndim == k.ndim == v.ndim == 4 or not (
             (q.shape[0], q.shape[2]) == (k.shape[0], k.shape[2]) == (v.shape[0], v.shape[2])
         ):

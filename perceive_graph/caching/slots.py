@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from perceive_graph.analysis import liveness
+from perceive_graph.arguments import require_batch
 from perceive_graph.binding.batch import Batch
 from perceive_graph.errors import BindError
 from perceive_graph.masks.tokens import Array
@@ -39,6 +40,7 @@ class Step(NamedTuple):
 
 def live_keys(batch: Batch, layer: int | str | None = None) -> torch.Tensor:
     """Bool [B, L]: the keys that a later token may see. With no `layer`, in any layer."""
+    require_batch(batch)
     return torch.from_numpy(_live(batch.layer(layer))).to(batch.device)
 
 

@@ -10,6 +10,7 @@ from perceive_graph.checks.never import Never
 from perceive_graph.checks.reaches import Reach
 from perceive_graph.checks.verdicts import Result
 from perceive_graph.ir.definition import Check, param_values, select_given
+from perceive_graph.ir.instance import Instance
 from perceive_graph.proof.flow import Flow
 
 _SMALL_PARAM = 32
@@ -27,12 +28,28 @@ def in_threads(solve: Callable[[_Task], _Answer], tasks: Sequence[_Task]) -> lis
         return list(pool.map(solve, tasks))
 
 
+def first_refuted(instance: Instance, checks: Sequence[Check]) -> Result | None:
+    """A check that fails at the instance's params."""
+    flow = Flow(instance.definition, instance.params)
+    results = (_at_params(flow, check, True) for check in checks)
+    return next((result for result in results if result.verdict == "refuted"), None)
+
+
 def decide(flow: Flow, check: Check, wants_witness: bool = True) -> Result:
     """The verdict for every sequence, and every value of the params that the flow leaves open."""
+    result = _at_params(flow, check, wants_witness)
+    if result.verdict == "bounded" and flow.fixed:
+        # A constant can hide the pattern that a proof for all values finds.
+        general = _at_params(Flow(flow.definition, {}), check, False)
+        return general if general.verdict == "proved" else result
+    return result
+
+
+def _at_params(flow: Flow, check: Check, wants_witness: bool) -> Result:
     small = {name: value for name, value in flow.fixed.items() if abs(value) <= _SMALL_PARAM}
     if check.claim == "reaches" and len(small) < len(flow.fixed):
         # This proof learns from example sequences, which open params let it keep short.
-        general = decide(Flow(flow.definition, small), check)
+        general = _at_params(Flow(flow.definition, small), check, False)
         if general.verdict == "proved":
             return general
     values = param_values(flow.fixed)

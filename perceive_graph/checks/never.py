@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import pairwise
+from typing import NamedTuple
 
 from perceive_graph.checks.never_invariants import (
     NO_LATER_SPAN,
@@ -13,8 +14,9 @@ from perceive_graph.checks.never_invariants import (
     vocabularies,
 )
 from perceive_graph.checks.never_routes import Routes
-from perceive_graph.checks.verdicts import Result, Witness
-from perceive_graph.ir.definition import Check
+from perceive_graph.checks.verdicts import Result, Verdict, Witness
+from perceive_graph.ir.definition import LATER, Check
+from perceive_graph.ir.expr import operands
 from perceive_graph.proof.flow import Flow
 from perceive_graph.proof.geometry import TOTAL
 from perceive_graph.proof.samples import padded_out, sample, smallest
@@ -24,6 +26,16 @@ from perceive_graph.proof.world import Token, World
 _SEARCHED_TOKENS = 20_000  # in a document where every chain is followed
 
 
+class _Found(NamedTuple):
+    """What settles a check. Unlike a `Result`, it is true whatever the verdict."""
+
+    verdict: Verdict
+    witness: Witness | None = None
+
+
+PROVED = _Found("proved")
+
+
 class Never:
     def __init__(self, flow: Flow, check: Check, wants_witness: bool = True) -> None:
         self.flow, self.check, self.wants_witness = flow, check, wants_witness
@@ -31,18 +43,18 @@ class Never:
         self.fewest = self.routes.fewest_hops or 0
         self.cleared = self.fewest - 1  # no chain has this many hops or fewer
         self._tried = self.cleared
-        self._proved = Result(check, "proved")
 
     def decide(self) -> Result:
-        if not self.fewest:
-            return self._proved
+        is_of_the_future = LATER in operands("all", self.check.where)
+        if not self.fewest or (is_of_the_future and self.flow.looks_only_back):
+            return Result(self.check, "proved")
         for attempt in self._attempts():
             with suppress(Undecided):
-                if result := attempt():
-                    return result
+                if found := attempt():
+                    return Result(self.check, *found)
         return Result(self.check, "bounded", holds_up_to=self.cleared + 1)
 
-    def _attempts(self) -> Iterator[Callable[[], Result | None]]:
+    def _attempts(self) -> Iterator[Callable[[], _Found | None]]:
         if self.check.claim == "never sees" or not self.routes.inner:
             yield lambda: self._search(1) or self._none_longer()
             return
@@ -63,10 +75,10 @@ class Never:
     def _induction(self) -> Induction:
         return Induction(self.flow, self.check, self.routes)
 
-    def _by_invariant(self, inside: Callable[[Token], Term]) -> Result | None:
-        return self._proved if self._induction.proves(inside) else None
+    def _by_invariant(self, inside: Callable[[Token], Term]) -> _Found | None:
+        return PROVED if self._induction.proves(inside) else None
 
-    def _by_classes(self, vocabulary: Vocabulary) -> Result | None:
+    def _by_classes(self, vocabulary: Vocabulary) -> _Found | None:
         inside = self._induction.strongest(vocabulary)
         proof = self._by_invariant(inside)
         if proof or self._tried < self.fewest + 3:
@@ -88,7 +100,7 @@ class Never:
             )
         return chain
 
-    def _search(self, most_hops: int) -> Result | None:
+    def _search(self, most_hops: int) -> _Found | None:
         """Ask for a chain of each length in turn. The answer covers every sequence."""
         world = self._world
         while self._tried < most_hops:
@@ -102,7 +114,7 @@ class Never:
             self.cleared += self.cleared == hops - 1
         return None
 
-    def _none_longer(self) -> Result | None:
+    def _none_longer(self) -> _Found | None:
         """A proof, if the chains searched so far are as long as chains get."""
         if self.cleared < self._tried:
             return None
@@ -112,11 +124,11 @@ class Never:
                 self._unroll(self._world, stages)
                 if self._world.solver.possible():
                     return None
-        return self._proved
+        return PROVED
 
-    def _replay(self, world: World, chain: list[Token]) -> Result | None:
+    def _replay(self, world: World, chain: list[Token]) -> _Found | None:
         if not self.wants_witness:
-            return Result(self.check, "refuted")
+            return _Found("refuted")
         from perceive_graph.checks.search import Search
 
         found = sample(world, smallest(world))
@@ -126,11 +138,11 @@ class Never:
         witness = Search(found.document, self.check, found.i).replay(positions)
         return self._refuted(witness) if witness else None
 
-    def _refuted(self, witness: Witness) -> Result:
+    def _refuted(self, witness: Witness) -> _Found:
         is_shortest = len(witness.hops) == self.cleared + 1
-        return Result(self.check, "refuted", replace(witness, is_shortest=is_shortest))
+        return _Found("refuted", replace(witness, is_shortest=is_shortest))
 
-    def _search_far(self, leak: list[Term]) -> Result | None:
+    def _search_far(self, leak: list[Term]) -> _Found | None:
         """A chain too long to unroll: the invariant's way out says which documents to try."""
         from perceive_graph.checks.search import Search
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from perceive_graph.checks.never_routes import Routes
-from perceive_graph.ir.definition import Check
+from perceive_graph.ir.definition import IN_ORDER, Check
 from perceive_graph.ir.expr import (
     CHECK_INDEX,
     Expr,
@@ -115,7 +115,7 @@ def vocabularies(flow: Flow, check: Check, routes: Routes) -> list[Vocabulary]:
     clauses = [clause for clause in flow.clauses if not live.isdisjoint(clause.queries)]
     key_pos, key_index = Var("key", "pos"), Var("key", "index")
     query_pos, query_index = Var("query", "pos"), Var("query", "index")
-    order = [make("<=", key_pos, query_pos), NO_LATER_SPAN]
+    order = [IN_ORDER, NO_LATER_SPAN]
     near = [make("<=", key_index, make("+", query_index, shift)) for shift in (-1, 0)]
     far = [make("<=", key_index, make("+", query_index, shift)) for shift in (-3, -2, 1, 2)]
     far += [make("<=", key_pos, make("+", query_pos, shift)) for shift in (-3, -2, 1, 2)]

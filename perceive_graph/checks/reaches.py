@@ -69,6 +69,9 @@ class Reach:
                     break
                 self._learn(found, chain)
         with suppress(Undecided):
+            # Short sequences are mostly settled even where the solver gives up on the least.
+            while cleared < 64 and not self.world.solver.possible(f"(<= {TOTAL} {2 * cleared})"):
+                cleared *= 2
             fewest = self.world.solver.least(TOTAL)
             if fewest is None:
                 return Result(self.check, "proved")

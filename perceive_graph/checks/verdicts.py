@@ -71,8 +71,14 @@ class Result:
     def fails(self, strict: bool = False) -> bool:
         return self.verdict == "refuted" or (strict and self.verdict == "bounded")
 
+    def __bool__(self) -> bool:
+        # So that `assert report[name]` means what it seems to.
+        return not self.fails()
+
     @property
     def detail(self) -> str:
+        if self.holds_up_to == 1:
+            return "neither a proof nor a counterexample was found"
         if self.verdict == "bounded":
             return f"no proof, but it holds in all sequences of up to {self.holds_up_to} tokens"
         return str(self.witness or "")

@@ -30,7 +30,10 @@ _STAND_INS = {
     Symbol("perceive_graph.registry", "load_backend"): Symbol("", "_load_backend"),
 }
 _BATCH_METHODS = {"columns", "layer", "select", "to", "valid", "where"}
-_EXPORTS = "Batch BindError SpecError bind block_mask decode_mask decode_positions dense positions"
+_EXPORTS = """
+    Batch BindError SpecError bind block_mask decode_mask decode_positions dense from_lengths
+    positions
+"""
 _LABELS = "segment", "index", "valid", "document"
 _OPTIONS = "dtype queries keys block_size given steps backend scale dropout_p _bind _inputs"
 

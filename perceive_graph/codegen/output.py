@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
+from perceive_graph.arguments import require_spec
 from perceive_graph.codegen.module import Module
 from perceive_graph.codegen.rendering import MARK
 from perceive_graph.errors import SpecError
@@ -21,6 +22,7 @@ def write_module(
     tests: bool = False,
 ) -> None:
     """Write the spec as a module that needs only torch, as `perceive-graph codegen` does."""
+    require_spec(spec)
     write(files_of(Module(spec, labels, attention), Path(path), tests))
 
 

@@ -12,7 +12,8 @@ Selection: TypeAlias = Mapping[str, Expr]
 """For each segment that a selector touches, the condition that its tokens must meet."""
 
 BUILT_IN_FIELDS = ("index", "pos", "offset")
-_IN_ORDER = make("<=", Var("key", "pos"), Var("query", "pos"))
+IN_ORDER = make("<=", Var("key", "pos"), Var("query", "pos"))
+LATER = make("not", IN_ORDER)
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ class Clause:
     @property
     def relation_in_order(self) -> Expr:
         """The comparisons, and what `causally` adds to them."""
-        return make("all", self.relation, _IN_ORDER if self.causal else True)
+        return make("all", self.relation, IN_ORDER if self.causal else True)
 
     @property
     def exprs(self) -> list[Expr]:
@@ -159,6 +160,10 @@ class Definition:
     @cached_property
     def block_of(self) -> dict[str, Block]:
         return {segment.name: block for block in self.layout for segment in block.segments}
+
+    @cached_property
+    def block_numbers(self) -> dict[str, int]:
+        return {each.name: at for at, block in enumerate(self.layout) for each in block.segments}
 
     @cached_property
     def layer_kinds(self) -> tuple[str, ...]:

@@ -1,7 +1,7 @@
 """A definition with a value for every param."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Integral
 
@@ -52,6 +52,14 @@ class Instance:
     def clauses(self, layer: str | None = None) -> list[Clause]:
         """The clauses in force in one kind of layer."""
         return self.definition.clauses_given(self.params, layer)
+
+    def with_segments(self, changed: Mapping[str, Segment]) -> "Instance":
+        """The instance with some of its definition's segments replaced."""
+        layout = tuple(
+            replace(block, segments=tuple(changed.get(each.name, each) for each in block.segments))
+            for block in self.definition.layout
+        )
+        return Instance(replace(self.definition, layout=layout), self.params)
 
     def value(self, expr: Expr) -> int:
         value = substitute(expr, self.values)

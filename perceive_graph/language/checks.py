@@ -1,11 +1,13 @@
 """From the text of a check to a `Check`."""
 
+from collections.abc import Container
 from typing import Literal
 
-from perceive_graph.ir.definition import Check, as_side
-from perceive_graph.ir.expr import CHECK_INDEX, Var, make, number
+from perceive_graph.errors import SpecError
+from perceive_graph.ir.definition import LATER, Check, as_side
+from perceive_graph.ir.expr import CHECK_INDEX, make, number
 from perceive_graph.language.conditions import read_guard, read_value, read_where
-from perceive_graph.language.parser import parse
+from perceive_graph.language.parser import parse, place_of
 from perceive_graph.language.selectors import Selectors
 from perceive_graph.language.yaml_text import Text
 
@@ -16,9 +18,13 @@ _CLAIMS: dict[str, Literal["never sees", "never reaches", "reaches"]] = {
 }
 
 
-def read_check(selectors: Selectors, name: str, text: Text) -> Check:
+def read_check(selectors: Selectors, layer_kinds: Container[str], name: str, text: Text) -> Check:
     tree = parse(text, "check")
     *parts, where, guard = tree.children
+    for node in tree.find_data("name"):
+        if node.children[0] in layer_kinds:
+            message = "a check speaks of all layers together, so only a rule can test their kind"
+            raise SpecError(message, place_of(text, node))
     later = via = within = None
     match tree.data, parts:
         case "never_sees", [left, later, right]:
@@ -29,7 +35,7 @@ def read_check(selectors: Selectors, name: str, text: Text) -> Check:
             left, right, within = parts
     sources = as_side(selectors.resolve(text, left), "query")
     targets = selectors.resolve(text, right)
-    order = make(">", Var("key", "pos"), Var("query", "pos")) if later else True
+    order = LATER if later else True
     return Check(
         name,
         " ".join(text.split()),

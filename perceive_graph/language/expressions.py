@@ -16,6 +16,7 @@ from perceive_graph.language.yaml_text import Text
 _MISPLACED = {
     "i": "'i' has a meaning only in rules and checks",
     "last": "'last' has a meaning only inside a selector's brackets, as in look[last]",
+    "any": "'any' is only a repeat count; for any length, leave 'length' out",
     "pos": "write query.pos or key.pos in a 'where', or token.pos in 'positions'",
     "offset": "write query.offset or key.offset in a 'where', or token.offset in 'positions'",
 }
@@ -99,7 +100,8 @@ class Scope:
             raise SpecError(unknown("name", owner, self.fields), place_of(text, owner))
         if name not in self.fields[owner]:
             message = unknown("field", name, self.fields[owner])
-            raise SpecError(f"not every {owner} here has this: {message}", place_of(text, name))
+            note = f" (a tag or attr must be declared by every segment on the {owner} side)"
+            raise SpecError(message + note * (owner in ("query", "key")), place_of(text, name))
         return self.fields[owner][name]
 
 

@@ -21,12 +21,19 @@ def bundled() -> dict[str, Path]:
 
 def find(name_or_path: str | os.PathLike[str]) -> Path:
     """The file behind a bundled name or a path."""
+    if not isinstance(name_or_path, str | os.PathLike):
+        raise SpecError(f"give a bundled name or a path, not {type(name_or_path).__name__}")
+    if "\n" in str(name_or_path):
+        raise SpecError("this is a spec's text and not a path; pg.loads takes text")
     library = bundled()
     if isinstance(name_or_path, str) and name_or_path in library:
         return library[name_or_path]
     path = Path(name_or_path)
     if not os.path.exists(path):
-        hint = did_you_mean(path.stem, library)
+        nearby = [f"{path}{ending}" for ending in SUFFIXES if os.path.isfile(f"{path}{ending}")]
+        hint = f"; did you mean '{nearby[0]}'?" if nearby else did_you_mean(path.stem, library)
+        if re.fullmatch(r"\w+=\S+", str(path)):
+            hint = f"; to fix a param, write --set {path}"
         raise SpecError(f"no such file or bundled spec: '{name_or_path}'{hint}")
     return path
 

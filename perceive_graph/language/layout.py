@@ -101,7 +101,10 @@ def _with_positions(segment: Segment, value: Any, scope: Scope) -> Segment:
     if isinstance(value, str) and value in _MODES:
         return replace(segment, positions=_MODES[value])
     if isinstance(value, Text) and value.isidentifier() and value not in scope.names:
-        hint = did_you_mean(value, _MODES) or "; expected count, slots, given or a formula"
+        hint = did_you_mean(value, _MODES) or (
+            "; expected count, slots, given or a formula, such as token.offset to restart in each "
+            "span ('advances: false' lets spans share their positions)"
+        )
         raise SpecError(f"unknown position mode '{value}'{hint}", value.place)
     token = dict.fromkeys(("pos", "offset", *segment.attrs), False)
     fields = {

@@ -27,6 +27,8 @@ def read_file(name_or_path: str | os.PathLike[str]) -> Definition:
 
 
 def read_text(text: str) -> Definition:
+    if not isinstance(text, str):
+        raise SpecError(f"loads takes YAML text, not {type(text).__name__}; load takes a file")
     return _define("spec", Source("<spec>", text), None)
 
 
@@ -36,9 +38,10 @@ def read_selector(definition: Definition, text: str, label: str) -> Selection:
     return _selectors(definition).resolve(written, parse(written, "selector"))
 
 
-def read_claim(definition: Definition, text: str, name: str) -> Check:
+def read_claim(definition: Definition, text: str, name: str | None = None) -> Check:
     """A check that a caller passed as text."""
-    return read_check(_selectors(definition), name, Text.alone(text, f"<{name}>"))
+    written = Text.alone(text, "<claim>")
+    return read_check(_selectors(definition), definition.layers, name or text, written)
 
 
 def _selectors(definition: Definition) -> Selectors:
@@ -71,7 +74,7 @@ def _define(name: str, source: Source, path: Path | None) -> Definition:
         with _noting(problems):
             if not check_name.isprintable():
                 raise SpecError("a check's name is one line of printable text", check_name.place)
-            checks.append(read_check(selectors, str(check_name), text))
+            checks.append(read_check(selectors, layers, str(check_name), text))
     raise_problems(problems)
     return Definition(
         name=name,

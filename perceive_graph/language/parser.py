@@ -7,6 +7,7 @@ from lark import Lark, Token, Tree, UnexpectedCharacters, UnexpectedToken
 
 from perceive_graph import limits
 from perceive_graph.errors import Place, SpecError, did_you_mean
+from perceive_graph.language.hints import hint_for
 from perceive_graph.language.yaml_text import Text
 
 Syntax: TypeAlias = Any
@@ -49,7 +50,7 @@ def parse(text: Text, start: Literal["rule", "check", "selector", "expression"])
         at = error.pos_in_stream or 0
         raise SpecError(f"unexpected {error.char!r}{hint}", text.place_of(at, at + 1)) from None
     except UnexpectedToken as error:
-        raise _unexpected(text, error) from None
+        raise _unexpected(text, error, hint_for(text, start)) from None
     level = [tree]
     for _ in range(limits.EXPRESSION_DEPTH):
         level = [child for node in level for child in node.children if isinstance(child, Tree)]
@@ -63,14 +64,15 @@ def place_of(text: Text, node: Syntax | Token) -> Place:
     return text.place_of(span.start_pos, span.end_pos)
 
 
-def _unexpected(text: Text, error: UnexpectedToken) -> SpecError:
+def _unexpected(text: Text, error: UnexpectedToken, advice: str | None) -> SpecError:
     choices = sorted(
         _DESCRIBED.get(name) or f"'{_parser().get_terminal(name).pattern.value}'"
         for name in error.accepts or ["$END"]
     )
     expected = f"; expected {', '.join(choices[:-1])}{' or ' * (len(choices) > 1)}{choices[-1]}"
+    expected = f"; {advice}" if advice else expected
     if error.token.type == "$END":
         return SpecError(f"the text ends too soon{expected}", text.place_of(len(text), len(text)))
     words = [choice.strip("'") for choice in choices if choice.startswith("'")]
-    hint = did_you_mean(error.token, words) or expected
+    hint = expected if advice else did_you_mean(error.token, words) or expected
     return SpecError(f"unexpected '{error.token}'{hint}", place_of(text, error.token))

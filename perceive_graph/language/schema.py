@@ -99,12 +99,13 @@ _Options: Any = _one_of(
 )
 _Named = Annotated[dict[str, _Options], Field(min_length=1, max_length=1)]
 _Segment: Any = _one_of("a segment; repeat and mix do not nest", _by_key, text=str, table=_Named)
+_Repeats: Any = _one_of("an integer, an expression or any", number=_Integer, text=str)
 _Segments = Annotated[list[_Segment], Field(min_length=1)]
 
 
 @_closed
 class Repeat(TypedDict):
-    repeat: Annotated[_Expression, Field(description="An integer expression, or any.")]
+    repeat: Annotated[_Repeats, Field(description="An integer expression, or any.")]
     of: _Segments
 
 
@@ -153,6 +154,10 @@ _KNOWN_KEYS = {
     "length": Range.__annotations__,
     "layout": SegmentOptions.__annotations__,
     "params": ParamOptions.__annotations__,
+}
+_FOREIGN_KEYS: dict[tuple[int | str, ...], str] = {
+    ("name",): "there is no key 'name': a spec is named after its file",
+    ("description",): "unknown key 'description'; did you mean 'doc'?",
 }
 _EXPECTED = {
     "string_type": "expected text",
@@ -203,7 +208,9 @@ def _problem(document: Table, detail: ErrorDetails) -> Problem:
     if detail["type"] == "extra_forbidden":
         key = next(key for key in parent if key == path[-1])
         known = next((_KNOWN_KEYS[s] for s in (*path[-3:-1], path[0]) if s in _KNOWN_KEYS), _KEYS)
-        return Problem(unknown("key", key, known), key.place)
+        return Problem(_FOREIGN_KEYS.get(path) or unknown("key", key, known), key.place)
+    if path == ("layers",):
+        return Problem("expected a list of kinds, such as [local: 2, global: 1]", place)
     if detail["type"] == "missing":
         return Problem(f"the key '{path[-1]}' is missing here", place)
     if detail["type"] == "string_type" and isinstance(node, Table):

@@ -64,6 +64,8 @@ class Text(str):
     @classmethod
     def alone(cls, value: str, label: str) -> Self:
         """Text that came from an argument and not from a file."""
+        if not isinstance(value, str):
+            raise SpecError(f"{label} must be text, not {type(value).__name__}")
         source = Source(label, value)
         return cls.written(source.text, source, 0, len(source.text))
 
@@ -211,7 +213,9 @@ class _Reader:
             event = next(self.events)
             table[key], table.places[key] = self.value(event, depth), self.place(event)
             if table[key] is None:
-                hint = COMMA_HINT if start.flow_style else "give it one, or remove the colon or key"
+                hint = "give it one, with any options indented further, or remove the colon"
+                if start.flow_style:
+                    hint = "put a space after the colon" if ":" in key else COMMA_HINT
                 raise SpecError(f"'{key}' has no value; {hint}", key.place)
         return table
 

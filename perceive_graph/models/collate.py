@@ -1,17 +1,21 @@
 """Lays the token ids of each segment side by side, as the inputs of a `MaskedModel`."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from perceive_graph.binding.batch import Batch
 from perceive_graph.binding.collate import from_lengths
 from perceive_graph.errors import BindError
+from perceive_graph.ir.instance import Instance
 from perceive_graph.models.labels import IGNORED
 from perceive_graph.spec import Spec
 
-_PER_TOKEN = "input_ids", "token_type_ids", "mm_token_type_ids"
+PER_TOKEN = "input_ids", "token_type_ids", "mm_token_type_ids"
+_BY_ROWS = "call collate(rows) with a row for each item"
 
 
 class _Span(NamedTuple):
@@ -21,70 +25,68 @@ class _Span(NamedTuple):
 
 def collate(spec: Spec, latents: Mapping[str, int], given: Mapping[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in given.items() if value is not None}
-    spans = {
-        name: _spans(name, value)
-        for name, value in given.items()
-        if name in spec.segments and name not in latents
-    }
-    masks = {name: [span.valid for span in own] for name, own in spans.items()}
-    bound, unfinished = _with_latents(spec, latents, given | masks)
-    batch = spec.bind(**bound, unfinished=unfinished)
-
-    tokens, names = batch.tokens, spec.segments
-    ids = torch.zeros(batch.shape, dtype=torch.int64, device=batch.device)
-    inputs: dict[str, Any] = {"input_ids": ids, "batch": batch}
-    labelled = torch.zeros_like(ids, dtype=torch.bool)
-    places = zip(tokens.spans.segment, tokens.spans.index, tokens.starts, tokens.stops, strict=True)
-    for segment, index, start, stop in places:
-        name = names[segment]
-        if index >= len(spans.get(name, ())):
-            continue
-        span = spans[name][index]
-        labelled[:, start:stop] = span.valid.bool() & spec.instance.segments[name].generated
-        for key, value in span.inputs.items():
-            if key in _PER_TOKEN:
-                inputs.setdefault(key, torch.zeros_like(ids))[:, start:stop] = value
-            elif inputs.setdefault(key, value) is not value:
-                raise BindError(
-                    f"'{key}' comes with more than one span; leave it out here, and pass it to "
-                    "the model in the order of the tokens"
-                )
-    labelled &= torch.from_numpy(tokens.pos > 0).to(ids.device)
-    if labelled.any():
-        inputs["labels"] = ids.where(labelled, IGNORED)
-    return inputs
-
-
-def _with_latents(
-    spec: Spec, latents: Mapping[str, int], given: dict[str, Any]
-) -> tuple[dict[str, Any], bool]:
-    """Adds latent spans up to the first span that is missing, and says whether one is."""
+    for name in latents.keys() & given.keys():
+        raise BindError(f"'{name}' is latent, so it takes no token ids")
+    spans = {name: _span(name, given[name]) for name in spec.segments if name in given}
+    places = written_spans(spec.instance, latents, dict.fromkeys(spans, 1))
     # With no list at all, `bind` would fill in a span of fixed length, for which there are no ids.
-    bound: dict[str, Any] = {name: [] for name in spec.segments} | given
-    for block, count in zip(spec.instance.layout, spec.instance.counts, strict=True):
+    widths: dict[str, Any] = {name: [] for name in spec.segments}
+    for name, _ in places:
+        widths[name].append(latents[name] if name in latents else spans[name].valid)
+    batch = spec.bind(**given | widths, unfinished=True)
+
+    tokens = batch.tokens
+    ids = torch.zeros(batch.shape, dtype=torch.int64, device=batch.device)
+    inputs: dict[str, Any] = {"input_ids": ids}
+    for name, span in spans.items():
+        first = (tokens.spans.segment == spec.definition.segment_ids[name]).argmax()
+        columns = slice(tokens.starts[first], tokens.stops[first])
+        for key, value in span.inputs.items():
+            if key in PER_TOKEN:
+                inputs.setdefault(key, torch.zeros_like(ids))[:, columns] = value
+            elif inputs.setdefault(key, value) is not value:
+                raise BindError(f"'{key}' comes with more than one segment; {_BY_ROWS}")
+    return with_labels(inputs, batch)
+
+
+def with_labels(inputs: dict[str, Any], batch: Batch) -> dict[str, Any]:
+    """The inputs with their batch, and the generated tokens as labels."""
+    tokens, ids = batch.tokens, inputs["input_ids"]
+    generated = np.array([each.generated for each in batch.instance.segments.values()] + [False])
+    labelled = generated[tokens.segment] & tokens.valid & (tokens.pos > 0)
+    labels = {"labels": ids.where(torch.from_numpy(labelled).to(ids.device), IGNORED)}
+    return inputs | {"batch": batch} | (labels if labelled.any() else {})
+
+
+def written_spans(
+    instance: Instance, latents: Collection[str], counts: Mapping[str, int]
+) -> list[tuple[str, int]]:
+    """The segment and index of the spans given, with the latents up to the first that is not."""
+    places: list[tuple[str, int]] = []
+    missing = None
+    for block, count in zip(instance.layout, instance.counts, strict=True):
         names = [segment.name for segment in block.segments]
-        lists = {name: given[name] for name in names if isinstance(given.get(name), list | tuple)}
-        rounds = max(map(len, lists.values()), default=0) if count is None else count
-        for index in range(rounds):
+        most = max(counts.get(name, 0) for name in names)
+        if block.kind == "mix" and most:
+            raise BindError(
+                f"the order of {', '.join(names)} differs per item, so {_BY_ROWS}, each a list of "
+                "(segment, token ids) pairs"
+            )
+        if count is not None and most > count:
+            name = next(name for name in names if counts.get(name) == most)
+            raise BindError(f"'{name}' has {count} span(s), but {most} are given")
+        for index in range(most if count is None else count):
             for name in names:
-                if name in latents and name not in given:
-                    bound[name].append(latents[name])
-                elif name not in given or (name in lists and index >= len(lists[name])):
-                    return bound, True
-    return bound, False
-
-
-def _spans(name: str, value: Any) -> list[_Span]:
-    """One span, or a list with one entry for each span of a segment that repeats."""
-    if isinstance(value, list | tuple) and not (value and _is_row(value[0])):
-        return [_span(f"{name}[{index}]", each) for index, each in enumerate(value)]
-    return [_span(name, value)]
-
-
-def _is_row(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return all(isinstance(each, int) for each in value)
-    return isinstance(value, Tensor) and value.ndim == 1
+                if index >= counts.get(name, 0) and name not in latents:
+                    missing = missing or instance.definition.span_name(name, index)
+                elif not missing:
+                    places.append((name, index))
+                elif name not in latents:
+                    raise BindError(
+                        f"'{missing}' is missing before '{name}': give its token ids, or list its "
+                        "segment in the model's latents="
+                    )
+    return places
 
 
 def _span(name: str, value: Any) -> _Span:
@@ -92,19 +94,32 @@ def _span(name: str, value: Any) -> _Span:
     ids, lengths = padded(name, inputs.get("input_ids"))
     valid = inputs.pop("attention_mask", None)
     valid = from_lengths(lengths).to(ids.device) if valid is None else padded(name, valid)[0]
-    inputs |= {key: padded(name, inputs[key])[0] for key in _PER_TOKEN[1:] if key in inputs}
+    inputs |= {key: padded(name, inputs[key])[0] for key in PER_TOKEN[1:] if key in inputs}
     if valid.shape != ids.shape:
         raise BindError(f"the attention_mask of '{name}' must have shape {list(ids.shape)}")
     return _Span(valid, inputs | {"input_ids": ids})
 
 
 def padded(name: str, rows: Any) -> tuple[Tensor, list[int]]:
+    rows = torch.tensor(rows) if isinstance(rows, np.ndarray) and rows.dtype.kind in "iub" else rows
     if isinstance(rows, Tensor) and rows.ndim == 2 and not rows.is_floating_point():
         return rows, [rows.shape[1]] * len(rows)
-    if isinstance(rows, list | tuple) and rows and all(map(_is_row, rows)):
+    is_list = isinstance(rows, list | tuple) and bool(rows)
+    if is_list and all(map(_is_row, rows)):
         tensors = [torch.as_tensor(row, dtype=torch.int64) for row in rows]
         return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True), list(map(len, rows))
+    if _is_row(rows):
+        raise BindError(f"'{name}' holds one item's ids; give a list of items, or of texts")
+    if is_list and not isinstance(rows[0], str):
+        # Nothing would show whether the outer list runs over the items or over the spans.
+        raise BindError(f"'{name}' takes one span here; for several, {_BY_ROWS}")
     raise BindError(
         f"'{name}' must be token ids: a [B, n] tensor, a list of ids for each item, or the "
         "output of a tokenizer or processor for a batch"
     )
+
+
+def _is_row(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(isinstance(each, int | np.integer) for each in value)
+    return isinstance(value, Tensor | np.ndarray) and value.ndim == 1

@@ -73,8 +73,11 @@ class Decoding:
         """Whether every item's next token belongs to a generated segment."""
         return all(cursor.generates for cursor in self._cursors)
 
-    def enter(self, segment: str) -> Tensor:
-        """Begin a new span of a segment, after the latents that come before it."""
+    def enter(self, segment: str | list[str | None]) -> Tensor:
+        """Begin a new span, after the latents that come before it.
+
+        A list has a segment for each item, or None for one that stays where it is.
+        """
         return self._append(self._entering(segment, anew=True), {})
 
     def feed(
@@ -85,7 +88,7 @@ class Decoding:
         `fields` are their [B, n] tags and attrs. `starts_after` maps a token to the segment that
         it leads into. After a span that is full, the next generated one begins.
         """
-        ids, lengths = padded("tokens", tokens[:, None] if _is_vector(tokens) else tokens)
+        ids, lengths = padded("tokens", _by_item(tokens))
         if len(ids) != len(self._cursors):
             raise BindError(f"there are {len(self._cursors)} item(s), but tokens for {len(ids)}")
         definition = self._masked.spec.definition
@@ -108,13 +111,17 @@ class Decoding:
         self.logits = self.logits[items]
         self.cache.reorder(items)
 
-    def _entering(self, segment: str, anew: bool) -> list[tuple[Cursor, list[Row]]]:
-        if segment not in self._masked.spec.segments:
-            raise BindError(unknown("segment", segment, self._masked.spec.segments))
+    def _entering(self, wanted: Any, anew: bool) -> list[tuple[Cursor, list[Row]]]:
+        size = len(self._cursors)
+        segments = wanted if isinstance(wanted, list | tuple) else [wanted] * size
+        if len(segments) != size:
+            raise BindError(f"there are {size} item(s), but segments for {len(segments)}")
         moves = []
-        for item, cursor in enumerate(self._cursors):
+        for item, (cursor, segment) in enumerate(zip(self._cursors, segments, strict=True)):
+            if segment not in (None, *self._masked.spec.segments):
+                raise BindError(unknown("segment", segment, self._masked.spec.segments))
             stays = not anew and cursor.segment == segment and cursor.has_room
-            move = (cursor, []) if stays else cursor.enter(segment)
+            move = (cursor, []) if stays or segment is None else cursor.enter(segment)
             if move is None:
                 raise BindError(
                     f"item {item}: the layout does not admit '{segment}' after {cursor.length} "
@@ -160,8 +167,10 @@ class Decoding:
         return logits
 
 
-def _is_vector(tokens: Any) -> bool:
-    return isinstance(tokens, Tensor) and tokens.ndim == 1
+def _by_item(tokens: Any) -> Any:
+    if isinstance(tokens, list | tuple):
+        return [[each] if isinstance(each, int) else each for each in tokens]
+    return tokens[:, None] if getattr(tokens, "ndim", 0) == 1 else tokens
 
 
 def _through(

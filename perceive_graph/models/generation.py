@@ -1,7 +1,8 @@
 """Sampling under a spec. transformers prepares the processors and criteria, and we run the loop."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from itertools import dropwhile
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,9 +11,11 @@ from transformers import StoppingCriteriaList, StopStringCriteria
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from perceive_graph.binding.batch import Batch
-from perceive_graph.binding.collate import owners
+from perceive_graph.binding.markers import TokenIds, markers
 from perceive_graph.errors import BindError
+from perceive_graph.ir.instance import Instance
 from perceive_graph.models.decoding import Decoding
+from perceive_graph.models.sampling import require_safe_to_sample
 
 if TYPE_CHECKING:
     from perceive_graph.models.masked import MaskedModel
@@ -24,7 +27,7 @@ def generate(
     masked: "MaskedModel",
     batch: Batch | None,
     segment: str | None,
-    starts_after: Mapping[str, int | Sequence[int]],
+    starts_after: TokenIds,
     drop_dead: bool,
     options: dict[str, Any],
 ) -> Any:
@@ -33,7 +36,10 @@ def generate(
     streamer = options.pop("streamer", None)
     takes = options.keys() & inspect.signature(base.forward).parameters.keys()
     batch, inputs = masked.checked(batch, {name: options.pop(name) for name in takes})
-    delimiters = owners(masked.spec, starts_after)
+    listed = markers(masked.spec, starts_after)
+    if any(len(marker) > 1 for marker in listed):
+        raise BindError("in generation, a marker in starts_after is one token")
+    delimiters = {token: name for (token,), name in listed.items()}
     if options.get("assistant_model") is not None:
         raise BindError("'assistant_model' cannot be used under a spec")
     # transformers does not hand the tokenizer on when the loop is not its own.
@@ -59,6 +65,10 @@ def generate(
         decoding = Decoding(masked, batch, inputs, segment, drop_dead)
         if None in decoding.segments or (segment is None and not decoding.generates):
             raise BindError("no generated span can follow these inputs; is a segment missing?")
+        sampled = {*filter(None, decoding.segments), *delimiters.values()}
+        if not any(each.generated for each in batch.instance.segments.values()):
+            sampled |= _from_here_on(batch.instance, sampled)
+        require_safe_to_sample(batch.instance, frozenset(sampled - masked.latents.lengths.keys()))
         items = torch.arange(len(prompt)).repeat_interleave(len(ids) // len(prompt))
         if len(items) > len(prompt):
             decoding.reorder(items)
@@ -107,6 +117,12 @@ def _sample(
     if streamer is not None:
         streamer.end()
     return kept | {"ids": ids}
+
+
+def _from_here_on(instance: Instance, segments: set[str]) -> set[str]:
+    """Where no segment is marked, a full span leads into whichever comes next."""
+    blocks = [{each.name for each in block.segments} for block in instance.layout]
+    return set().union(*dropwhile(segments.isdisjoint, blocks))
 
 
 def _require_plain(config: Any) -> None:

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from perceive_graph.arguments import require_batch
 from perceive_graph.binding.batch import Batch
 from perceive_graph.errors import BindError
 
@@ -13,14 +14,24 @@ IGNORED = -100
 
 def shift_labels(labels: Tensor, batch: Batch) -> Tensor:
     """[B, L]: the label that each row predicts, which is that of the next valid token."""
-    if labels.shape != batch.shape:
-        raise BindError(f"'labels' must have shape {list(batch.shape)}, not {list(labels.shape)}")
+    require_batch(batch)
+    require_tokens("labels", labels, batch)
     items, columns = batch.tokens.valid.nonzero()
     (followers,) = np.nonzero(batch.tokens.pos[items, columns])
     items, rows, targets = items[followers], columns[followers - 1], columns[followers]
     shifted = torch.full_like(labels, IGNORED)
     shifted[items, rows] = labels[items, targets]
     return shifted
+
+
+def require_tokens(name: str, value: object, batch: Batch, further_axes: int = 0) -> None:
+    if not isinstance(value, Tensor):
+        raise BindError(f"'{name}' must be a tensor, not {type(value).__name__}")
+    if value.shape[:2] != batch.shape or value.ndim != 2 + further_axes:
+        raise BindError(
+            f"'{name}' must have shape {list(batch.shape)}{' and a width' * further_axes}, like "
+            f"the batch, not {list(value.shape)}"
+        )
 
 
 def next_token_loss(logits: Tensor, shifted: Tensor, total: Tensor | int | None) -> Tensor:

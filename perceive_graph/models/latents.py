@@ -17,15 +17,9 @@ _SAMPLED_TOKENS = 4096
 class Latents(nn.Module):
     """A [spans, length, width] table per segment. Spans share one row if their number is open."""
 
-    def __init__(
-        self, instance: Instance, segments: Iterable[str] | Mapping[str, int], embedding: nn.Module
-    ) -> None:
+    def __init__(self, instance: Instance, lengths: dict[str, int], embedding: nn.Module) -> None:
         super().__init__()
-        given = [segments] if isinstance(segments, str) else segments
-        self.lengths = {
-            name: _length(instance, name, given[name] if isinstance(given, Mapping) else None)
-            for name in given
-        }
+        self.lengths = lengths
         self.tables = nn.ParameterList()
         if not self.lengths:
             return
@@ -83,6 +77,12 @@ class Latents(nn.Module):
             return embeddings
 
         return write if places else None
+
+
+def lengths_of(instance: Instance, segments: Iterable[str] | Mapping[str, int]) -> dict[str, int]:
+    names = [segments] if isinstance(segments, str) else segments
+    given = segments if isinstance(segments, Mapping) else {}
+    return {name: _length(instance, name, given.get(name)) for name in names}
 
 
 def _length(instance: Instance, name: str, length: int | None) -> int:

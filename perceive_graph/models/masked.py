@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from perceive_graph.arguments import require_spec
 from perceive_graph.attention import attend
 from perceive_graph.binding.batch import Batch
+from perceive_graph.binding.markers import TokenIds
 from perceive_graph.errors import BindError
 from perceive_graph.ir.instance import Instance
 from perceive_graph.models import routing
@@ -17,9 +19,10 @@ from perceive_graph.models.collate import collate
 from perceive_graph.models.decoding import Decoding
 from perceive_graph.models.fitness import pretrained, require_fit
 from perceive_graph.models.generation import generate
-from perceive_graph.models.labels import next_token_loss, shift_labels
-from perceive_graph.models.latents import Latents
+from perceive_graph.models.labels import next_token_loss, require_tokens, shift_labels
+from perceive_graph.models.latents import Latents, lengths_of
 from perceive_graph.models.numbering import numbering
+from perceive_graph.models.rows import collate_rows
 from perceive_graph.spec import Spec
 
 _NOT_TAKEN = {
@@ -47,10 +50,12 @@ class MaskedModel(nn.Module):
         backend: str = "auto",
     ) -> None:
         super().__init__()
+        require_spec(spec)
         base = pretrained(model)
         require_fit(base)
         self.model, self.spec, self.backend = model, spec, backend
-        self.latents = Latents(spec.instance, latents, base.get_input_embeddings())
+        lengths = lengths_of(spec.instance, latents)
+        self.latents = Latents(spec.instance, lengths, base.get_input_embeddings())
         self.training = model.training
         self.register_state_dict_post_hook(_drop_tied)  # type: ignore[no-untyped-call]
         self.register_load_state_dict_pre_hook(_restore_tied)  # type: ignore[no-untyped-call]
@@ -62,16 +67,20 @@ class MaskedModel(nn.Module):
 
     def __getattr__(self, name: str) -> Any:
         # What the Trainer asks for. Handing on more could run the model without its mask.
-        if name == "config" or "_checkpointing" in name:
+        if name in ("config", "device", "dtype") or "_checkpointing" in name:
             return getattr(self.base, name)
         return super().__getattr__(name)
 
-    def collate(self, /, **segments: Any) -> dict[str, Any]:
-        """The keywords of `forward`, from the token ids of each segment and any tags and attrs.
+    def collate(self, rows: Sequence[Any] | None = None, /, **segments: Any) -> dict[str, Any]:
+        """The keywords of `forward`, from a row of token ids per item, or a batch per segment.
 
         Latent segments are filled in. The labels are the tokens of `generated` segments.
         """
-        return collate(self.spec, self.latents.lengths, segments)
+        if rows is None:
+            return collate(self.spec, self.latents.lengths, segments)
+        if segments:
+            raise BindError("give collate either rows or keywords, not both")
+        return collate_rows(self.spec, self.latents.lengths, rows)
 
     def forward(
         self,
@@ -97,6 +106,8 @@ class MaskedModel(nn.Module):
         outputs = self._run(batch, inputs)
         if shifted is None:
             return outputs
+        if "logits" not in outputs:
+            raise BindError(f"{type(self.base).__name__} gives no logits, so it takes no labels")
         return type(outputs)(loss=self._loss(batch, outputs, shifted, total), **outputs)
 
     def _run(self, batch: Batch, inputs: dict[str, Any]) -> Any:
@@ -116,7 +127,7 @@ class MaskedModel(nn.Module):
         batch: Batch | None = None,
         *,
         segment: str | None = None,
-        starts_after: Mapping[str, int | Sequence[int]] | None = None,
+        starts_after: TokenIds | None = None,
         drop_dead: bool = True,
         **options: Any,
     ) -> Any:
@@ -143,6 +154,8 @@ class MaskedModel(nn.Module):
 
     def checked(self, batch: Batch | None, given: dict[str, Any]) -> tuple[Batch, dict[str, Any]]:
         """The batch and the model's inputs, once it is certain that they belong together."""
+        if isinstance(given.get("input_ids"), Batch):
+            raise BindError("the arguments are (input_ids, batch), in that order")
         if not isinstance(batch, Batch):
             raise BindError("'batch' is missing: take it from `collate`, `bind` or `bind_tokens`")
         batch.require_whole("a model")
@@ -157,11 +170,8 @@ class MaskedModel(nn.Module):
         for name, reason in _NOT_TAKEN.items():
             if inputs.pop(name, False) is not False:
                 raise BindError(f"'{name}' cannot be used under a spec: {reason}")
-        name = "input_ids" if "input_ids" in inputs else "inputs_embeds"
-        if not isinstance(inputs.get(name), Tensor) or inputs[name].shape[:2] != batch.shape:
-            raise BindError(
-                f"give 'input_ids' or 'inputs_embeds' for the batch's {list(batch.shape)} tokens"
-            )
+        name = "inputs_embeds" if "inputs_embeds" in inputs else "input_ids"
+        require_tokens(name, inputs.get(name), batch, further_axes=name != "input_ids")
         valid = batch.valid.to(inputs[name].device)
         if not inputs.get("attention_mask", valid).to(valid).equal(valid):
             raise BindError("'attention_mask' differs from the padding that the batch was bound to")

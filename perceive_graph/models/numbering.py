@@ -83,10 +83,4 @@ def _with_given(instance: Instance, numbers: frozenset[int]) -> Instance:
         for number, segment in enumerate(definition.segments.values())
         if number in numbers and segment.positions == "count"
     }
-    if not changed:
-        return instance
-    layout = tuple(
-        replace(block, segments=tuple(changed.get(each.name, each) for each in block.segments))
-        for block in definition.layout
-    )
-    return Instance(replace(definition, layout=layout), instance.params)
+    return instance.with_segments(changed) if changed else instance

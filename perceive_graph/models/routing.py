@@ -101,6 +101,7 @@ def run(
     no_mask = torch.empty(0, 0, 0, 0, dtype=torch.bool).as_subclass(_NoMask)
     no_mask.route = route
     embedded = []
+    _require_known_positions(decoder, inputs["position_ids"])
 
     def enter(_: nn.Module, args: Any, keywords: dict[str, Any]) -> Any:
         return args, keywords | {"attention_mask": no_mask, _NAME: route}
@@ -126,6 +127,14 @@ def run(
     if embed is not None and not embedded:
         refuse(base, "it did not use its input embeddings, so the latents were left out")
     return outputs
+
+
+def _require_known_positions(decoder: Any, ids: Tensor) -> None:
+    """A table of learned positions would fail with a bare index error, or stop a GPU."""
+    most = getattr(decoder.config, "max_position_embeddings", None)
+    tables = [each for each in decoder.children() if isinstance(each, nn.Embedding)]
+    if most and len(tables) > 1 and ids.numel() and (largest := int(ids.max())) >= most:
+        raise BindError(f"the spec gives a position id of {largest}, but the model has {most}")
 
 
 def _attach_when_recomputing(decoder: nn.Module, undo: ExitStack) -> None:

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from perceive_graph.analysis.diff import diff
+from perceive_graph.analysis.diff import Edge, diff
+from perceive_graph.arguments import require_spec
 from perceive_graph.checks.verdicts import Hop, describe_params
 from perceive_graph.errors import BindError, SpecError, unknown
 from perceive_graph.ir.instance import Instance, instantiate
@@ -54,13 +55,16 @@ def draw(
     witness: str | None = None,
     against: Spec | None = None,
     item: int = 0,
+    **lengths: int | str,
 ) -> Picture:
     """A spec's flow graph beside the mask of an example, or the mask of one item of a batch.
 
-    `inputs` shape the example, as in "prompt=900" and "visual=4:800". `blocks` adds the block
-    lists at that block size, `witness` shows how the check of that name is refuted, and `against`
-    shows what changed since another spec.
+    Keywords shape the example, as in prompt=900 and visual="4:800"; `inputs` are the same as
+    words, "prompt=900", which may repeat. `blocks` adds the block lists at that block size,
+    `witness` shows how the check of that name is refuted, and `against` shows what changed since
+    another spec.
     """
+    inputs += tuple(f"{name}={value}" for name, value in lengths.items())
     if blocks is not None and (not isinstance(blocks, Integral) or blocks < 1):
         raise BindError(f"blocks takes a block size of at least 1, not {blocks!r}")
     if not isinstance(subject, Spec):
@@ -75,6 +79,7 @@ def draw(
             raise BindError("a witness has its own sequence and uses every layer; leave those out")
         return _witness_page(subject, witness).render()
     if against is not None:
+        require_spec(against, "against")
         return _diff_page(against, subject, inputs, layer).render()
     scene = _scene(sample(subject.instance, inputs, blocks))
     page = _page(scene, layer, blocks)
@@ -209,12 +214,31 @@ def _diff_page(old: Spec, new: Spec, inputs: Sequence[str], layer: str | None) -
     had, has = (dict.fromkeys(arrow[:2] for arrow in graph.arrows) for graph in graphs)
     arrows = [Arrow(*ends, SAME if ends in had else GAINED) for ends in has]
     arrows += [Arrow(*ends, LOST) for ends in had if ends not in has]
+    difference = diff(old, new)
+    for kind, edges, own in (
+        (GAINED, difference.gained, graphs[1]),
+        (LOST, difference.lost, graphs[0]),
+    ):
+        for edge in edges:
+            arrows = _with_change(arrows, own, edge, kind)
     graph = FlowGraph(graphs[1].nodes | graphs[0].nodes, arrows, {})
-    lines = _without_folders(str(diff(old, new)), old, new).splitlines()
+    lines = _without_folders(str(difference), old, new).splitlines()
     notes = [line for line in lines if not line.startswith(" ")]
     pens = _PENS | {"visible": _PENS[FULL]}
     title = f"{old.name} → {new.name}"
     return Page(title, describe_params(new.params), pens, panels, graph, notes=notes)
+
+
+def _with_change(arrows: list[Arrow], graph: FlowGraph, edge: Edge, kind: str) -> list[Arrow]:
+    """Spans that were joined before can still gain or lose edges between their tokens."""
+    seen, seers = (
+        {node for (segment, _), node in graph.homes.items() if segment == name}
+        for name in (edge.key, edge.query)
+    )
+    between = [arrow for arrow in arrows if arrow.seen in seen and arrow.seer in seers]
+    if not between or any(arrow.kind == kind for arrow in between):
+        return arrows
+    return arrows + [arrow._replace(kind=kind) for arrow in between if arrow.kind == SAME]
 
 
 def _without_folders(text: str, *specs: Spec) -> str:

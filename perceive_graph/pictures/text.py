@@ -3,6 +3,7 @@
 from html import escape
 from typing import TYPE_CHECKING
 
+from perceive_graph.arguments import require_spec
 from perceive_graph.errors import printable
 from perceive_graph.pictures.flow import FlowGraph, flow_graph
 
@@ -25,6 +26,7 @@ def mermaid(spec: "Spec", layer: str | None = None) -> str:
         plain = (c if c.isalnum() or c in " .,[]=-" else f"#{ord(c)};" for c in one_line(text))
         return f'"{"".join(plain)}"'
 
+    require_spec(spec)
     graph = flow_graph(spec.instance, layer)
     lines = [f"n{number}[{quoted(name)}]" for number, name in enumerate(graph.nodes)]
     lines += [f"n{a} -->|{quoted(rule)}| n{b}" for a, b, rule in _numbered(graph)]
@@ -37,6 +39,7 @@ def dot(spec: "Spec", layer: str | None = None) -> str:
     def quoted(text: str) -> str:
         return '"' + escape(one_line(text)).replace("\\", "\\\\") + '"'
 
+    require_spec(spec)
     graph = flow_graph(spec.instance, layer)
     lines = ['node [shape=box, style=rounded, fontname="sans-serif"];']
     lines += ['edge [fontname="sans-serif", fontsize=9];']

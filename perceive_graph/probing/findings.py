@@ -18,6 +18,9 @@ class Finding:
     detail: str
     layer: str | None = None  # the module at which a leak first shows
 
+    def __bool__(self) -> bool:
+        return self.outcome in ("holds", "skipped")
+
     def __str__(self) -> str:
         return f"{self.outcome} {self.name}: {self.claim}\n    {self.detail}"
 

@@ -20,7 +20,7 @@ def load_model(name: str) -> Any:
     try:
         from transformers import AutoModel
     except ImportError as error:
-        raise BindError("probing a model by name needs the extra 'models'") from error
+        raise BindError('this needs transformers; in a clone, pip install ".[models]"') from error
     try:
         # Naming the attention also keeps a config from asking for a kernel from the hub.
         return AutoModel.from_pretrained(

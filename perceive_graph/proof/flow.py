@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import networkx as nx
 
-from perceive_graph.ir.definition import Clause, Definition
+from perceive_graph.ir.definition import LATER, Clause, Definition
 from perceive_graph.proof.solver import Undecided
 from perceive_graph.proof.world import World
 
@@ -30,8 +30,7 @@ class Flow:
 
     @cached_property
     def attention(self) -> Graph:
-        layout = self.definition.layout
-        block = {each.name: number for number, b in enumerate(layout) for each in b.segments}
+        block = self.definition.block_numbers
         graph: Graph = nx.DiGraph()
         graph.add_nodes_from(block)
         graph.add_edges_from(
@@ -42,6 +41,28 @@ class Flow:
             if not (clause.causal and block[key] > block[query])
         )
         return graph
+
+    @cached_property
+    def looks_only_back(self) -> bool:
+        """Whether it is certain that no token sees a later one."""
+        block = self.definition.block_numbers
+        doubtful = [
+            clause
+            for clause in self.clauses
+            if not clause.causal
+            and max(map(block.__getitem__, clause.keys))
+            >= min(map(block.__getitem__, clause.queries))
+        ]
+        if not doubtful:
+            return True
+        world = self.world()
+
+        def may_look_ahead(clause: Clause) -> bool:
+            with world.assuming():
+                ends = world.some_token(clause.queries), world.some_token(clause.keys)
+                return world.solver.maybe(world.sees([clause], *ends), world.test(LATER, *ends))
+
+        return not any(map(may_look_ahead, doubtful))
 
     @cached_property
     def sampling(self) -> list[tuple[str, str]]:

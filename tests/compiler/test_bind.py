@@ -24,7 +24,7 @@ INPUTS = {"a": MASK, "t": MASK, "b": [1, MASK], "d": 3, "x": MASK}
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"a": MASK[0]}, "'a' must have shape [B, n], not [3]; pg.from_lengths"),
+        ({"a": MASK[0]}, "'a' must have shape [B, n], not [3]; add an axis"),
         ({"a": MASK[None]}, "'a' must have shape [B, n], not [1, 2, 3]"),
         ({"a": "text"}, "'a' must be a [B, n] tensor, not str"),
         ({"a": 2.5}, "'a' must be a [B, n] tensor, not float"),
@@ -129,7 +129,7 @@ def test_layers_by_number_or_kind():
 
 
 @pytest.mark.parametrize(
-    ("layer", "cause"), [(None, "pass layer="), ("nearr", "did you mean 'near'"), (-1, "from 0")]
+    ("layer", "cause"), [(None, "with layer="), ("nearr", "did you mean 'near'"), (-1, "from 0")]
 )
 def test_layer_refusals(layer, cause):
     with pytest.raises(pg.BindError, match=cause):

@@ -48,7 +48,7 @@ def test_a_leak_exits_1_with_the_chain_and_the_line(folder):
     [
         (["perceive_deliberate", "specs/good.yaml"], 0, "10 proved"),
         (["specs/more"], 0, "1 bounded"),
-        (["specs/more", "--strict"], 1, "up to 1 tokens"),
+        (["specs/more", "--strict"], 1, "neither a proof"),
         (["specs"], 2, "9 proved, 1 refuted, 1 bounded, 2 error(s)"),
         (["specs/good.yaml", "causal", "--set", "pairs=9"], 0, "proved"),
         (["specs/good.yaml", "--set", "pair=9"], 2, "did you mean 'pairs'"),

@@ -102,10 +102,31 @@ def label(**options):
         (lambda: pg.documents(cu_seqlens=[0, 1, 4], shape=(2, 2)), "item 0, token 1: this doc"),
         (lambda: pg.documents(position_ids=torch.arange(3)), "[B, L] or [axes, B, L]"),
         (lambda: label(starts_at={"gists": 1}), "did you mean 'gist'"),
-        (lambda: label(starts_at={"gist": 1, "output": [2, 1]}), "token 1 is listed for both"),
+        (lambda: label(starts_at={"gist": 1, "output": {2, 1}}), "token 1 is listed for both"),
         (lambda: label(valid=torch.ones(1, 2)), "'valid' must have shape [1, 3]"),
     ],
 )
 def test_refusals(call, cause):
     with pytest.raises(pg.BindError, match=re.escape(cause)):
         call()
+
+
+CHAT = pg.loads("layout: [system, mix: [user, reply]]")
+
+
+def test_a_marker_may_be_several_tokens():
+    opener, user, reply = 7, 8, 9
+    ids = torch.tensor([[opener, 1, user, opener, user, 2, opener, reply, 3, opener], [user] * 10])
+    markers = {"user": [[opener, user]], "reply": [[opener, reply]]}
+    labels = pg.label_tokens(CHAT, ids, starts_at=markers)
+    assert labels.segment.tolist() == [[0, 0, 0, 1, 1, 1, 2, 2, 2, 2], [0] * 10]
+    labels = pg.label_tokens(CHAT, ids, starts_after=markers)
+    assert labels.segment.tolist() == [[0, 0, 0, 0, 0, 1, 1, 1, 2, 2], [0] * 10]
+
+
+@pytest.mark.parametrize(
+    ("marker", "reason"), [([7, 8], r"write \[\[7, 8\]\]"), ("<user>", "takes token ids")]
+)
+def test_markers_that_could_be_misread_are_refused(marker, reason):
+    with pytest.raises(pg.BindError, match=reason):
+        pg.label_tokens(CHAT, torch.tensor([[7, 8]]), starts_at={"user": marker})

@@ -45,7 +45,7 @@ def trust_any_invariant(patch):
 
 
 def stop_at_short_chains(patch):
-    patch(never.Never, "_attempts", lambda self: [lambda: self._search(1) or self._proved])
+    patch(never.Never, "_attempts", lambda self: [lambda: self._search(1) or never.PROVED])
 
 
 def keep_params_at_their_defaults(patch):

@@ -100,10 +100,7 @@ def test_compressed_thoughts_move_on_at_each_items_own_delimiters():
     )
     assert tokens.tolist() == script
     for item, ours in zip(items, logits, strict=True):
-        thoughts = [[span] for span in item["thought"]]
-        whole = masked.collate(
-            question=[item["question"]], thought=thoughts, answer=[item["answer"]]
-        )
+        whole = masked.collate([{name: item[name] for name in ("question", "thought", "answer")}])
         assert_same(ours, predictions(masked, whole, 10)[0])
 
 
@@ -130,8 +127,10 @@ def test_full_spans_lead_on_and_the_end_of_the_layout_stops():
     tokens, logits = generated(masked, masked.collate(question=question), 20)
     assert tokens.shape == (2, 7)
     first, second, answer = tokens.split([2, 2, 3], dim=1)
-    whole = masked.collate(question=question, step=[first, second], answer=answer)
-    assert_same(logits, predictions(masked, whole, 7))
+    for item, ours in enumerate(logits):
+        steps = [first[item], second[item]]
+        row = {"question": question[item], "step": steps, "answer": answer[item]}
+        assert_same(ours, predictions(masked, masked.collate([row]), 7)[0])
 
 
 def test_a_mix_with_an_image_fed_between_texts():

@@ -56,7 +56,7 @@ def test_a_layer_that_mixes_tokens_by_itself():
     [
         ({"batch": None}, "'batch' is missing"),
         ({"batch": GIST.bind(prompt=1, gist=1, output=2)}, "another spec"),
-        ({"batch": CAUSAL.bind(text=5)}, r"\[1, 5\] tokens"),
+        ({"batch": CAUSAL.bind(text=5)}, r"\[1, 5\], like the batch"),
         ({"batch": CAUSAL.bind(text=4).select(keys=slice(2))}, "whole batch"),
         ({"attention_mask": torch.tensor([[0, 1, 1, 1]])}, "differs from the padding"),
         ({"position_ids": torch.tensor([[0, 1, 0, 1]])}, "differ from the spec's"),
@@ -89,12 +89,12 @@ def test_bad_segments():
     masked = MaskedModel(tiny("qwen3-vl"), GIST, {"gist": 2})
     with pytest.raises(pg.BindError, match="must be token ids"):
         masked.collate(prompt="text")
-    with pytest.raises(pg.BindError, match="missing input 'prompt"):
+    with pytest.raises(pg.BindError, match="'prompt' is missing"):
         masked.collate(output=ids(2))
-    with pytest.raises(pg.BindError, match="more than one span"):
+    with pytest.raises(pg.BindError, match="more than one segment"):
         masked.collate(prompt=pictures(), output=pictures())
     with pytest.raises(pg.BindError, match="has embeddings for 1 span"):
-        masked(**masked.collate(prompt=ids(2), gist=3))
+        masked(torch.ones(1, 5, dtype=torch.int64), GIST.bind(prompt=2, gist=3, output=0))
     with pytest.raises(pg.BindError, match="needs 'mm_token_type_ids'"):
         masked(**masked.collate(prompt=pictures()) | {"mm_token_type_ids": None})
 
@@ -116,3 +116,58 @@ def test_a_batch_whose_rules_read_the_same_but_mean_another_mask_is_refused():
     masked(ids, pg.loads("\n" + text.format("a")).bind(a=1, b=1, c=1))
     with pytest.raises(pg.BindError, match="another spec"):
         masked(ids, pg.loads(text.format("b")).bind(a=1, b=1, c=1))
+
+
+AGENT = """
+layout: [mix: [result, scratch, reply: {generated: GENERATED}]]
+rules: [reply sees all causally, scratch sees scratch causally]
+checks: {clean: scratch never reaches result}
+"""
+
+
+@pytest.mark.parametrize(
+    ("generated", "options"),
+    [("true", {"segment": "scratch"}), ("true", {"starts_after": {"scratch": 5}}), ("false", {})],
+)
+def test_sampling_that_no_proof_covers(generated, options):
+    spec = pg.loads(AGENT.replace("GENERATED", generated))
+    assert spec.check()["clean"].verdict == "proved"
+    masked = MaskedModel(tiny("llama"), spec)
+    with pytest.raises(pg.BindError, match=r"(?s)as generated.*is sampled from result"):
+        masked.generate(**masked.collate([[("result", [1, 2])]]), max_new_tokens=2, **options)
+
+
+def test_sampling_into_an_unmarked_segment_is_allowed_where_the_checks_survive_it():
+    spec = pg.loads(AGENT.replace("GENERATED", "true").replace("never reaches", "never sees"))
+    masked = MaskedModel(tiny("llama"), spec)
+    inputs = masked.collate([[("result", [1, 2])]])
+    assert masked.generate(**inputs, segment="scratch", max_new_tokens=2).shape == (1, 4)
+
+
+def test_items_enter_segments_of_their_own():
+    masked = MaskedModel(tiny("llama"), pg.loads(AGENT.replace("GENERATED", "true")))
+    decoding = masked.start(**masked.collate([[("reply", [1])]] * 2))
+    decoding.enter(["result", None])
+    decoding.feed([3, 4])
+    assert decoding.batch.where("result").tolist() == [[False, True], [False, False]]
+
+
+@pytest.mark.parametrize(
+    ("call", "reason"),
+    [
+        (lambda model, ids, batch: MaskedModel(model, "causal"), "pg.load"),
+        (lambda model, ids, batch: MaskedModel(model, CAUSAL)(batch, ids), "in that order"),
+        (lambda model, ids, batch: MaskedModel(model, CAUSAL)(ids.numpy(), batch), "not ndarray"),
+        (lambda model, ids, batch: MaskedModel(model, CAUSAL)(ids, batch, [[1]]), "not list"),
+        (lambda model, ids, batch: MaskedModel(model.model, CAUSAL)(ids, batch, ids), "no logits"),
+    ],
+)
+def test_arguments_of_the_wrong_kind(call, reason):
+    with pytest.raises(ValueError, match=reason):
+        call(tiny("llama"), torch.ones(1, 4, dtype=torch.int64), CAUSAL.bind(text=4))
+
+
+def test_positions_past_a_learned_table():
+    masked = MaskedModel(tiny("gpt2", n_positions=3), CAUSAL)
+    with pytest.raises(pg.BindError, match="position id of 3, but the model has 3"):
+        masked(**masked.collate(text=[[1, 2, 3, 4]]))

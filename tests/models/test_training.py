@@ -250,7 +250,7 @@ def test_the_trainer_with_lora_and_checkpointing(tmp_path):
         return look_think(peft.get_peft_model(tiny("llama", tie_word_embeddings=True), lora))
 
     def collator(rows):
-        return masked.collate(**{name: [row[name] for row in rows] for name in rows[0]})
+        return masked.collate(rows)
 
     masked = build()
     before = copy.deepcopy(masked.state_dict())
