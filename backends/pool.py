@@ -17,9 +17,9 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from perceive_graph.attention import without_autocast
-from perceive_graph.backends.dense_host import chunks
 from perceive_graph.binding.batch import Batch
 from perceive_graph.errors import BindError
+from perceive_graph.masks.tokens import chunks
 
 _HOST_CELLS = 2**18  # of the mask, compared at once
 _CPU_CELLS = 2**20  # of the gates, pooled at once: they stay in cache, yet fill a matrix product

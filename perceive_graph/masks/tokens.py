@@ -1,6 +1,6 @@
 """What is known of each token in a batch, as arrays on the host."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -152,3 +152,8 @@ def _has_arithmetic(expr: Expr) -> bool:
     return isinstance(expr, Op) and (
         expr.op in ("+", "-", "*", "//") or any(map(_has_arithmetic, expr.args))
     )
+
+
+def chunks(begin: int, end: int, step: int) -> Iterator[slice]:
+    step = max(1, step)
+    return (slice(at, min(at + step, end)) for at in range(begin, end, step))

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import perceive_graph as pg
-from perceive_graph.backends import dense_host
-from perceive_graph.backends.dense import compare_on_device
+from perceive_graph.backends.dense import bits, runs
+from perceive_graph.backends.dense.mask import compare_on_device
 from tests.support.oracle import Oracle
 from tests.support.random_specs import RandomSpec, random_batch, side_by_side
 
@@ -15,7 +15,13 @@ CROSS = "layout: [image, text]\nrules: [text sees image]\nself_edges: false"
 def test_equals_the_oracle(seed, monkeypatch):
     batch, expected = random_batch(seed)
     assert torch.equal(pg.dense(batch)[:, 0], expected)
-    monkeypatch.setattr(dense_host, "_SMALL_ITEM", 0)
+    monkeypatch.setattr(runs, "_SMALL_ITEM", 0)
+    monkeypatch.setattr(runs, "_CELLS_PER_RUN", 0)
+    assert torch.equal(pg.dense(batch)[:, 0], expected)
+    monkeypatch.setattr("perceive_graph.backends.dense.mask.write_runs", lambda _: None)
+    assert torch.equal(pg.dense(batch)[:, 0], expected)
+    monkeypatch.setattr(bits, "_CELLS_AT_ONCE", 50)
+    monkeypatch.setattr(bits, "_COMPARED_AT_ONCE", 50)
     assert torch.equal(pg.dense(batch)[:, 0], expected)
     assert torch.equal(compare_on_device(batch.visibility, batch.device), expected)
     assert (batch.visibility.tile(slice(None), slice(None)) == expected.numpy()).all()

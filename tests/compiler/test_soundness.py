@@ -67,7 +67,12 @@ def take_every_rule_for_causal(patch):
     patch(world.World, "sees", lambda self, clauses, *ends: sees(self, causal(clauses), *ends))
 
 
+def overlook_edges_that_point_forward(patch):
+    patch(flow.Flow, "looks_only_back", True)
+
+
 FAULTS = [
+    overlook_edges_that_point_forward,
     forget_sampling,
     cut_whole_segments,
     trust_any_invariant,

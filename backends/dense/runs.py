@@ -1,34 +1,26 @@
-"""Writes a dense mask in host memory, copying rows rather than comparing cells where it can."""
-
-from collections.abc import Iterator
+"""Writes a dense mask whose rows come in long runs, by copying rows and not comparing cells."""
 
 import numpy as np
 
-from perceive_graph.masks.tokens import Array
+from perceive_graph.masks.tokens import Array, chunks
 from perceive_graph.masks.visibility import Lane, Visibility
 
-_HOST_TILE = 2**18  # cells compared at once: few enough to stay in cache
+_COMPARED_AT_ONCE = 2**18  # few enough to stay in cache
 _SMALL_ITEM = 2**20  # cells; past this, it pays to leave the hidden ones untouched
-_CELLS_PER_RUN = 4_000  # how many cells can be compared in the time it takes to write one run
+_CELLS_PER_RUN = 40_000  # how many cells can be unpacked from bits in the time that one run takes
 _RUN_ROWS = 256
 
 
-def write_mask(visibility: Visibility) -> Array:
-    size, queries, keys = visibility.shape
-    if not size * queries * keys:
-        return np.zeros(visibility.shape, bool)
+def write_runs(visibility: Visibility) -> Array | None:
+    """The mask less its self edges, or None if runs are too many for this to pay."""
+    _, queries, keys = visibility.shape
+    if not visibility.lanes or any(lane.bands for lane in visibility.lanes):
+        return None
     # Row t is True before column t: a view of one line serves every triangle.
     line = np.arange(2 * keys) < keys
     stairs = np.ndarray((keys + 1, keys), bool, line, offset=keys, strides=(-1, 1))
-    is_plain = visibility.lanes and not any(lane.bands for lane in visibility.lanes)
     is_small = queries * keys <= _SMALL_ITEM and queries <= keys
-    mask = _stretch(visibility, stairs) if is_plain and is_small else None
-    if mask is None:
-        mask = _write_lanes(visibility, stairs)
-    for item, own in enumerate(visibility.own):
-        cells = (own + np.arange(0, queries * keys, keys))[own >= 0]
-        mask.reshape(size, -1)[item if len(visibility.own) > 1 else slice(None), cells] = True
-    return mask
+    return (_stretch if is_small else _write_lanes)(visibility, stairs)
 
 
 def _stretch(visibility: Visibility, stairs: Array) -> Array | None:
@@ -47,7 +39,7 @@ def _stretch(visibility: Visibility, stairs: Array) -> Array | None:
     np.logical_or.reduce(columns[..., 1:] != columns[..., :-1], axis=(0, 1, 2), out=is_first[1:-1])
     borders = is_first.nonzero()[0]
     firsts, heights = borders[:-1], borders[1:] - borders[:-1]
-    if len(firsts) * keys * size > _HOST_TILE:
+    if len(firsts) * keys * size > _COMPARED_AT_ONCE:
         return None
     start, stop, wants = columns.take(firsts, axis=-1)[..., None]
     stacked = Lane(start, stop, wants, np.array([lane.bits for lane in lanes]))
@@ -59,7 +51,11 @@ def _stretch(visibility: Visibility, stairs: Array) -> Array | None:
     return mask
 
 
-def _write_lanes(visibility: Visibility, stairs: Array) -> Array:
+def _write_lanes(visibility: Visibility, stairs: Array) -> Array | None:
+    size, queries, keys = visibility.shape
+    runs = sum(np.count_nonzero(each) + len(each) for each in map(_breaks, visibility.lanes))
+    if runs * _CELLS_PER_RUN > size * queries * keys:
+        return None
     # Zeroed pages cost nothing until they are written, and most of a mask never is.
     mask = np.zeros(visibility.shape, bool)
     for number, lane in enumerate(visibility.lanes):
@@ -77,14 +73,17 @@ def _of_items(lane: Lane, items: slice) -> Lane:
     return lane.map(rows, rows)
 
 
+def _breaks(lane: Lane) -> Array:
+    """A run's rows want the same keys, and their intervals move by 0 or 1 a row."""
+    start, stop, wants = lane[:3]
+    steps = (start[:, 1:] - start[:, :-1]) | (stop[:, 1:] - stop[:, :-1])
+    breaks: Array = (steps >> 1) | (wants[:, 1:] ^ wants[:, :-1])
+    return breaks
+
+
 def _write_lane(mask: Array, lane: Lane, stairs: Array, blank: bool) -> None:
-    """Write runs of rows that want the same keys, and whose intervals move by 0 or 1 a row."""
     start, stop, wants = lane.start[0], lane.stop[0], lane.wants[0]
-    steps = (start[1:] - start[:-1]) | (stop[1:] - stop[:-1])
-    breaks = ((steps >> 1) | (wants[1:] ^ wants[:-1])).nonzero()[0].tolist()
-    if lane.bands or len(breaks) * _CELLS_PER_RUN > max(mask.size, _HOST_TILE):
-        _compare_lane(mask, lane)
-        return
+    breaks = _breaks(lane)[0].nonzero()[0].tolist()
     wanted: dict[int, Array] = {}
     for before, last in zip([-1, *breaks], [*breaks, len(start) - 1], strict=True):
         want = wants.item(last)
@@ -116,23 +115,3 @@ def _write_run(
             mask[:, :, begin:end] = seen
         else:
             mask[:, :, begin:end] |= seen
-
-
-def _compare_lane(mask: Array, lane: Lane) -> None:
-    size, queries, keys = mask.shape
-    for rows in chunks(0, queries, _HOST_TILE // (size * keys)):
-        active = (lane.wants[:, rows] != 0) & (lane.start[:, rows] < lane.stop[:, rows])
-        if active.any():
-            hull = slice(lane.start[:, rows][active].min(), lane.stop[:, rows][active].max())
-            key = np.arange(hull.start, hull.stop, dtype=np.int32)
-            mask[:, rows, hull] |= _allowed(lane, rows, hull, key)
-
-
-def _allowed(lane: Lane, rows: slice, hull: slice, key: Array) -> Array:
-    allowed: Array = lane.allows(lambda c: c[:, rows, None], lambda c: c[:, None, hull], key)
-    return allowed
-
-
-def chunks(begin: int, end: int, step: int) -> Iterator[slice]:
-    step = max(1, step)
-    return (slice(at, min(at + step, end)) for at in range(begin, end, step))

@@ -4,10 +4,11 @@ import numpy as np
 import torch
 
 from perceive_graph import limits
-from perceive_graph.backends.dense_host import chunks, write_mask
+from perceive_graph.backends.dense.bits import write_bits
+from perceive_graph.backends.dense.runs import write_runs
 from perceive_graph.binding.batch import Batch
 from perceive_graph.errors import BindError
-from perceive_graph.masks.tokens import Array
+from perceive_graph.masks.tokens import Array, chunks
 from perceive_graph.masks.visibility import Visibility
 
 _DEVICE_TILE = 2**27  # cells compared at once: enough to keep an accelerator busy
@@ -25,7 +26,7 @@ def dense(batch: Batch, *, dtype: torch.dtype | None = None) -> torch.Tensor:
             f"past the limit of {limits.DENSE_BYTES // 2**30}; use block_mask or sparsity_map"
         )
     if batch.device.type == "cpu":
-        mask = torch.from_numpy(write_mask(visibility)[:, None])
+        mask = torch.from_numpy(write_on_host(visibility)[:, None])
     else:
         mask = compare_on_device(visibility, batch.device)[:, None]
     if dtype == torch.bool:
@@ -33,6 +34,19 @@ def dense(batch: Batch, *, dtype: torch.dtype | None = None) -> torch.Tensor:
     _refuse_blind_rows(mask, batch)
     levels = torch.tensor([0, torch.finfo(dtype).min], dtype=dtype, device=mask.device)
     return torch.where(mask, levels[0], levels[1])
+
+
+def write_on_host(visibility: Visibility) -> Array:
+    size, queries, keys = visibility.shape
+    if not size * queries * keys:
+        return np.zeros(visibility.shape, bool)
+    mask = write_runs(visibility)
+    if mask is None:
+        mask = write_bits(visibility)
+    for item, own in enumerate(visibility.own):
+        cells = (own + np.arange(0, queries * keys, keys))[own >= 0]
+        mask.reshape(size, -1)[item if len(visibility.own) > 1 else slice(None), cells] = True
+    return mask
 
 
 def compare_on_device(visibility: Visibility, device: torch.device) -> torch.Tensor:

@@ -1,0 +1,1 @@
+"""The dense mask, and two ways to write it in host memory."""
