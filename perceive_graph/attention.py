@@ -49,7 +49,7 @@ def attend(
 
 
 def autocast_dtype(like: Tensor) -> torch.dtype | None:
-    device = like.device.type
+    device = "cpu" if like.is_cpu else like.device.type
     if device != "meta" and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
     return None

@@ -10,7 +10,13 @@ from torch import Tensor
 from perceive_graph.attention import autocast_dtype, cast, without_autocast
 from perceive_graph.backends.attention import guard, run, whole
 from perceive_graph.backends.attention.costs import costs_for, cpu_emulates
-from perceive_graph.backends.attention.inputs import read_settings, require_fit, require_one_dtype
+from perceive_graph.backends.attention.inputs import (
+    needs_gradients,
+    read_settings,
+    require_fit,
+    require_one_dtype,
+    signature,
+)
 from perceive_graph.backends.attention.memo import kept, plan_for
 from perceive_graph.backends.attention.plan import Plan
 from perceive_graph.backends.attention.run import Settings
@@ -57,6 +63,10 @@ class Attention:
         seed: int | None = None,
     ) -> Tensor:
         """`seed` fixes which weights dropout takes; by default it is drawn from torch."""
+        # On small inputs, checking and choosing anew in every layer would cost more than SDPA.
+        name = None if dropout_p else signature(q, k, v, backend, scale)
+        if ready := self.batch.memo.get(name):
+            return _guarded(ready, self._on(q.device), q, k, v, needs_gradients(q, k, v))
         require_fit(q, k, v, self.batch.visibility.shape)
         if (dtype := autocast_dtype(q)) is not None:
             q, k, v = cast(q, dtype), cast(k, dtype), cast(v, dtype)
@@ -64,14 +74,16 @@ class Attention:
                 return self(q, k, v, backend, scale=scale, dropout_p=dropout_p, seed=seed)
         require_one_dtype(q, k, v)
         settings = read_settings(q, scale, dropout_p, seed)
-        training = _needs_gradients(q, k, v)
+        training = needs_gradients(q, k, v)
         path = self._path(backend, q, k, v, training, settings)
+        if name and path == "dense":
+            self.batch.memo[name] = whole.dense(self._on(q.device), settings, q, k)
         return self._run(path, q, k, v, training, settings)
 
     def explain(self, q: Tensor, k: Tensor, v: Tensor, *, dropout_p: float = 0.0) -> Choice:
         """The path that `auto` takes for these tensors, and why."""
         require_fit(q, k, v, self.batch.visibility.shape)
-        return self._choose(q, k, v, _needs_gradients(q, k, v), dropout_p)
+        return self._choose(q, k, v, needs_gradients(q, k, v), dropout_p)
 
     def plan(self, q: Tensor) -> Plan:
         """The calls that the `sdpa` path makes for queries of this shape."""
@@ -138,20 +150,19 @@ class Attention:
         self, path: str, q: Tensor, k: Tensor, v: Tensor, training: bool, settings: Settings
     ) -> Tensor:
         batch = self._on(q.device)
+        attend: guard.Attend
         if path == "sdpa":
             plan = self.plan(q)
             attend = partial(run.forward, plan, settings=settings)
             if training:
                 attend = partial(run.with_planned_backward, attend, lambda _: plan, settings)
-        else:
-            attend = partial(getattr(whole, path), batch, settings)
-        if not q.is_cpu:
-            if path == "sdpa":
+            if not q.is_cpu:
                 return attend(q, k, v)  # which reads no padding
-            return guard.with_zero_padding(attend, batch, q, k, v)
-        if path in ("flex", "triton"):
-            attend = partial(guard.with_zero_padding, attend, batch)
-        return guard.on_cpu(attend, batch, q, k, v, training)
+        else:
+            attend = whole.KERNELS[path](batch, settings, q, k)
+            if q.is_cpu and path != "dense":
+                attend = partial(guard.with_zero_padding, attend, batch)
+        return _guarded(attend, batch, q, k, v, training)
 
     def _on(self, device: torch.device) -> Batch:
         """The mask follows the tensors, as it must when layers sit on several devices."""
@@ -160,5 +171,9 @@ class Attention:
         return kept(self.batch, ("attention on", device), partial(self.batch.to, device))
 
 
-def _needs_gradients(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    return torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+def _guarded(
+    attend: guard.Attend, batch: Batch, q: Tensor, k: Tensor, v: Tensor, training: bool
+) -> Tensor:
+    if q.is_cpu:
+        return guard.on_cpu(attend, batch, q, k, v, training)
+    return guard.with_zero_padding(attend, batch, q, k, v)

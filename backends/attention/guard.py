@@ -24,7 +24,7 @@ _WILD = 2.0**56  # dot products of smaller numbers stay within float32
 
 
 def with_zero_padding(attend: Attend, batch: Batch, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    rows, keys = _padding(batch)
+    rows, keys = padding_of(batch)
     if keys is not None:
         k, v = k.masked_fill(keys, 0), v.masked_fill(keys, 0)
     if rows is None:
@@ -66,17 +66,16 @@ def _largest(tensor: Tensor) -> float:
     return max(tensor.amax().item(), -tensor.amin().item())
 
 
-def without_padding_gradient(out: Tensor, batch: Batch) -> Tensor:
+def without_gradient(out: Tensor, rows: Tensor) -> Tensor:
     """Padding rows are constant, so whatever gradient they are given must go no further."""
-    rows, _ = _padding(batch)
-    if rows is not None and out.requires_grad:
+    if out.requires_grad:
         out.register_hook(  # type: ignore[no-untyped-call]
             lambda grad: grad if grad is None or tame(grad) else grad.masked_fill(rows, 0)
         )
     return out
 
 
-def _padding(batch: Batch) -> tuple[Tensor | None, Tensor | None]:
+def padding_of(batch: Batch) -> tuple[Tensor | None, Tensor | None]:
     """Which rows and which keys are padding, as [B, 1, n, 1], or None if none are."""
 
     def absent(valid: Array) -> Tensor | None:

@@ -6,10 +6,24 @@ from numbers import Real
 import torch
 from torch import Tensor
 
+from perceive_graph.attention import autocast_dtype
 from perceive_graph.backends.attention.run import Settings
 from perceive_graph.errors import BindError
 
 _DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
+
+
+def needs_gradients(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    return torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+
+
+def signature(q: Tensor, k: Tensor, v: Tensor, backend: str, scale: float | None) -> object:
+    """All that checking a call and choosing its path depend on, or None if it is out of the way."""
+    is_plain = type(q) is type(k) is type(v) is Tensor and type(backend) is str
+    if not is_plain or not (scale is None or type(scale) is float) or autocast_dtype(q):
+        return None
+    shapes, dtypes = (q.shape, k.shape, v.shape), (q.dtype, k.dtype, v.dtype)
+    return shapes, dtypes, q.device, k.device, v.device, backend, scale, needs_gradients(q, k, v)
 
 
 def require_fit(q: Tensor, k: Tensor, v: Tensor, shape: tuple[int, int, int]) -> None:

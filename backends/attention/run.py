@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -28,7 +27,7 @@ class Settings(NamedTuple):
 def forward(plan: Plan, q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> Tensor:
     q, k, v = in_lines(q), in_lines(k), in_lines(v)
     out = zeros((len(q), q.shape[2], q.shape[1], v.shape[3]), q.dtype, q.device).transpose(1, 2)
-    with seeded(settings, q.device):
+    with seeded(settings, q):
         for call in plan.calls:
             parts = call.rows.take(q), call.keys.take(k), call.keys.take(v)
             target = (
@@ -50,7 +49,7 @@ def backward(
     in_tiles = q.is_cpu and not settings.dropout_p and (dtype == wide or cpu_emulates(dtype))
     q, k, v, grad = (in_lines(each.to(wide if in_tiles else dtype)) for each in (q, k, v, grad))
     dq, dk, dv = (zeros(each.shape, wide, q.device) for each in (q, k, v))
-    with seeded(settings, q.device):
+    with seeded(settings, q):
         for call in plan.calls:
             parts = call.rows.take(q), call.keys.take(k), call.keys.take(v)
             its_grad = call.rows.without_repeats(call.rows.take(grad))
@@ -105,9 +104,9 @@ class _Planned(torch.autograd.Function):
             return *backward(ctx.plan_for(q), q, k, v, grad, ctx.settings), None, None, None
 
 
-def seeded(settings: Settings, device: torch.device) -> AbstractContextManager[None]:
+def seeded(settings: Settings, like: Tensor) -> AbstractContextManager[None]:
     """Draws dropout from the call's own seed, and leaves the global generator as it was."""
-    return _with_seed(settings.seed, device) if settings.dropout_p else nullcontext()
+    return _with_seed(settings.seed, like.device) if settings.dropout_p else nullcontext()
 
 
 @contextmanager
@@ -160,13 +159,16 @@ def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | bool | None, settings: 
     if sharing > 1 and not q.is_cpu and (bias is not None or q.dtype.itemsize > 2):
         # The GPU kernel for masks and float32 takes no grouped heads, and its fallback is unfused.
         k, v, sharing = k.repeat_interleave(sharing, 1), v.repeat_interleave(sharing, 1), 1
-    attend = partial(scaled_dot_product_attention, scale=settings.scale, enable_gqa=sharing > 1)
-    if settings.dropout_p and not (q.requires_grad or k.requires_grad or v.requires_grad):
+    scale, dropout_p, _ = settings
+    if dropout_p and not (
+        q.is_inference() or q.requires_grad or k.requires_grad or v.requires_grad
+    ):
         # A GPU may pick another kernel when gradients are wanted, and so drop other weights.
         with torch.enable_grad():
-            q = q.detach().requires_grad_(not q.is_inference())
-            return attend(q, k, v, bias, settings.dropout_p, causal).detach()
-    return attend(q, k, v, bias, settings.dropout_p, causal)
+            return sdpa(q.detach().requires_grad_(), k, v, mask, settings).detach()
+    return scaled_dot_product_attention(
+        q, k, v, bias, dropout_p, causal, scale=scale, enable_gqa=sharing > 1
+    )
 
 
 def _add_vendor_gradients(

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from perceive_graph.backends.attention.guard import without_padding_gradient
+from perceive_graph.backends.attention.guard import Attend, padding_of, without_gradient
 from perceive_graph.backends.attention.memo import kept, plan_for
 from perceive_graph.backends.attention.plan import additive
 from perceive_graph.backends.attention.run import Settings, sdpa, seeded, with_planned_backward
@@ -20,35 +20,40 @@ from perceive_graph.registry import lower
 _SMALL_TILE = 2**16  # cells that are compared sooner than `pg.dense` has found its rectangles
 
 
-def dense(batch: Batch, settings: Settings, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def dense(batch: Batch, settings: Settings, q: Tensor, k: Tensor) -> Attend:
+    """The result holds no reference to the batch, so that the batch can keep it."""
     bias, blind, keys = kept(batch, ("attention bias", q.dtype), lambda: _bias(batch, q.dtype))
-    if keys is not None:
-        k, v = k[:, :, keys], v[:, :, keys]
     size, heads, rows, width = q.shape
-    if rows == 1 and heads != k.shape[1]:
-        # As rows of one head, the queries that share keys read them once.
-        q = q.reshape(size, k.shape[1], -1, width)
-    with seeded(settings, q.device):
-        out = sdpa(q, k, v, bias, settings)
-    if out.shape[1] != heads:
-        out = out.reshape(size, heads, rows, -1)
-    if blind is not None:
-        return out.masked_fill(blind, 0)
-    return without_padding_gradient(out, batch) if out.requires_grad else out
+    # As rows of one head, the queries that share keys read them once.
+    folded = (size, k.shape[1], -1, width) if rows == 1 and heads != k.shape[1] else None
+    padding = None if blind is not None or batch.visibility.valid.all() else padding_of(batch)[0]
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if keys is not None:
+            k, v = k[:, :, keys], v[:, :, keys]
+        with seeded(settings, q):
+            out = sdpa(q.reshape(folded) if folded else q, k, v, bias, settings)
+        if folded:
+            out = out.reshape(size, heads, rows, -1)
+        if blind is not None:
+            return out.masked_fill(blind, 0)
+        return out if padding is None else without_gradient(out, padding)
+
+    return attend
 
 
-def flex(batch: Batch, settings: Settings, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def flex(batch: Batch, settings: Settings, q: Tensor, k: Tensor) -> Attend:
     if q.dtype == torch.float64:
         raise BindError("the 'flex' path takes no float64; use 'auto', 'sdpa' or 'dense'")
     mask = kept(batch, ("attention blocks",), partial(lower, batch, "flex"))
     options = {"scale": settings.scale, "enable_gqa": q.shape[1] != k.shape[1]}
     attend = partial(_compiled_flex(), block_mask=mask, **options)
     if q.is_cpu:  # where FlexAttention has no backward pass, so it borrows the planner's
-        return with_planned_backward(attend, partial(plan_for, batch), settings, q, k, v)
-    return attend(q, k, v)
+        return partial(with_planned_backward, attend, partial(plan_for, batch), settings)
+    return attend
 
 
-def triton(batch: Batch, settings: Settings, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def triton(batch: Batch, settings: Settings, q: Tensor, k: Tensor) -> Attend:
     try:
         kernels = import_module("perceive_graph.backends.triton.attention")
     except ImportError as error:
@@ -56,8 +61,10 @@ def triton(batch: Batch, settings: Settings, q: Tensor, k: Tensor, v: Tensor) ->
     blocks = kernels.block_sizes(q.shape[3], q.dtype)
     make = partial(lower, batch, "triton", block_size=blocks)
     sparsity = kept(batch, ("attention sparsity", blocks), make)
-    out: Tensor = kernels.attention(q, k, v, sparsity, scale=settings.scale)
-    return out
+    return partial(kernels.attention, sparsity=sparsity, scale=settings.scale)
+
+
+KERNELS = {"dense": dense, "flex": flex, "triton": triton}
 
 
 def _bias(batch: Batch, dtype: torch.dtype) -> tuple[Tensor | None, Tensor | None, slice | None]:

@@ -102,21 +102,30 @@ class Batch:
 
     def select(self, queries: Columns | None = None, keys: Columns | None = None) -> "Batch":
         """The batch cut to a rectangle. Columns are always those of the whole sequence."""
+        if queries is None and keys is None:
+            return self
         batch = self
         for side, columns in ("query_columns", queries), ("key_columns", keys):
             if isinstance(columns, str) and (side, columns) in batch.memo:
                 batch = batch.memo[side, columns]
             elif columns is not None:
-                chosen = self._columns(columns, ordered=side == "key_columns")
+                chosen = self.column_numbers(columns, ordered=side == "key_columns")
                 cut = replace(batch, **{side: chosen})  # type: ignore[arg-type]
                 if isinstance(columns, str):
                     batch.memo[side, columns] = cut
                 batch = cut
         return batch
 
+    def row(self, number: int) -> "Batch":
+        """One row of a rectangle. Its mask is cut from the rectangle's, and not lowered again."""
+        assert self.query_columns is not None
+        row = replace(self, query_columns=self.query_columns[:, number, None])
+        vars(row)["visibility"] = self.visibility.row(number)
+        return row
+
     def columns(self, selector: str) -> torch.Tensor:
         """[B, n]: the columns that a selector picks in each item, then -1 where it picks fewer."""
-        columns = self._columns(selector, ordered=True)
+        columns = self.column_numbers(selector, ordered=True)
         return torch.tensor(columns, device=self.device).expand(self.shape[0], -1)
 
     def where(self, selector: str) -> torch.Tensor:
@@ -152,7 +161,7 @@ class Batch:
         ids = self.instance.definition.segment_ids
         return selected(_selection(self.instance, selector), ids, self.tokens)
 
-    def _columns(self, columns: Columns, ordered: bool) -> Array:
+    def column_numbers(self, columns: Columns, ordered: bool) -> Array:
         size, length = self.shape
         if isinstance(columns, str):
             chosen = self._selected(columns)

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,6 +10,7 @@ from perceive_graph.attention import attend
 from perceive_graph.binding.batch import Batch
 from perceive_graph.caching.slots import Move, Slots, Step, plan_step
 from perceive_graph.errors import BindError
+from perceive_graph.masks.tokens import Array
 
 
 class _Layer(NamedTuple):
@@ -25,6 +25,7 @@ class KeyCache:
     def __init__(self, drop_dead: bool = True) -> None:
         self.drop_dead = drop_dead
         self._layers: dict[int, _Layer] = {}
+        self._latest: dict[object, tuple[object, Step]] = {}  # for each mask: a step, and its name
 
     @property
     def nbytes(self) -> int:
@@ -46,11 +47,12 @@ class KeyCache:
         *,
         layer: int,
         scale: float | None = None,
-        queries: Tensor | None = None,
+        queries: Tensor | slice | None = None,
     ) -> Tensor:
-        """As `attend`, where q, k and v hold only the newest tokens of the sequence so far.
+        """As `attend`, where q, k and v hold only the tokens that the cache has not had yet.
 
-        They are the batch's last columns, or else `queries`: [B, n], with -1 for a filler.
+        They are the batch's last columns, or else `queries`: a slice, or [B, n] with -1 for a
+        filler. A batch that already holds the tokens of later steps makes those steps cheaper.
         """
         require_batch(batch)
         if not q.ndim == k.ndim == v.ndim == 4 or not (
@@ -77,23 +79,24 @@ class KeyCache:
             self._layers[number] = _Layer(picked[slots], keys[rows], values[rows])
 
     def _step(
-        self, batch: Batch, before: Slots | None, queries: Tensor | None, shape: torch.Size
+        self, batch: Batch, before: Slots | None, queries: Tensor | slice | None, shape: torch.Size
     ) -> Step:
-        size, length = batch.shape
-        if shape[0] != size or not size or not 0 < shape[2] <= length:
-            raise BindError(f"'q' of shape {list(shape)} is no step of a [{size}, {length}] batch")
-        named = None if queries is None else queries.numpy(force=True).tobytes()
-        name = "cache step", before, self.drop_dead, shape[2], named
+        named = queries.numpy(force=True).tobytes() if isinstance(queries, Tensor) else queries
+        name, mask = (batch, before, shape, named), (batch.instance, batch.layer_kind)
+        if mask not in self._latest or self._latest[mask][0] != name:
+            new = _columns(batch, queries, shape)
+            self._latest[mask] = name, plan_step(batch, before, new, self.drop_dead)
+        return self._latest[mask][1]
 
-        def planned() -> Step:
-            chosen = slice(length - shape[2], length) if queries is None else queries
-            new = batch.select(keys=chosen).key_columns
-            if new is None or new.shape[1] != shape[2]:
-                raise BindError(f"'queries' must name the {shape[2]} tokens that 'q' holds")
-            new = np.broadcast_to(new, (size, shape[2])).copy()
-            return plan_step(batch, before, new, self.drop_dead)
 
-        return batch.kept(name, planned)
+def _columns(batch: Batch, queries: Tensor | slice | None, shape: torch.Size) -> Array:
+    size, length = batch.shape
+    if shape[0] != size or not size or not 0 < shape[2] <= length:
+        raise BindError(f"'q' of shape {list(shape)} is no step of a [{size}, {length}] batch")
+    new = batch.column_numbers(slice(-shape[2], None) if queries is None else queries, ordered=True)
+    if new.shape[1] != shape[2]:
+        raise BindError(f"'queries' must name the {shape[2]} tokens that 'q' holds")
+    return new.repeat(size // len(new), axis=0)
 
 
 def _moved(move: Move, source: Tensor, buffer: Tensor | None = None) -> Tensor:

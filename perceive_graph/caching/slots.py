@@ -1,6 +1,6 @@
 """Which token each slot of a key cache holds, and what a step writes, attends to and drops."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,8 +10,20 @@ from perceive_graph.analysis import liveness
 from perceive_graph.arguments import require_batch
 from perceive_graph.binding.batch import Batch
 from perceive_graph.errors import BindError
-from perceive_graph.masks.tokens import Array
+from perceive_graph.masks.tokens import Array, Tokens
 from perceive_graph.proof.decoding import require_decodable
+
+_MOST_AHEAD = 64
+
+
+class _Ahead(NamedTuple):
+    """Steps of one token that were planned together, of which some are still to come."""
+
+    batch: Batch
+    new: Array  # [B, steps]: the columns, or -1 for an item that rests
+    view: Batch  # those rows against the slots as they will be at the end
+    counts: Array  # [B]: the slots that were in use at the start
+    done: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +32,8 @@ class Slots:
 
     columns: Array  # [B, capacity], increasing and then -1
     taken: Array  # [B]: the valid tokens so far, those dropped included
+    ahead: _Ahead | None = None
+    is_pruned: bool = False  # whether the last step was of one token, and looked for dead keys
 
 
 class Move(NamedTuple):
@@ -41,15 +55,24 @@ class Step(NamedTuple):
 def live_keys(batch: Batch, layer: int | str | None = None) -> torch.Tensor:
     """Bool [B, L]: the keys that a later token may see. With no `layer`, in any layer."""
     require_batch(batch)
-    return torch.from_numpy(_live(batch.layer(layer))).to(batch.device)
+    return torch.from_numpy(_live(batch.layer(layer), batch.tokens)).to(batch.device)
 
 
 def plan_step(batch: Batch, before: Slots | None, new: Array, drop_dead: bool) -> Step:
     """`new` is [B, n]: the columns of the step's tokens, increasing and then -1."""
-    require_decodable(batch.instance)
     valid = batch.tokens.valid
-    arriving = np.take_along_axis(valid, new, axis=1) & (new >= 0)
+    arriving = valid[np.arange(len(new))[:, None], new] & (new >= 0)
+    own = np.where(arriving, new, -1)
+    if before and (ahead := before.ahead) and ahead.batch is batch:
+        expected = ahead.new[:, ahead.done, None]
+        if own.tolist() == expected.tolist():
+            return _next_of(ahead, before)
+    require_decodable(batch.instance)
     _require_next(batch, before, new, arriving)
+    is_single = new.shape[1] == 1
+    if before and before.is_pruned and is_single and (ahead := _look_ahead(batch, before, own)):
+        return _next_of(ahead, before)
+
     write, columns = None, new
     if before is not None:
         counts = (before.columns >= 0).sum(axis=1)
@@ -64,21 +87,62 @@ def plan_step(batch: Batch, before: Slots | None, new: Array, drop_dead: bool) -
     if before is not None or new.shape != valid.shape or (new < 0).any():
         view = batch.select(torch.from_numpy(new), torch.from_numpy(columns))
 
-    wanted = np.take_along_axis(_live(batch) if drop_dead else valid, columns, axis=1)
+    # Later tokens in the batch may be a guess, so they decide nothing about what is dead.
+    taken = arriving.sum(axis=1) + (before.taken if before else 0)
+    so_far = replace(
+        batch.tokens, valid=valid & (batch.tokens.valid_before[:, :-1] < taken[:, None])
+    )
+    wanted = np.take_along_axis(_live(batch, so_far) if drop_dead else valid, columns, axis=1)
     wanted &= columns >= 0
     width, needed = columns.shape[1], int(wanted.sum(axis=1).max(initial=0))
     keep = None
     if before is None or width - needed >= _slack(needed):
         stored = np.full((len(new), needed + _slack(needed)), -1)
         keep = _move(wanted, np.zeros(len(new), np.int64), columns, stored)
-    return Step(write, view, width, keep, Slots(stored, valid.sum(axis=1)))
+    return Step(write, view, width, keep, Slots(stored, taken, is_pruned=is_single))
 
 
-def _live(batch: Batch) -> Array:
+def _look_ahead(batch: Batch, before: Slots, first: Array) -> _Ahead | None:
+    """The steps that the batch has tokens for and the cache has room for, if they are several."""
+    counts = (before.columns >= 0).sum(axis=1)
+    room = min(before.columns.shape[1] - counts.max(), batch.shape[1] - first.max(), _MOST_AHEAD)
+    (items,) = (first[:, 0] >= 0).nonzero()
+    if room < 2 or not len(items):
+        return None
+    new = np.where(first >= 0, first + np.arange(room), -1)
+    usable = batch.tokens.valid[items[:, None], new[items]] & _begin_steps(batch, new)[items]
+    new = new[:, : np.append(usable.all(axis=0), False).argmin()]
+    if new.shape[1] < 2:
+        return None
+    stored = before.columns[:, : counts.max() + new.shape[1]].copy()
+    _move(new >= 0, counts, new, stored)
+    return _Ahead(batch, new, batch.select(torch.from_numpy(new), torch.from_numpy(stored)), counts)
+
+
+def _next_of(ahead: _Ahead, before: Slots) -> Step:
+    """The slots of later steps hold zeros, and no row sees a token that is generated after it."""
+    new, stored = ahead.new[:, ahead.done, None], before.columns.copy()
+    write = _move(new >= 0, ahead.counts + ahead.done, new, stored)
+    rest = ahead._replace(done=ahead.done + 1) if ahead.done + 1 < ahead.new.shape[1] else None
+    view = ahead.view.row(ahead.done)
+    slots = Slots(stored, before.taken + (new[:, 0] >= 0), rest)
+    return Step(write, view, view.visibility.shape[2], None, slots)
+
+
+def _live(batch: Batch, tokens: Tokens) -> Array:
     layers = (batch.layer_kind,) if batch.layer_kind else batch.instance.definition.mask_kinds
-    masks = [liveness.live_keys(batch.instance, batch.tokens, layer) for layer in layers]
+    masks = [liveness.live_keys(batch.instance, tokens, layer) for layer in layers]
     live: Array = np.logical_or.reduce(masks)
     return live
+
+
+def _begin_steps(batch: Batch, columns: Array) -> Array:
+    """Which tokens `require_decodable` lets begin a step: the generated ones, if any are marked."""
+    marked = [each.generated for each in batch.instance.segments.values()]
+    generated = np.array([*(each or not any(marked) for each in marked), False])
+    segment = np.broadcast_to(batch.tokens.segment, batch.shape)
+    begins: Array = generated[np.take_along_axis(segment, columns, axis=1)]
+    return begins
 
 
 def _slack(slots: int) -> int:
@@ -100,25 +164,20 @@ def _move(chosen: Array, starts: Array, columns: Array, stored: Array) -> Move:
 
 
 def _require_next(batch: Batch, before: Slots | None, new: Array, arriving: Array) -> None:
-    """The step must hold all the valid tokens that the cache has not had, and no others."""
+    """The step must hold the valid tokens that follow those which the cache has had."""
     tokens = batch.tokens
     taken = np.zeros(len(new), np.int64) if before is None else before.taken
     if len(taken) != len(new):
         raise BindError(f"the cache has {len(taken)} item(s), but the batch has {len(new)}")
     ranks = np.take_along_axis(tokens.valid_before, new, axis=1)
-    skips = (arriving & (ranks != taken[:, None] + arriving.cumsum(axis=1) - 1)).any(axis=1)
+    skips = (new >= 0) & (ranks != taken[:, None] + arriving.cumsum(axis=1) - arriving)
     totals = tokens.valid_before[:, -1]
-    for item in (skips | (taken + arriving.sum(axis=1) != totals)).nonzero()[0][:1]:
+    for item in (skips.any(axis=1) | (taken > totals)).nonzero()[0][:1]:
         raise BindError(
             f"item {item}: the cache has had {taken[item]} of the batch's {totals[item]} valid "
-            "tokens, and a step must hold just the others"
+            "tokens, and a step must hold those that come next"
         )
-    if before is None:
-        return
-    # `require_decodable` speaks only of steps that begin with a generated token.
-    generated = np.array([each.generated for each in batch.instance.segments.values()] + [False])
-    segments = np.take_along_axis(np.broadcast_to(tokens.segment, tokens.shape), new, axis=1)
-    if generated[segments[arriving & (arriving.cumsum(axis=1) == 1)]].all():
+    if before is None or _begin_steps(batch, new)[arriving & (arriving.cumsum(axis=1) == 1)].all():
         return
     earlier = tokens.valid & (tokens.valid_before[:, :-1] < taken[:, None])
     onto_new = batch.visibility.of_keys(new)

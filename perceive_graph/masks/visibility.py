@@ -89,6 +89,15 @@ class Visibility:
         shape = self.shape[0], columns.shape[1], self.shape[2]
         return Visibility(shape, lanes, pick(self.own + 1) - 1, pick(self.valid))
 
+    def row(self, number: int) -> "Visibility":
+        def pick(column: Array) -> Array:
+            return column[:, number, None]
+
+        lanes = tuple(lane.map(pick, lambda column: column) for lane in self.lanes)
+        return Visibility(
+            (self.shape[0], 1, self.shape[2]), lanes, pick(self.own), pick(self.valid)
+        )
+
     def of_keys(self, columns: Array) -> "Visibility":
         """Some columns of the mask, in increasing order. A -1 at the end adds a hidden key."""
         size, queries, keys = self.shape

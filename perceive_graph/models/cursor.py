@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from perceive_graph import limits
 from perceive_graph.ir.instance import Instance
 
 
@@ -31,6 +32,12 @@ class Cursor:
     def has_room(self) -> bool:
         longest = self.instance.lengths[self.segment][1]
         return self.segment not in self.latents and (longest is None or self.length < longest)
+
+    @property
+    def room(self) -> int:
+        """How many more tokens the span is sure to take as they come."""
+        longest = self.instance.lengths[self.segment][1]
+        return self.generates * (limits.INTEGER if longest is None else longest - self.length)
 
     @property
     def generates(self) -> bool:

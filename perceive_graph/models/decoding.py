@@ -19,7 +19,7 @@ from perceive_graph.models import routing
 from perceive_graph.models.collate import padded
 from perceive_graph.models.cursor import Cursor, Row
 from perceive_graph.models.numbering import numbering
-from perceive_graph.models.sequence import Sequence
+from perceive_graph.models.sequence import Growth, Sequence
 from perceive_graph.proof.decoding import require_decodable
 
 if TYPE_CHECKING:
@@ -54,14 +54,15 @@ class Decoding:
             moves = [(each, []) if each.generates else each.onward() for each in self._cursors]
         else:
             moves = self._entering(segment, anew=False)
-        self._sequence = Sequence(masked.spec, batch, numbering(self._base, batch, inputs))
-        self.logits = self._run(self._sequence, None, inputs)
+        sequence = Sequence(masked.spec, batch, numbering(self._base, batch, inputs))
+        self._growth = Growth.of(sequence)
+        self.logits = self._run(sequence, None, inputs)
         self._append(moves, {})
 
     @property
     def batch(self) -> Batch:
         """The sequence so far."""
-        return self._sequence.batch
+        return self._growth.so_far().batch
 
     @property
     def segments(self) -> list[str | None]:
@@ -92,7 +93,7 @@ class Decoding:
         if len(ids) != len(self._cursors):
             raise BindError(f"there are {len(self._cursors)} item(s), but tokens for {len(ids)}")
         definition = self._masked.spec.definition
-        require_known(self.batch.instance, fields, [*definition.tags, *definition.attrs])
+        require_known(self._masked.spec.instance, fields, [*definition.tags, *definition.attrs])
         values = {name: Inputs().integers(name, each) for name, each in fields.items()}
         for name in (name for name, each in values.items() if each.shape != ids.shape):
             raise BindError(f"'{name}' must have shape {list(ids.shape)}, like the tokens")
@@ -106,7 +107,7 @@ class Decoding:
 
     def reorder(self, items: Tensor) -> None:
         """Go on with these items, in this order. One may be named several times."""
-        self._sequence = self._sequence.reordered(items.numpy(force=True))
+        self._growth = Growth.of(self._growth.so_far().reordered(items.numpy(force=True)))
         self._cursors = [self._cursors[item] for item in items.tolist()]
         self.logits = self.logits[items]
         self.cache.reorder(items)
@@ -133,13 +134,14 @@ class Decoding:
     def _append(self, moves: list[tuple[Cursor, list[Row]]], fields: Mapping[str, Array]) -> Tensor:
         rows = [each for _, each in moves]
         if any(rows):
-            sequence, new = self._sequence.extended(rows, fields)
+            growth, new = self._growth.step(rows, fields, _room(moves))
             ids = [[row.token for row in each] + [0] * (new.shape[1] - len(each)) for each in rows]
-            logits = self._run(sequence, new, {"input_ids": torch.tensor(ids, device=self._device)})
+            inputs = {"input_ids": torch.tensor(ids, device=self._device)}
+            logits = self._run(growth.guessed, new, inputs)
             if not all(rows):
                 idle = torch.tensor([not each for each in rows], device=logits.device)
                 logits = torch.where(idle[:, None], self.logits, logits)
-            self._sequence, self.logits = sequence, logits
+            self._growth, self.logits = growth, logits
         self._cursors = [cursor for cursor, _ in moves]
         return self.logits
 
@@ -153,10 +155,10 @@ class Decoding:
             options |= {"backend": masked.backend, "queries": queries}
             return self.cache.attend(*arguments, **options)
 
-        ids, last = sequence.numbering.ids(batch), sequence.ends - 1
-        if new is not None:
-            ids = ids[..., np.arange(len(new))[:, None], new] * (new >= 0)
-            last = new.argmax(axis=1)
+        if new is None:
+            ids, last = sequence.numbering.ids(batch), sequence.ends - 1
+        else:
+            ids, last = sequence.positions(new), new.argmax(axis=1)
         inputs = inputs | {"position_ids": torch.tensor(ids, device=self._device)}
         if self._cuts_logits and ids.shape[-1] > 1:
             rows, last = np.unique(last, return_inverse=True)
@@ -165,6 +167,15 @@ class Decoding:
         outputs = routing.run(masked.model, batch, in_layer, inputs, latents)
         logits: Tensor = outputs.logits[np.arange(len(last)), last]
         return logits
+
+
+def _room(moves: list[tuple[Cursor, list[Row]]]) -> int:
+    """How many further steps could be like this one."""
+    return min(
+        cursor.room if (cursor.segment, cursor.index) == rows[-1][:2] else 0
+        for cursor, rows in moves
+        if rows
+    )
 
 
 def _by_item(tokens: Any) -> Any:

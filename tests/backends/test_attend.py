@@ -1,3 +1,4 @@
+import weakref
 from functools import partial
 
 import numpy as np
@@ -260,3 +261,22 @@ def test_refusals(change, message):
     arguments = dict(zip("qkv", tensors(2, 40, 40, dtype=torch.float32), strict=False))
     with pytest.raises(pg.BindError, match=message):
         pg.attend(**{**arguments, "batch": holed(), **change})
+
+
+def test_a_batch_that_has_attended_is_freed_without_the_collector():
+    batch, x = pg.load("causal").bind(text=torch.tensor([[1, 1, 0]])), torch.randn(1, 1, 3, 4)
+    for _ in range(2):
+        pg.attend(x, x, x, batch)
+    alive = weakref.ref(batch)
+    del batch
+    assert alive() is None
+
+
+def test_a_repeated_call_follows_its_own_arguments():
+    batch, x = pg.load("causal").bind(text=5), torch.randn(1, 2, 5, 4)
+    reference = torch.nn.functional.scaled_dot_product_attention
+    for scale, y in [(None, x), (2.0, x), (2.0, x.double()), (2.0, x[:, :1]), (None, x)] * 2:
+        expected = reference(y, y, y, is_causal=True, scale=scale)
+        torch.testing.assert_close(pg.attend(y, y, y, batch, scale=scale), expected)
+    with torch.autocast("cpu"):
+        assert pg.attend(x, x, x, batch).dtype == torch.bfloat16

@@ -167,7 +167,8 @@ def test_describe_needs_no_torch():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-def test_the_cache_gives_the_rows_of_a_full_pass_for_random_specs():
+@pytest.mark.parametrize("bound_ahead", [False, True])
+def test_the_cache_gives_the_rows_of_a_full_pass_for_random_specs(bound_ahead):
     compared = 0
     for seed in range(120):
         spec, oracle, rng = random_case(f"cache {seed}")
@@ -184,24 +185,44 @@ def test_the_cache_gives_the_rows_of_a_full_pass_for_random_specs():
             )
         q, k, v = torch.randn(3, 2, 1, width, 4, dtype=torch.float64)
         expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask)
-        cache, start = KeyCache(), 0
+        cache, start, whole = KeyCache(), 0, bind(spec, items)
         for stop in range(1, width + 1):
-            if stop == width or (rng.random() < 0.5 and not mask[..., :stop, stop:].any()):
-                batch = bind(spec, [item[:stop] for item in items])
-                out = cache.attend(*(x[:, :, start:stop] for x in (q, k, v)), batch, layer=layer)
+            if stop == width or (
+                rng.random() < (0.9 if bound_ahead else 0.5) and not mask[..., :stop, stop:].any()
+            ):
+                batch = whole if bound_ahead else bind(spec, [item[:stop] for item in items])
+                new = slice(start, stop)
+                out = cache.attend(
+                    *(x[:, :, new] for x in (q, k, v)), batch, layer=layer, queries=new
+                )
                 assert_close(out, expected[:, :, start:stop])
                 start, compared = stop, compared + 1
     assert compared > 300
 
 
-def test_the_cache_of_a_window_stays_small():
+@pytest.mark.parametrize("bound_ahead", [False, True])
+def test_the_cache_of_a_window_stays_small(bound_ahead):
     spec, cache = pg.load("attention_sinks", window=8, sinks=2), KeyCache()
     q, k, v = torch.randn(3, 1, 1, 150, 4)
-    expected = pg.attend(q, k, v, spec.bind(text=150))
+    expected = pg.attend(q, k, v, whole := spec.bind(text=150))
     for at in range(150):
-        out = cache.attend(*(x[:, :, at, None] for x in (q, k, v)), spec.bind(text=at + 1), layer=0)
+        batch, new = whole if bound_ahead else spec.bind(text=at + 1), slice(at, at + 1)
+        out = cache.attend(*(x[:, :, new] for x in (q, k, v)), batch, layer=0, queries=new)
         assert_close(out, expected[:, :, at, None])
         assert cache.nbytes <= 2 * (10 + 32) * 4 * 4
+
+
+def test_later_tokens_in_the_batch_may_turn_out_otherwise():
+    """The first guess would make the thought dead, and the steps that come true need it."""
+    spec, cache = pg.load("compressed_thoughts"), KeyCache()
+    guess = spec.bind(question=1, thought=[45], summary=[1], answer=20)
+    true = spec.bind(question=1, thought=[66], summary=[1], answer=0)
+    q, k, v = torch.randn(3, 1, 1, 68, 4)
+    expected = pg.attend(q, k, v, true)
+    for at in range(68):
+        new, batch = slice(at, at + 1), guess if at < 43 else true
+        out = cache.attend(*(x[:, :, new] for x in (q, k, v)), batch, layer=0, queries=new)
+        assert_close(out, expected[:, :, new])
 
 
 def test_the_cache_refuses_steps_that_would_be_wrong():
@@ -210,7 +231,7 @@ def test_the_cache_refuses_steps_that_would_be_wrong():
     with pytest.raises(pg.BindError, match="token 0 sees a token of this later step"):
         cache.attend(x, x, x, spec.bind(prefix=4, suffix=0), layer=0)
     for suffix in 1, 3:
-        with pytest.raises(pg.BindError, match="a step must hold just the others"):
+        with pytest.raises(pg.BindError, match="a step must hold those that come next"):
             cache.attend(x, x, x, spec.bind(prefix=2, suffix=suffix), layer=0)
     both_ways = pg.loads("layout: [text]\nrules: [text sees text]")
     with pytest.raises(pg.BindError, match="cannot be decoded"):

@@ -225,3 +225,16 @@ def test_refused_specs_and_inputs():
     masked = MaskedModel(tiny("llama"), pg.load("causal"))
     with pytest.raises(pg.BindError, match="item 1 has no valid token"):
         masked.start(**masked.collate(text=ids(2, 0)))
+
+
+def test_items_that_rest_and_resume_between_long_stretches():
+    """Each change in who is running ends a guess early, and the longest outlasts one."""
+    masked = MaskedModel(tiny("llama"), pg.load("attention_sinks", window=20, sinks=2))
+    texts = ids(110, 110)
+    expected = masked(**masked.collate(text=texts)).logits
+    decoding, done = masked.start(**masked.collate(text=[texts[0][:3], texts[1][:5]])), [3, 5]
+    for running in [(1, 1)] * 5 + [(0, 1)] * 7 + [(1, 0)] * 2 + [(2, 1)] + [(1, 1)] * 80:
+        logits = decoding.feed([t[at:][:n] for t, at, n in zip(texts, done, running, strict=True)])
+        done = [at + n for at, n in zip(done, running, strict=True)]
+        assert_same(logits, expected[[0, 1], [at - 1 for at in done]])
+        assert decoding.batch.valid.sum(dim=1).tolist() == done
