@@ -1,21 +1,25 @@
 """The LOOK/THINK masks as plain functions, for code that was written against such functions.
 
-These only translate arguments; the bundled specs decide what is visible.
+These only translate arguments; the bundled specs decide what is visible. The test suite proves
+those for all params, so no call waits for a proof.
 """
 
 import math
 from dataclasses import dataclass
 from functools import cache, lru_cache
+from typing import Any
 
 import numpy as np
 import torch
 
-from perceive_graph.binding.decoding import decode_mask
-from perceive_graph.binding.inputs import as_tensor, to_host
-from perceive_graph.binding.positions import positions
+from perceive_graph.binding.batch import Batch
+from perceive_graph.binding.inputs import Inputs, as_tensor, to_host
+from perceive_graph.binding.positions import position_ids
+from perceive_graph.binding.side_by_side import bind_side_by_side
 from perceive_graph.errors import BindError
-from perceive_graph.masks.tokens import Array
-from perceive_graph.spec import Spec, load
+from perceive_graph.ir.instance import Instance, instantiate
+from perceive_graph.language.loader import read_file
+from perceive_graph.masks.tokens import Array, Tokens
 from perceive_graph.targets import dense
 
 __all__ = [
@@ -120,10 +124,9 @@ def build_perceive_deliberate_mask(
     if name == "transition_conditioned":
         params["question_pairs"] = math.ceil(question_visible_through_pair)
     device = multimodal_attention_mask.device
-    spec = _spec(name, layout.num_pairs, **params)
-    return dense(
-        spec.bind(prompt=prompt, question=question, answer=answer, visual=visual, device=device)
-    )
+    instance = _instance(name, layout.num_pairs, **params)
+    tokens = _bind(instance, prompt=prompt, question=question, answer=answer, visual=visual)
+    return dense(Batch(instance, tokens, device))
 
 
 def build_perceive_deliberate_positions(
@@ -142,13 +145,10 @@ def build_perceive_deliberate_positions(
     prompt = _broadcast("multimodal_attention_mask", multimodal_attention_mask, prompt_shape)
     question_shape = size, max(1, question_attention_mask.shape[-1])
     question = _broadcast("question_attention_mask", question_attention_mask, question_shape)
-    batch = _spec("perceive_base", layout.num_pairs).bind(
-        prompt=prompt,
-        question=question,
-        answer=layout.answer_input_length,
-        device=multimodal_position_ids.device,
-    )
-    return positions(batch, prompt=multimodal_position_ids)
+    instance = _instance("perceive_base", layout.num_pairs)
+    tokens = _bind(instance, prompt=prompt, question=question, answer=layout.answer_input_length)
+    ids = position_ids(instance, tokens, {"prompt": multimodal_position_ids})
+    return as_tensor(ids, multimodal_position_ids.device)
 
 
 def build_answer_decode_mask(
@@ -168,7 +168,7 @@ def build_answer_decode_mask(
     question_shape = size, layout.question_length
     question = _mask("question_attention_mask", question_attention_mask, question_shape)
     name = _variant(local_visual_chain, final_pair_only, transition_conditioned)
-    seen = _seen_by_answer(_spec(name, layout.num_pairs))
+    seen = _seen_by_answer(_instance(name, layout.num_pairs))
     answer_start = layout.answer_start
     row = np.empty((size, answer_start + generated), bool)
     row[:, : layout.question_start] = seen[0]
@@ -183,26 +183,28 @@ def build_answer_decode_mask(
 
 
 @lru_cache(maxsize=256)
-def _seen_by_answer(spec: Spec) -> Array:
+def _seen_by_answer(instance: Instance) -> Array:
     """What an answer token sees of each span, and last of itself.
 
     Every step's row repeats these entries, and binding anew for each would cost more than the row.
     """
-    batch = spec.bind(prompt=1, question=1, answer=2, visual=np.ones((1, 1), bool))
-    row: Array = decode_mask(batch).numpy()[0, 0, 0]
-    return row
+    tokens = _bind(instance, prompt=1, question=1, answer=2, visual=np.ones((1, 1), bool))
+    row: Array = dense(
+        Batch(instance, tokens, torch.device("cpu")), queries=slice(-1, None)
+    ).numpy()
+    return row.ravel()
+
+
+def _bind(instance: Instance, **inputs: Any) -> Tokens:
+    return bind_side_by_side(instance, inputs, Inputs(), unfinished=False)
 
 
 @lru_cache(maxsize=256)
-def _spec(name: str, pairs: int, **params: int) -> Spec:
-    return _proved(name).with_params(pairs=int(pairs), **params)
+def _instance(name: str, pairs: int, **params: int) -> Instance:
+    return instantiate(_definition(name), {"pairs": int(pairs), **params})
 
 
-@cache
-def _proved(name: str) -> Spec:
-    spec = load(name)
-    spec.check(warnings=False)  # once for all params, so that no new flags or pairs need a proof
-    return spec
+_definition = cache(read_file)
 
 
 def _variant(local_visual_chain: bool, final_pair_only: bool, transition_conditioned: bool) -> str:

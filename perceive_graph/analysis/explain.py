@@ -77,7 +77,8 @@ def explain(instance: Instance, fixed: dict[str, int], source: str, target: str)
             spans = [
                 definition.span_name(segment, index)
                 for index in indices
-                if is_crossed({segment: make("==", Var("key", "index"), index)})
+                if definition.block_of[segment].kind != "single"
+                and is_crossed({segment: make("==", Var("key", "index"), index)})
             ]
             crossings += spans or [segment]
     hops = result.witness.hops

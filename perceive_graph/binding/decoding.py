@@ -26,7 +26,9 @@ def decode_mask(
 def decode_positions(batch: Batch, /, steps: int = 1, **given: Any) -> torch.Tensor:
     """[B, steps] or [axes, B, steps]: the position ids of the last tokens of the sequence."""
     newest = _newest(batch, steps)
-    return torch.tensor(position_ids(batch, given)[..., newest], device=batch.device)
+    return torch.tensor(
+        position_ids(batch.instance, batch.tokens, given)[..., newest], device=batch.device
+    )
 
 
 def _newest(batch: Batch, steps: int) -> slice:

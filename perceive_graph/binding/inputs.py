@@ -93,7 +93,7 @@ def as_integers(name: str, array: Array) -> Array:
     if array.dtype.kind not in "biu":
         raise BindError(f"'{name}' must hold integers, not {array.dtype}")
     if array.itemsize == 8 and array.size:
-        least, most = np.minimum.reduce(array, None), np.maximum.reduce(array, None)
+        least, most = int(np.minimum.reduce(array, None)), int(np.maximum.reduce(array, None))
         if not -_LARGEST_ATTR < least <= most < _LARGEST_ATTR:
             raise BindError(f"'{name}' must hold integers between -2**61 and 2**61")
     return array.astype(np.int64, copy=False)

@@ -21,7 +21,7 @@ from perceive_graph.errors import BindError, unknown
 from perceive_graph.ir.definition import Segment
 from perceive_graph.ir.expr import Expr, Op, Var, make, variables
 from perceive_graph.ir.instance import Instance
-from perceive_graph.masks.tokens import Array, evaluate_exactly
+from perceive_graph.masks.tokens import Array, Tokens, evaluate_exactly
 
 _START = Var("span", "start")
 
@@ -38,17 +38,17 @@ class _Ids(NamedTuple):
 def positions(batch: Batch, /, **given: Any) -> torch.Tensor:
     """Position ids as [B, L] or [axes, B, L]. Keywords hold the ids of `given` segments."""
     require_batch(batch)
-    return as_tensor(position_ids(batch, given), batch.device)
+    return as_tensor(position_ids(batch.instance, batch.tokens, given), batch.device)
 
 
-def position_ids(batch: Batch, given: Mapping[str, Any]) -> Array:
-    plan = _plan(batch.instance)
+def position_ids(instance: Instance, tokens: Tokens, given: Mapping[str, Any]) -> Array:
+    plan = _plan(instance)
     for name in given:
-        if name not in batch.instance.segments:
-            raise BindError(unknown("segment", name, batch.instance.segments))
-        if batch.instance.segments[name].positions != "given":
+        if name not in instance.segments:
+            raise BindError(unknown("segment", name, instance.segments))
+        if instance.segments[name].positions != "given":
             raise BindError(f"'{name}' does not have `positions: given`, so it takes no ids")
-    strip = Strip(batch.tokens)
+    strip = Strip(tokens)
     offsets, lengths = strip.count_valid()
     step = lengths * plan.counts[strip.spans.segment]
     floor = np.zeros(step.shape, np.int64)
@@ -92,7 +92,7 @@ def position_ids(batch: Batch, given: Mapping[str, Any]) -> Array:
         written += _formulas(segment, strip, part, start[:, part.columns])
     for part, on_axes, values, from_start in written:
         result[on_axes, :, part.columns] = values + start[:, part.columns] if from_start else values
-    return result.reshape((len(result), *batch.shape) if axes else batch.shape)
+    return result.reshape((len(result), *tokens.shape) if axes else tokens.shape)
 
 
 class _Plan(NamedTuple):

@@ -24,8 +24,7 @@ class Numbering:
 
     def ids(self, batch: Batch) -> Array:
         takers = [s.name for s in self.instance.segments.values() if s.positions == "given"]
-        view = Batch(self.instance, batch.tokens, batch.device)
-        return position_ids(view, dict.fromkeys(takers, self.given))
+        return position_ids(self.instance, batch.tokens, dict.fromkeys(takers, self.given))
 
 
 def numbering(model: Any, batch: Batch, inputs: Mapping[str, Any]) -> Numbering:
@@ -49,7 +48,7 @@ def numbering(model: Any, batch: Batch, inputs: Mapping[str, Any]) -> Numbering:
     instance = _with_given(instance, frozenset(holders))
     takes_ids = any(segment.positions == "given" for segment in instance.segments.values())
     if inputs.get("position_ids") is not None and not takes_ids:
-        own = position_ids(batch, {})
+        own = position_ids(batch.instance, tokens, {})
         if ((own != ids) & tokens.valid).any():
             raise BindError(
                 "these position_ids differ from the spec's, and no segment has `positions: given`"
