@@ -1,10 +1,10 @@
 """The mask as FlexAttention's `BlockMask`."""
 
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-from torch.nn.attention.flex_attention import BlockMask
 
 from perceive_graph.backends.blocks import block_counts, block_shape, classify, require_lists_fit
 from perceive_graph.backends.columns import HEADER, OWN, Columns, pack
@@ -13,10 +13,15 @@ from perceive_graph.binding.inputs import as_tensor
 from perceive_graph.masks.tokens import Array
 from perceive_graph.masks.visibility import Lane
 
+if TYPE_CHECKING:
+    from torch.nn.attention.flex_attention import BlockMask
+
 _CELLS_AT_ONCE = 2**20  # keeps temporaries small beside the result
 
 
-def block_mask(batch: Batch, *, block_size: int | tuple[int, int] = 128) -> BlockMask:
+def block_mask(batch: Batch, *, block_size: int | tuple[int, int] = 128) -> "BlockMask":
+    from torch.nn.attention.flex_attention import BlockMask  # slow to import
+
     block = block_shape(block_size)
     size, queries, keys = shape = batch.visibility.shape
     height, width = block_counts(shape, block)

@@ -28,7 +28,7 @@ TRITON_HAS_PASSED_ON_A_GPU = False
 
 PATHS = "auto", "dense", "sdpa", "flex", "triton"
 _FEW_ROWS = 16
-_FEW_CALLS = 8
+_PLANNING = 24  # in calls: below this, what a plan can save in a dozen layers does not repay it
 _MARGIN = 1.4  # one large call runs nearer its estimate than several small ones
 _DENSE_KEYS = 2048  # past this, a dense mask would outgrow q, k and v
 
@@ -132,8 +132,8 @@ class Attention:
         dense_cost = size * costs.of_group(queries, keys)
         if training and q.is_cpu and cpu_emulates(autocast_dtype(q) or q.dtype):
             dense_cost *= 4  # the planner's backward pass works in float32 instead
-        if dense_cost < _FEW_CALLS * costs.per_call:
-            return Choice("dense", "the whole mask is less work than a few further calls")
+        if dense_cost < _PLANNING * costs.per_call:
+            return Choice("dense", "the whole mask is too little work to be worth planning")
         plan = self.plan(q)
         share = plan.pairs / max(1, math.prod(shape))
         facts = f"{len(plan.calls)} SDPA call(s) compute {share:.0%} of the pairs"

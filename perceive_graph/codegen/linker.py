@@ -22,6 +22,7 @@ class Section(NamedTuple):
 
 class Linked(NamedTuple):
     imports: str
+    typing_imports: str
     entry: str
     sections: list[Section]
     kernels: "Kernels | None"
@@ -63,10 +64,16 @@ def link(entry: str, stand_ins: Mapping[Symbol, Symbol], public: set[str]) -> Li
         [section(source) for source in late],
         {names[each]: namespace(each.module) for each in as_wholes if _needs_triton(each.module)},
     )
+    # Importing FlexAttention takes longer than all the rest, and most callers never need it.
+    for_typing = {
+        name: each
+        for name, each in reach.imports.items()
+        if name not in reach.needed_to_run and each.name and each.module.startswith("torch")
+    }
+    early = {n: each for n, each in reach.imports.items() if n not in {*of_triton, *for_typing}}
     return Linked(
-        _import_block(
-            {name: each for name, each in reach.imports.items() if name not in of_triton}
-        ),
+        _import_block(early),
+        _import_block(for_typing),
         _code(reach, reach.entry, names),
         [section(source) for source in sources if source not in late],
         kernels if late else None,

@@ -48,6 +48,7 @@ class Reach:
         self.edits: dict[Statement, list[Edit]] = {}
         self.unused: dict[ast.FunctionDef, Statement] = {}
         self.imports: dict[str, Symbol] = {}  # from outside the package, by local name
+        self.needed_to_run: set[str] = set()  # those that more than annotations use
         self.symbols: set[Symbol] = set()
         self.builtins: set[str] = set()
         self._stand_ins = {**_ON_HOST, **stand_ins}
@@ -88,6 +89,7 @@ class Reach:
         for name in sorted(self._looping & self.imports.keys()):
             module, member = self.imports.pop(name)
             self.imports[module] = Symbol(module, "")
+            self.needed_to_run.add(module)
             for statement, use in self._imported:
                 if use.name == name:
                     form = f"{module}.{member}".rstrip(".")
@@ -177,6 +179,8 @@ class Reach:
     def _import(self, name: str, symbol: Symbol, source: Source) -> None:
         if symbol.module.split(".")[0] not in _MAY_IMPORT:
             raise ImportError(f"generated code would need {symbol.module}, through {source.name}")
+        if name not in source.for_typing:
+            self.needed_to_run.add(name)
         if self.imports.setdefault(name, symbol) != symbol:
             raise ImportError(f"'{name}' in {source.name} is not the '{name}' of other modules")
 

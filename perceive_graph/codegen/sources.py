@@ -45,14 +45,15 @@ class Source:
         self._lines = self.text.splitlines(keepends=True)
         self._starts = [0, *accumulate(map(len, self._lines))]
         self.imports: dict[str, Symbol] = {}
+        self.for_typing: set[str] = set()  # the imports that only annotations use
         self.loads: list[str] = []  # the modules that must have run before this one
         self.statements: list[Statement] = []
         for node in self.tree.body:
             if isinstance(node, ast.Import | ast.ImportFrom):
-                self.loads += [symbol.module for symbol in self._note_import(node)]
+                self.loads += [symbol.module for symbol in self._note_import(node).values()]
             elif _is_for_typing_only(node):
                 for inner in ast.walk(node):
-                    self._note_import(inner)
+                    self.for_typing.update(self._note_import(inner))
             elif not _is_text(node):
                 self.statements.append(Statement(self, node, *self.lines_of(node), bound_by(node)))
                 for inner in filter(imports_package, ast.walk(node)):
@@ -140,7 +141,7 @@ class Source:
             elif not (isinstance(node, ast.Subscript) and ast.unparse(node.value) == "Literal"):
                 todo += ast.iter_child_nodes(node)
 
-    def _note_import(self, node: ast.AST) -> list[Symbol]:
+    def _note_import(self, node: ast.AST) -> dict[str, Symbol]:
         found = {}
         if isinstance(node, ast.Import):
             found = {each.asname or each.name: Symbol(each.name, "") for each in node.names}
@@ -152,7 +153,7 @@ class Source:
                 )
                 found[each.asname or each.name] = symbol
         self.imports |= found
-        return list(found.values())
+        return found
 
 
 @cache

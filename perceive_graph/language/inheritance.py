@@ -23,13 +23,13 @@ def find(name_or_path: str | os.PathLike[str]) -> Path:
     """The file behind a bundled name or a path."""
     if not isinstance(name_or_path, str | os.PathLike):
         raise SpecError(f"give a bundled name or a path, not {type(name_or_path).__name__}")
-    if "\n" in str(name_or_path):
-        raise SpecError("this is a spec's text and not a path; pg.loads takes text")
     library = bundled()
     if isinstance(name_or_path, str) and name_or_path in library:
         return library[name_or_path]
     path = Path(name_or_path)
     if not os.path.exists(path):
+        if "\n" in str(path):
+            raise SpecError("this looks like a spec's text and not a path; pg.loads takes text")
         nearby = [f"{path}{ending}" for ending in SUFFIXES if os.path.isfile(f"{path}{ending}")]
         hint = f"; did you mean '{nearby[0]}'?" if nearby else did_you_mean(path.stem, library)
         if re.fullmatch(r"\w+=\S+", str(path)):

@@ -18,8 +18,9 @@ from perceive_graph.masks.tokens import Array
 from perceive_graph.models import routing
 from perceive_graph.models.collate import padded
 from perceive_graph.models.cursor import Cursor, Row
+from perceive_graph.models.growth import Growth
 from perceive_graph.models.numbering import numbering
-from perceive_graph.models.sequence import Growth, Sequence
+from perceive_graph.models.sequence import Sequence
 from perceive_graph.proof.decoding import require_decodable
 
 if TYPE_CHECKING:

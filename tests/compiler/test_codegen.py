@@ -253,3 +253,12 @@ def test_compiled_modules_keep_their_batches_apart(generate):
         compiled = torch.compile(masks.attend, backend="eager", fullgraph=True)
         expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=is_causal)
         torch.testing.assert_close(compiled(q, k, v, batch), expected)
+
+
+def test_importing_a_module_leaves_flex_attention_for_later(tmp_path):
+    pg.write_module(pg.load("causal"), tmp_path / "masks.py", attention=True)
+    code = (
+        "import sys, masks; masks.dense(text=masks.from_lengths([2, 1]));"
+        "assert 'torch.nn.attention.flex_attention' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=tmp_path)

@@ -96,15 +96,14 @@ class HostFunctions:
     float32, float64 = HostDtype(torch.float32), HostDtype(torch.float64)
 
     add = HostUfunc(torch.add, HostArray.sum, torch.cumsum)
-    subtract, multiply = HostUfunc(torch.sub), HostUfunc(torch.mul)
+    subtract, equal = HostUfunc(torch.sub), HostUfunc(torch.eq)
     maximum = HostUfunc(torch.maximum, HostArray.max, lambda *both: torch.cummax(*both).values)
     minimum = HostUfunc(torch.minimum, HostArray.min, lambda *both: torch.cummin(*both).values)
     bitwise_or, bitwise_and = HostUfunc(torch.bitwise_or), HostUfunc(torch.bitwise_and)
     logical_or = HostUfunc(torch.logical_or, HostArray.any)
     logical_and = HostUfunc(torch.logical_and, HostArray.all)
     less, less_equal = HostUfunc(torch.lt), HostUfunc(torch.le)
-    greater, greater_equal = HostUfunc(torch.gt), HostUfunc(torch.ge)
-    equal, not_equal = HostUfunc(torch.eq), HostUfunc(torch.ne)
+    greater_equal = HostUfunc(torch.ge)
 
     s_ = _Subscript(lambda index: index)
     r_ = _Subscript(lambda parts: HostFunctions().concatenate(parts, axis=None))
@@ -239,4 +238,4 @@ class HostFunctions:
 
     def unpackbits(self, array: HostArray, axis: int, count: int) -> HostArray:
         bits = array.tensor.movedim(axis, -1)[..., None] >> _count_to(7, -1, -1).byte() & 1
-        return as_host(bits.flatten(-2)[..., :count].movedim(-1, axis))
+        return as_host(bits.flatten(-2)[..., :count].movedim(-1, axis).contiguous())
