@@ -1,5 +1,6 @@
 """What all benchmark suites share: fair timing, fresh processes, and the rows they report."""
 
+import ctypes
 import multiprocessing
 import re
 import statistics
@@ -10,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 
 @dataclass(frozen=True)
 class Options:
@@ -17,9 +20,15 @@ class Options:
     device: str = "cpu"
     seconds: float = 1.0  # spent on each case, beyond the fewest rounds
     only: str = ""
+    scratch: Path | None = None  # a folder that lasts for one suite
 
     def wants(self, case: str) -> bool:
         return re.search(self.only, case) is not None
+
+    def settle(self) -> None:
+        """Waits for the accelerator, if there is one."""
+        if self.device != "cpu":
+            torch.accelerator.synchronize()
 
 
 @dataclass(frozen=True)
@@ -37,6 +46,26 @@ class Row:
     @property
     def ratio(self) -> float | None:
         return None if self.theirs is None else self.theirs / self.ours
+
+    def cells(self) -> dict[str, str]:
+        theirs = ratio = target = ""
+        if self.theirs is not None:
+            theirs, ratio = f"{figure(self.theirs)} {self.unit}", f"{figure(self.ratio)}x"
+            if self.target is not None:
+                target = f"{self.target:g}x, {'met' if self.ratio >= self.target else 'missed'}"
+        return {
+            "case": self.case,
+            "ours": f"{figure(self.ours)} {self.unit}",
+            "peer": self.peer,
+            "theirs": theirs,
+            "ratio": ratio,
+            "target": target,
+            "note": self.note,
+        }
+
+
+def figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def race(
@@ -74,8 +103,10 @@ def race(
 
 
 def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
-    """The result of a module-level function, called in a new interpreter."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    """The result of a module-level function, in a process that has only imported torch."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch"])
+    with ProcessPoolExecutor(1, context) as pool:
         return pool.submit(function, *arguments).result()
 
 
@@ -86,7 +117,8 @@ def peak_megabytes(work: Callable[[], Any]) -> float:
         status = Path("/proc/self/status").read_text()
         return int(re.findall(rf"{field}:\s+(\d+)", status)[0]) / 1024
 
+    ctypes.CDLL(None).malloc_trim(0)  # memory that earlier calls freed would hide this one's
     Path("/proc/self/clear_refs").write_text("5")  # resets this process's high-water mark
     before = read("VmRSS")
     work()
-    return read("VmHWM") - before
+    return max(read("VmHWM") - before, 2**-8)  # a page is the least that shows

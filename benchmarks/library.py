@@ -27,20 +27,20 @@ Row = dict[str, np.ndarray]  # the same for the valid tokens of one item
 
 
 @cache
-def _load(source: str, **params: int) -> pg.Spec:
+def _load(source: str, **params: int) -> "pg.Spec":
     return pg.loads(source, **params) if "\n" in source else pg.load(source, **params)
 
 
 @dataclass(frozen=True)
 class Case:
-    source: str  # a bundled name, or a spec's text
+    source: str  # a bundled name, a path, or a spec's text
     row: Callable[[int, np.random.Generator], Row]  # at most that many tokens
     sees: Callable[[Any, Any, Any, Any], Any]  # (data, item, query, key)
     params: Callable[[int], dict[str, int]] = field(default=lambda length: {})
     layer: str | None = None
     ragged: bool = True
 
-    def spec(self, length: int) -> pg.Spec:
+    def spec(self, length: int) -> "pg.Spec":
         return _load(self.source, **self.params(length))
 
     def draw(self, size: int, length: int, rng: np.random.Generator) -> Data:
@@ -55,7 +55,7 @@ class Case:
             for name in rows[0]
         }
 
-    def bind(self, data: Data) -> pg.Batch:
+    def bind(self, data: Data) -> "pg.Batch":
         return self.spec(data["segment"].shape[1]).bind_tokens(**data).layer(self.layer)
 
     def mask_mod(self, data: Data) -> Callable[..., torch.Tensor]:
@@ -63,22 +63,22 @@ class Case:
         return lambda b, h, q, k: columns.valid[b, k] & self.sees(columns, b, q, k)
 
 
-def _spans(segments: Any, lengths: Any, indices: Any = None) -> Row:
+def spans(segments: Any, lengths: Any, indices: Any = None) -> Row:
     row = {"segment": np.repeat(segments, lengths)}
     return row if indices is None else row | {"index": np.repeat(indices, lengths)}
 
 
-def _cut(total: int, shares: Any, rng: np.random.Generator) -> np.ndarray:
+def cut(total: int, shares: Any, rng: np.random.Generator) -> np.ndarray:
     """Lengths of at least 1 that add up to `total`, roughly in the given proportions."""
     weights = np.asarray(shares) * rng.uniform(0.5, 1.5, len(shares))
     return 1 + rng.multinomial(total - len(weights), weights / weights.sum())
 
 
-def _in_order(*shares: float) -> Callable[[int, np.random.Generator], Row]:
-    return lambda length, rng: _spans(range(len(shares)), _cut(length, shares, rng))
+def in_order(*shares: float) -> Callable[[int, np.random.Generator], Row]:
+    return lambda length, rng: spans(range(len(shares)), cut(length, shares, rng))
 
 
-def _rounds(before: list[float], each: list[float], after: list[float]) -> Callable[..., Row]:
+def rounds(before: list[float], each: list[float], after: list[float]) -> Callable[..., Row]:
     """A layout with one `repeat: any`, given the typical lengths of its segments."""
 
     def row(length: int, rng: np.random.Generator) -> Row:
@@ -90,51 +90,51 @@ def _rounds(before: list[float], each: list[float], after: list[float]) -> Calla
             *range(last, last + len(after)),
         ]
         indices = [0] * first + np.arange(count).repeat(len(each)).tolist() + [0] * len(after)
-        return _spans(segments, _cut(length, before + each * count + after, rng), indices)
+        return spans(segments, cut(length, before + each * count + after, rng), indices)
 
     return row
 
 
-def _mixed(*typical: float) -> Callable[[int, np.random.Generator], Row]:
+def mixed(*typical: float) -> Callable[[int, np.random.Generator], Row]:
     def row(length: int, rng: np.random.Generator) -> Row:
         segments = rng.integers(len(typical), size=max(4, int(length / np.mean(typical))))
         indices = [(segments[:at] == each).sum() for at, each in enumerate(segments)]
-        return _spans(segments, _cut(length, np.take(typical, segments), rng), indices)
+        return spans(segments, cut(length, np.take(typical, segments), rng), indices)
 
     return row
 
 
 def _look_think(scattered: bool) -> Callable[[int, np.random.Generator], Row]:
     def row(length: int, rng: np.random.Generator) -> Row:
-        prompt, question, answer = _cut(length - 2 * PAIRS, [40, 2, 6], rng)
+        prompt, question, answer = cut(length - 2 * PAIRS, [40, 2, 6], rng)
         segments, lengths = [0, 1, *[2, 3] * PAIRS, 4], [prompt, question, *[1] * 2 * PAIRS, answer]
         column = np.arange(length)
         inside = (column >= prompt // 50) & (column < prompt - question // 2)
         visual = (rng.random(length) < 0.5) & (column < prompt) if scattered else inside
         indices = [0, 0, *np.arange(PAIRS).repeat(2), 0]
-        return _spans(segments, lengths, indices) | {"visual": visual}
+        return spans(segments, lengths, indices) | {"visual": visual}
 
     return row
 
 
 def _documents(typical: int) -> Callable[[int, np.random.Generator], Row]:
     def row(length: int, rng: np.random.Generator) -> Row:
-        lengths = _cut(length, [1] * max(2, length // typical), rng)
-        return _spans([0], length) | {"document": np.arange(len(lengths)).repeat(lengths)}
+        lengths = cut(length, [1] * max(2, length // typical), rng)
+        return spans([0], length) | {"document": np.arange(len(lengths)).repeat(lengths)}
 
     return row
 
 
 def _diffusion(length: int, rng: np.random.Generator) -> Row:
     blocks = length // 8
-    return _spans(np.repeat([0, 1], blocks), 4, np.tile(np.arange(blocks), 2))
+    return spans(np.repeat([0, 1], blocks), 4, np.tile(np.arange(blocks), 2))
 
 
 def _drafts(length: int, rng: np.random.Generator) -> Row:
     count = max(1, length // 32)
     context = length - 16 * count
     anchors = np.sort(rng.integers(context, size=count))
-    row = _spans([0] + [1] * count, [context] + [16] * count, [0, *range(count)])
+    row = spans([0] + [1] * count, [context] + [16] * count, [0, *range(count)])
     return row | {"anchor": np.r_[np.zeros(context, np.int64), anchors.repeat(16)]}
 
 
@@ -148,11 +148,11 @@ def _tree(length: int, rng: np.random.Generator) -> Row:
         enter[node] = node
         leave[node] = node + np.append(depth[node + 1 :] <= depth[node], True).argmax()
     names = dict(zip(["enter", "exit", "depth"], fields, strict=True))
-    return _spans([0, 1], [length - nodes, nodes]) | names
+    return spans([0, 1], [length - nodes, nodes]) | names
 
 
 def _patches(length: int, rng: np.random.Generator) -> Row:
-    return _spans([0], length // isqrt(length) * isqrt(length))
+    return spans([0], length // isqrt(length) * isqrt(length))
 
 
 def _fixed(**params: int) -> Callable[[int], dict[str, int]]:
@@ -164,7 +164,7 @@ def _variant(name: str, latent_sees: Callable[..., Any], scattered: bool = False
     return Case(name, _look_think(scattered), sees, _fixed(pairs=PAIRS))
 
 
-_text = _in_order(1)
+_text = in_order(1)
 _CASES = [
     Case("causal", _text, lambda d, b, q, k: k <= q),
     Case(
@@ -186,34 +186,34 @@ _CASES = [
         _fixed(chunk=CHUNK),
         "local",
     ),
-    Case("prefix_lm", _in_order(3, 1), lambda d, b, q, k: (k <= q) | (d.segment[b, k] == 0)),
+    Case("prefix_lm", in_order(3, 1), lambda d, b, q, k: (k <= q) | (d.segment[b, k] == 0)),
     Case(
         "block_causal",
-        _in_order(30, 3, 0.1, 3),
+        in_order(30, 3, 0.1, 3),
         lambda d, b, q, k: d.segment[b, k] <= d.segment[b, q].clamp(min=1),
     ),
-    Case("bidirectional_images", _mixed(300, 256), by_hand.gemma, _fixed(window=WINDOW), "local"),
-    Case("noised_splits", _mixed(150, 700, 700), by_hand.bagel),
-    Case("readouts", _rounds([16], [320, 4], []), by_hand.octo),
+    Case("bidirectional_images", mixed(300, 256), by_hand.gemma, _fixed(window=WINDOW), "local"),
+    Case("noised_splits", mixed(150, 700, 700), by_hand.bagel),
+    Case("readouts", rounds([16], [320, 4], []), by_hand.octo),
     Case("block_diffusion", _diffusion, by_hand.bd3lm),
     Case("anchored_drafts", _drafts, by_hand.dflash),
     Case(
         "gist",
-        _in_order(30, 0.2, 10),
+        in_order(30, 0.2, 10),
         lambda d, b, q, k: (k <= q) & (d.segment[b, q] - d.segment[b, k] < 2),
     ),
-    Case("compressed_thoughts", _rounds([200], [200, 9], [100]), by_hand.hidden_but_from_next),
-    Case("helper_images", _rounds([600], [500, 8, 120], []), by_hand.hidden_but_from_next),
-    Case("media_cross_attention", _rounds([], [64, 200], []), by_hand.flamingo),
+    Case("compressed_thoughts", rounds([200], [200, 9], [100]), by_hand.hidden_but_from_next),
+    Case("helper_images", rounds([600], [500, 8, 120], []), by_hand.hidden_but_from_next),
+    Case("media_cross_attention", rounds([], [64, 200], []), by_hand.flamingo),
     Case("draft_tree", _tree, by_hand.medusa),
     Case(
         "shared_prefix",
-        _rounds([3000], [1500], []),
+        rounds([3000], [1500], []),
         lambda d, b, q, k: (k <= q) & ((d.segment[b, k] == 0) | by_hand.same(d.index, b, q, k)),
     ),
     Case(
         "denoising_groups",
-        _rounds([], [40], [300]),
+        rounds([], [40], [300]),
         lambda d, b, q, k: (d.segment[b, k] == 1) | by_hand.same_span(d, b, q, k),
     ),
     Case("neighbourhood", _patches, by_hand.natten, by_hand.grid, ragged=False),

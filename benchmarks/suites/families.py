@@ -1,4 +1,4 @@
-"""Every bundled family, and the drop-in LOOK/THINK functions.
+"""Every bundled family.
 
 Families: one item of 16,000 tokens, with new data for every call. Ours is `bind_tokens` plus
 `block_mask`. The peer is compiled `create_block_mask` with the hand-written `mask_mod` of
@@ -6,13 +6,9 @@ benchmarks/by_hand.py, which is tested to be the same mask; its compilation is n
 
 Spans: the same work on ten times the spans, at the same length and at ten times the length. The
 ratio is ten times the smaller case's time over the larger one's, so 1 is linear.
-
-Drop-in: `perceive_graph.perceive` against the module that it replaces, on ragged batches.
 """
 
-import runpy
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,15 +18,8 @@ from torch.nn.attention.flex_attention import create_block_mask
 import perceive_graph as pg
 from benchmarks.harness import Options, Row, race
 from benchmarks.library import CASES, HARD_CASES, Case, Data
-from perceive_graph import perceive
 
 LENGTH = 16_000
-DROP_IN_SIZES = [
-    (1, 240, 24, 4, 28),
-    (8, 1000, 64, 8, 120),
-    (4, 4000, 128, 8, 256),
-    (1, 15_000, 384, 8, 600),
-]
 
 
 def run(options: Options) -> Iterator[Row]:
@@ -38,15 +27,10 @@ def run(options: Options) -> Iterator[Row]:
         if options.wants(name):
             yield _family(name, case, options)
     yield from _scaling(options)
-    if options.reference:
-        reference = runpy.run_path(str(options.reference))
-        for size, *widths in DROP_IN_SIZES:
-            yield from _drop_in(reference, size, widths, options)
 
 
 def _race(contenders: dict[str, Any], fresh: Callable[[], Any], options: Options) -> list[float]:
-    settle = torch.accelerator.synchronize if options.device != "cpu" else lambda: None
-    return list(race(contenders, fresh, options.seconds, settle=settle).values())
+    return list(race(contenders, fresh, options.seconds, settle=options.settle).values())
 
 
 def _family(name: str, case: Case, options: Options) -> Row:
@@ -80,37 +64,8 @@ def _scaling(options: Options) -> Iterator[Row]:
 
     for kind, work in ("documents", packed), ("diffusion blocks", blocks):
         for shorter in LENGTH, LENGTH // 10:
-            case = f"spans: 8,000 {kind} in {LENGTH:,} tokens"
+            case = f"8,000 {kind}, against 800 in {shorter:,} tokens"
             if options.wants(case):
                 contenders = {"many": work(8000, LENGTH), "few": work(800, shorter)}
                 many, few = _race(contenders, lambda: None, options)
-                yield Row(case, many, f"10 x ours on 800 in {shorter:,}", 10 * few, target=1)
-
-
-def _drop_in(
-    reference: dict[str, Any], size: int, widths: list[int], options: Options
-) -> Iterator[Row]:
-    prompt, question, pairs, answer = widths
-
-    def ragged(width: int) -> torch.Tensor:
-        lengths = torch.randint(width * 2 // 3, width + 1, (size,), device=options.device)
-        return pg.from_lengths(lengths, width).long()
-
-    def masks() -> list[torch.Tensor]:
-        return [ragged(prompt), ragged(question), ragged(answer)]
-
-    def call(module: dict[str, Any], function: str, arguments: list[torch.Tensor]) -> Any:
-        return module[function](module["PerceiveDeliberateLayout"](*widths), *arguments)
-
-    ids = torch.arange(prompt, device=options.device).repeat(3, size, 1)
-    for what, function, fresh in [
-        ("mask", "build_perceive_deliberate_mask", masks),
-        ("positions", "build_perceive_deliberate_positions", lambda: [ids.clone(), *masks()]),
-        ("decode mask", "build_answer_decode_mask", lambda: masks()[1:]),
-    ]:
-        case = f"drop-in {what}, {size} x {prompt + question + 2 * pairs + answer:,}"
-        if options.wants(case):
-            modules = {"ours": vars(perceive), "peer": reference}
-            contenders = {name: partial(call, module, function) for name, module in modules.items()}
-            ours, theirs = _race(contenders, fresh, options)
-            yield Row(case, ours, "the hand-written module", theirs, target=1)
+                yield Row(case, many, "ten times ours", 10 * few, target=1)

@@ -2,12 +2,11 @@
 
 Every call gets newly drawn padding, and our time includes `bind`. Widths stay fixed within a case,
 so the compiled peer keeps one kernel with constant boundaries, and we reuse what follows from the
-widths; the note gives our time without that. Each peer must first agree with us.
+widths; the note gives the ratio without that. Each peer must first agree with us.
 A first call is timed in a fresh process with empty compile caches; ours includes loading the spec.
 Peak memory is the rise in resident memory during a later call, the result included.
 """
 
-import ctypes
 import os
 import runpy
 import tempfile
@@ -21,7 +20,7 @@ from typing import Any, NamedTuple
 import torch
 
 import perceive_graph as pg
-from benchmarks.harness import Options, Row, in_fresh_process, peak_megabytes, race
+from benchmarks.harness import Options, Row, figure, in_fresh_process, peak_megabytes, race
 
 Data = dict[str, torch.Tensor]
 Builder = Callable[[Data], Any]
@@ -82,7 +81,7 @@ def run(options: Options) -> Iterator[Row]:
                 times = _race(ours, theirs, fresh, options)
                 widths = cycle([shape, shape._replace(prompt=shape.prompt - 1)])
                 changing = race({"ours": ours}, lambda w=widths: next(w).draw(options.device))
-                note = f"{changing['ours']:.2f} ms if widths change on every call"
+                note = f"{figure(times[1] / changing['ours'])}x if widths change on every call"
                 yield Row(case, times[0], PEERS[kind], times[1], target, note=note)
         for shape in SMALL, LARGE:
             if options.device == "cpu" and options.wants(case := f"first {kind}, {shape}"):
@@ -104,8 +103,7 @@ def run(options: Options) -> Iterator[Row]:
 def _race(
     ours: Builder, theirs: Builder, fresh: Callable[[], Any], options: Options
 ) -> list[float]:
-    settle = (lambda: None) if options.device == "cpu" else torch.accelerator.synchronize
-    times = race({"ours": ours, "theirs": theirs}, fresh, options.seconds, settle=settle)
+    times = race({"ours": ours, "theirs": theirs}, fresh, options.seconds, settle=options.settle)
     return list(times.values())
 
 
@@ -182,7 +180,7 @@ def _first_call(
         build = side(kind, shape, options)
         build(data)
         elapsed = time.perf_counter() - start
-        return elapsed * 1e3, _peak(lambda: build(data))
+        return elapsed * 1e3, peak_megabytes(lambda: build(data))
 
 
 def _million_tokens(kind: str, name: str) -> tuple[float, float, float]:
@@ -198,7 +196,7 @@ def _million_tokens(kind: str, name: str) -> tuple[float, float, float]:
         bound = spec.bind(**data)
         _ = bound.visibility
     start = time.perf_counter()
-    peak = _peak(lambda: results.append(build(bound or spec.bind(**data))))
+    peak = peak_megabytes(lambda: results.append(build(bound or spec.bind(**data))))
     elapsed = time.perf_counter() - start
     (result,) = results
     if kind == "block_mask":
@@ -206,8 +204,3 @@ def _million_tokens(kind: str, name: str) -> tuple[float, float, float]:
     else:
         parts = [*result, *result.forward, *result.backward]
     return peak, sum(part.nbytes for part in parts if torch.is_tensor(part)) / 2**20, elapsed
-
-
-def _peak(work: Callable[[], Any]) -> float:
-    ctypes.CDLL(None).malloc_trim(0)  # memory that earlier calls freed would hide this one's
-    return max(peak_megabytes(work), 2**-8)  # a page is the least that shows

@@ -62,9 +62,10 @@ def run(options: Options) -> Iterator[Row]:
         ("indexed, 1% visible", indexed, "plain formula", step(plain, gates, few), 3),
         ("indexed, 1% visible", indexed, "gathering formula", step(gathered, slots, index), None),
     ]
-    settle = torch.cuda.synchronize if gates.is_cuda else lambda: None
     for case, mine, peer, theirs, target in cases:
         if options.wants(case):
             torch.testing.assert_close(mine(None)[1:], theirs(None)[1:], atol=1e-3, rtol=1e-3)
-            times = race({"ours": mine, peer: theirs}, seconds=options.seconds, settle=settle)
+            times = race(
+                {"ours": mine, peer: theirs}, seconds=options.seconds, settle=options.settle
+            )
             yield Row(case, times["ours"], peer, times[peer], target)

@@ -6,7 +6,6 @@ information flows through a pipeline, so checks need proofs.
 """
 
 import gc
-import random
 import subprocess
 import sys
 import tempfile
@@ -18,44 +17,9 @@ from typing import Any
 import yaml
 
 from benchmarks.harness import Options, Row, in_fresh_process, race
+from benchmarks.large_specs import generated_spec
 
 PEER = "import torch"
-
-
-def generated_spec(seed: int, staged: bool) -> str:
-    rng = random.Random(seed)
-    names = [f"s{number}" for number in range(50)]
-    layout: list[Any] = []
-    for first in range(0, 50, 5):
-        layout += [{names[first]: {"tags": ["marked"]}}, {names[first + 1]: {"min": 1}}]
-        layout += [{"repeat": "n", "of": [{name: 1} for name in names[first + 2 : first + 4]]}]
-        layout += [{names[first + 4]: {"length": {"min": 1}, "generated": first == 45}}]
-    rules = {f"{name} sees {name} causally" for name in names}
-    rules |= {f"{names[at + 1]} sees {names[at]} causally" for at in range(49) if staged}
-    while len(rules) < 200:
-        query = rng.randrange(1, 50)
-        key = rng.randrange(max(0, query // 5 * 5 - 1) if staged else 0, query)
-        both_repeat = query % 5 in (2, 3) and key % 5 in (2, 3)
-        index = rng.choice(["[i]", "[<i]", "[i-1]"]) if both_repeat else ""
-        tag = rng.choice(["", ".marked"]) if key % 5 == 0 else ""
-        guard = rng.choice(["", "", "", " if flag"])
-        rules.add(f"s{query}{'[i]' * both_repeat} sees s{key}{index}{tag}{guard}")
-    checks = {"no_future": "all never reaches later all"}
-    while len(checks) < 50:
-        early, late = sorted(rng.sample(range(50), 2))
-        gate = min(late, early // 5 * 5 + 4)
-        checks[f"c{len(checks)}"] = rng.choice(
-            [
-                f"s{early} never reaches s{late}",
-                f"s{late} never sees s{early}",
-                f"s{late} never reaches s{early} except via s{gate}",
-                f"s{late} never reaches s{early}",
-                f"s{late} reaches s{early}",
-            ]
-        )
-    params = {"n": {"default": 4, "min": 1}, "flag": False}
-    spec = {"params": params, "layout": layout, "rules": sorted(rules), "checks": checks}
-    return yaml.safe_dump(spec, sort_keys=False)
 
 
 def _process(*arguments: str) -> Callable[[Any], str]:
