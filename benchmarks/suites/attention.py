@@ -142,14 +142,15 @@ def _library(options, dtype):
     theirs, times = None, {}
     for name in CASES | HARD_CASES:
         case = f"{name}, 2 x 8,000, {dtype}, {TRAINING}"
-        if not options.wants(case):
+        if not options.wants(case) or (name in HARD_CASES and dtype != "float32"):
             continue
         work = Work(name, 2, 8000, DTYPES[dtype])
         once = {"rounds": 1, "warm_up": 0, "seconds": 0}
         theirs = theirs or work.race({DENSE: work.dense()}, TRAINING, **once)[DENSE]
         work.require_agreement(work.ours(), rows=_SAMPLE)
         times[name] = work.race({"ours": work.ours()}, TRAINING, **once)["ours"]
-        yield Row(case, times[name], DENSE, theirs, note=work.note(times[name], TRAINING))
+        if dtype == "float32" or options.only:  # else its mean stands for all
+            yield Row(case, times[name], DENSE, theirs, note=work.note(times[name], TRAINING))
     if times.keys() >= CASES.keys():
         mean = statistics.geometric_mean(times[name] for name in CASES)
         yield Row(f"the library, 2 x 8,000, {dtype}, geometric mean", mean, DENSE, theirs, 3)

@@ -1,15 +1,16 @@
 """Generated modules beside the library, from the caller's tensors to the result.
 
 Each bundled spec gets ragged, labelled batches of 2 x 256 and 2 x 4,096 tokens; two more cases bind
-side by side. A row shows the function on which the module does worst: dense, block_mask, positions
-or decode_mask. Attention is a forward and backward pass that includes binding and planning. The
-target is at most 1.5 times the library's time. Rows "without NumPy" hide it from the module, and
-have no target.
+side by side. A row shows the spec and function on which the module does worst: dense, block_mask,
+positions or decode_mask. Attention is a forward and backward pass that includes binding and
+planning. The target is at most 1.5 times the library's time. Rows "without NumPy" hide it from the
+module.
 """
 
 import sys
 from collections.abc import Iterator
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import cache, partial
 from types import ModuleType
 from unittest.mock import patch
@@ -96,6 +97,15 @@ def attention_functions(shape: tuple[int, int], layer: str | None) -> dict:
 
 
 def run(options: Options) -> Iterator[Row]:
+    worst: dict[str, Row] = {}
+    for row in every_row(options):
+        name, _, size = row.case.partition(", 2 x ")
+        row = replace(row, case=f"2 x {size}", note=f"{row.note} of {name}")
+        worst[row.case] = min(row, worst.get(row.case, row), key=lambda each: each.ratio)
+    yield from worst.values()
+
+
+def every_row(options: Options) -> Iterator[Row]:
     module_of = cache(lambda name, labels: Module(pg.load(name), labels, name in WITHOUT_NUMPY))
     for label, name, params, inputs, labels, layer in cases():
         if not options.wants(label):
@@ -111,4 +121,4 @@ def run(options: Options) -> Iterator[Row]:
             yield slowest(f"{label}, attention", attention, generated(module, True), *data, TARGET)
         if module.attention:
             masks = generated(module, False)
-            yield slowest(f"{label}, without NumPy", functions, masks, *data, None)
+            yield slowest(f"{label}, without NumPy", functions, masks, *data, TARGET)

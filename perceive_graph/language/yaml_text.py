@@ -119,6 +119,8 @@ def _explain(error: yaml.MarkedYAMLError, place: Place) -> str:
         cause += f" from line {error.context_mark.line + 1}"
     if re.match(r" *\t", place.excerpt):
         return f"{cause}; indent with spaces, not tabs"
+    if place.excerpt.startswith("```"):
+        return "these backticks are Markdown's; remove the lines that hold them"
     if "nesting" in cause:
         return _TOO_DEEP
     if "mapping values" in cause:

@@ -44,6 +44,7 @@ def test_in_rules_and_checks(text, advice):
         ("layout: [a: {length: any}]", "leave 'length' out"),
         ("layout: [a: {positions: reset}]", "token.offset"),
         ("layout: [{repeat: {min: 1}, of: [a]}]", "or any"),
+        ("```yaml\nlayout: [a]\n```", "Markdown"),
         ("layout: [a]\nlayers: 12", r"\[local: 2"),
     ],
 )
