@@ -2,12 +2,16 @@
 
 import re
 import runpy
+import shlex
+import sys
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
 import perceive_graph as pg
 from perceive_graph import limits
+from perceive_graph.cli import app
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -20,11 +24,36 @@ def blocks(page, language):
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.stem)
 def test_python_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
     for text in blocks(page, "yaml"):
         if named := re.match(r"# (\S+\.yaml)\n", text):
             Path(named[1]).write_text(text)
     Path("example.py").write_text("\n".join(blocks(page, "python")))
     runpy.run_path("example.py", run_name="__main__")
+
+
+COMMANDS = [
+    line
+    for page in PAGES
+    for text in blocks(page, "sh")
+    for line in text.replace("\\\n", "").splitlines()
+    if line.startswith("perceive-graph ")
+]
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_commands_run(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    result = CliRunner().invoke(app, shlex.split(command)[1:])
+    assert result.exit_code == 0, result.output
+
+
+def test_the_readme_shows_what_its_leak_prints(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    [spec], [shown] = blocks(PAGES[0], "yaml"), blocks(PAGES[0], "text")
+    Path("look_think.yaml").write_text(spec.replace("checks:", "  - answer sees look\nchecks:"))
+    command, printed = shown.split("\n", 1)
+    assert CliRunner().invoke(app, command.split()[2:]).output == printed
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
