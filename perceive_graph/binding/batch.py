@@ -18,7 +18,7 @@ from perceive_graph.language.loader import read_selector
 from perceive_graph.masks.lowering import lower
 from perceive_graph.masks.marks import selected
 from perceive_graph.masks.plan import plan_for
-from perceive_graph.masks.tokens import Array, Tokens
+from perceive_graph.masks.tokens import Array, Tokens, numbered
 from perceive_graph.masks.visibility import Visibility
 
 Columns: TypeAlias = str | slice | torch.Tensor
@@ -164,11 +164,7 @@ class Batch:
     def column_numbers(self, columns: Columns, ordered: bool) -> Array:
         size, length = self.shape
         if isinstance(columns, str):
-            chosen = self._selected(columns)
-            counts = chosen.sum(axis=1, keepdims=True)
-            picked = np.full((len(chosen), counts.max(initial=0)), -1)
-            picked[np.arange(picked.shape[1]) < counts] = chosen.nonzero()[1]
-            return picked
+            return numbered(self._selected(columns))
         if isinstance(columns, slice):
             picked = np.arange(*columns.indices(length))[None]
         elif isinstance(columns, torch.Tensor) and columns.dtype in (torch.int32, torch.int64):

@@ -114,14 +114,14 @@ def _choices(name: str, listed: Any) -> list[tuple[int, ...]]:
 def _matches(spec: "Spec", ids: Array, opens: Array, tokens: TokenIds | None, after: bool) -> Array:
     """The number of the segment whose marker begins at each token, or ends just before, or -1."""
     found, document = np.full(len(ids) + 1, -1), opens.cumsum()
-    # Where one marker is part of another, the longer wins.
-    for marker, name in sorted(markers(spec, tokens).items(), key=lambda entry: len(entry[0])):
+    taken = np.zeros(len(ids), bool)
+    # Where markers overlap, the longer wins.
+    for marker, name in sorted(markers(spec, tokens).items(), key=lambda entry: -len(entry[0])):
         (heads,) = (ids[: max(0, len(ids) + 1 - len(marker))] == marker[0]).nonzero()
-        for shift, token in enumerate(marker[1:], 1):
-            heads = heads[
-                (ids[heads + shift] == token) & (document[heads + shift] == document[heads])
-            ]
-        found[heads + len(marker) * after] = _number(spec, name)
+        at = heads[:, None] + np.arange(len(marker))
+        at = at[((ids[at] == marker) & (document[at] == document[at[:, :1]]) & ~taken[at]).all(1)]
+        taken[at] = True
+        found[at[:, 0] + len(marker) * after] = _number(spec, name)
     return found[:-1]
 
 

@@ -178,9 +178,11 @@ def _require_lengths(
         wrong |= lengths > longest
     for item, index in np.argwhere(wrong)[:1]:
         span = f"{name}[{index}]" if len(numbers) > 1 else name
+        is_open = instance.definition.block_of[name].count is None and not lengths[item, index]
+        hint = "; where items differ in their number of rounds, use bind_tokens" * is_open
         raise BindError(
             f"'{span}' must have {describe_length(shortest, longest)} valid tokens, but has "
-            f"{lengths[item, index]} in item {item}"
+            f"{lengths[item, index]} in item {item}{hint}"
         )
 
 

@@ -9,7 +9,7 @@ import torch
 from perceive_graph.analysis import liveness
 from perceive_graph.arguments import require_batch
 from perceive_graph.binding.batch import Batch
-from perceive_graph.errors import BindError
+from perceive_graph.caching.order import begin_steps, require_next
 from perceive_graph.masks.tokens import Array, Tokens
 from perceive_graph.proof.decoding import require_decodable
 
@@ -68,7 +68,7 @@ def plan_step(batch: Batch, before: Slots | None, new: Array, drop_dead: bool) -
         if own.tolist() == expected.tolist():
             return _next_of(ahead, before)
     require_decodable(batch.instance)
-    _require_next(batch, before, new, arriving)
+    require_next(batch, before.taken if before else None, new, arriving)
     is_single = new.shape[1] == 1
     if before and before.is_pruned and is_single and (ahead := _look_ahead(batch, before, own)):
         return _next_of(ahead, before)
@@ -110,7 +110,7 @@ def _look_ahead(batch: Batch, before: Slots, first: Array) -> _Ahead | None:
     if room < 2 or not len(items):
         return None
     new = np.where(first >= 0, first + np.arange(room), -1)
-    usable = batch.tokens.valid[items[:, None], new[items]] & _begin_steps(batch, new)[items]
+    usable = batch.tokens.valid[items[:, None], new[items]] & begin_steps(batch, new)[items]
     new = new[:, : np.append(usable.all(axis=0), False).argmin()]
     if new.shape[1] < 2:
         return None
@@ -136,15 +136,6 @@ def _live(batch: Batch, tokens: Tokens) -> Array:
     return live
 
 
-def _begin_steps(batch: Batch, columns: Array) -> Array:
-    """Which tokens `require_decodable` lets begin a step: the generated ones, if any are marked."""
-    marked = [each.generated for each in batch.instance.segments.values()]
-    generated = np.array([*(each or not any(marked) for each in marked), False])
-    segment = np.broadcast_to(batch.tokens.segment, batch.shape)
-    begins: Array = generated[np.take_along_axis(segment, columns, axis=1)]
-    return begins
-
-
 def _slack(slots: int) -> int:
     """Room for further keys, or for dead ones, so that copying costs a few slots per step."""
     return max(16, slots // 8)
@@ -161,31 +152,3 @@ def _move(chosen: Array, starts: Array, columns: Array, stored: Array) -> Move:
         return Move((every, every, run), (every,), capacity)
     rows, to, source = (torch.from_numpy(each) for each in (items, target, origin))
     return Move((rows, every, to), (rows, every, source), capacity)
-
-
-def _require_next(batch: Batch, before: Slots | None, new: Array, arriving: Array) -> None:
-    """The step must hold the valid tokens that follow those which the cache has had."""
-    tokens = batch.tokens
-    taken = np.zeros(len(new), np.int64) if before is None else before.taken
-    if len(taken) != len(new):
-        raise BindError(f"the cache has {len(taken)} item(s), but the batch has {len(new)}")
-    ranks = np.take_along_axis(tokens.valid_before, new, axis=1)
-    skips = (new >= 0) & (ranks != taken[:, None] + arriving.cumsum(axis=1) - arriving)
-    totals = tokens.valid_before[:, -1]
-    for item in (skips.any(axis=1) | (taken > totals)).nonzero()[0][:1]:
-        raise BindError(
-            f"item {item}: the cache has had {taken[item]} of the batch's {totals[item]} valid "
-            "tokens, and a step must hold those that come next"
-        )
-    if before is None or _begin_steps(batch, new)[arriving & (arriving.cumsum(axis=1) == 1)].all():
-        return
-    earlier = tokens.valid & (tokens.valid_before[:, :-1] < taken[:, None])
-    onto_new = batch.visibility.of_keys(new)
-    ahead = [earlier & (lane.stop > lane.start) & (lane.wants != 0) for lane in onto_new.lanes]
-    (rows,) = np.any([earlier & False, *ahead], axis=(0, 1)).nonzero()
-    seen = onto_new.tile(slice(None), rows).any(axis=2) & earlier[:, rows]
-    for item, row in np.argwhere(seen)[:1]:
-        raise BindError(
-            f"item {item}: token {rows[row]} sees a token of this later step, so the two must "
-            "come in one step"
-        )

@@ -157,3 +157,11 @@ def _has_arithmetic(expr: Expr) -> bool:
 def chunks(begin: int, end: int, step: int) -> Iterator[slice]:
     step = max(1, step)
     return (slice(at, min(at + step, end)) for at in range(begin, end, step))
+
+
+def numbered(chosen: Array) -> Array:
+    """Bool [B, L] as [B, n]: the columns that are set, then -1 where an item has fewer."""
+    counts = chosen.sum(axis=1, keepdims=True)
+    columns = np.full((len(chosen), counts.max(initial=0)), -1)
+    columns[np.arange(columns.shape[1]) < counts] = chosen.nonzero()[1]
+    return columns

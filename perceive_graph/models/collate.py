@@ -58,6 +58,14 @@ def with_labels(inputs: dict[str, Any], batch: Batch) -> dict[str, Any]:
     return inputs | {"batch": batch} | (labels if labelled.any() else {})
 
 
+def refuse_labels(segment: str, inputs: Mapping[str, Any]) -> None:
+    if "labels" in inputs:
+        raise BindError(
+            f"'{segment}' comes with labels, but collate labels the generated segments itself; "
+            "leave them out, and change those that it returns"
+        )
+
+
 def written_spans(
     instance: Instance, latents: Collection[str], counts: Mapping[str, int]
 ) -> list[tuple[str, int]]:
@@ -91,6 +99,7 @@ def written_spans(
 
 def _span(name: str, value: Any) -> _Span:
     inputs = dict(value) if isinstance(value, Mapping) else {"input_ids": value}
+    refuse_labels(name, inputs)
     ids, lengths = padded(name, inputs.get("input_ids"))
     valid = inputs.pop("attention_mask", None)
     valid = from_lengths(lengths).to(ids.device) if valid is None else padded(name, valid)[0]

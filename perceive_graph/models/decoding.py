@@ -75,6 +75,13 @@ class Decoding:
         """Whether every item's next token belongs to a generated segment."""
         return all(cursor.generates for cursor in self._cursors)
 
+    def upcoming(self, running: list[bool]) -> tuple[Batch, Array]:
+        """The batch as it would be with one more token in these items, and its [B, 1] columns."""
+        pairs = zip(self._cursors, running, strict=True)
+        rows = [[Row(cursor.segment, cursor.index)] * goes_on for cursor, goes_on in pairs]
+        growth, new = self._growth.step(rows, {}, 0)
+        return growth.guessed.batch, new
+
     def enter(self, segment: str | list[str | None]) -> Tensor:
         """Begin a new span, after the latents that come before it.
 
@@ -181,7 +188,7 @@ def _room(moves: list[tuple[Cursor, list[Row]]]) -> int:
 
 def _by_item(tokens: Any) -> Any:
     if isinstance(tokens, list | tuple):
-        return [[each] if isinstance(each, int) else each for each in tokens]
+        return [[each] if isinstance(each, int | np.integer) else each for each in tokens]
     return tokens[:, None] if getattr(tokens, "ndim", 0) == 1 else tokens
 
 

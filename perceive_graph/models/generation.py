@@ -14,6 +14,7 @@ from perceive_graph.binding.batch import Batch
 from perceive_graph.binding.markers import TokenIds, markers
 from perceive_graph.errors import BindError
 from perceive_graph.ir.instance import Instance
+from perceive_graph.models.context import could_leak, text_of, visible_text
 from perceive_graph.models.decoding import Decoding
 from perceive_graph.models.sampling import require_safe_to_sample
 
@@ -66,27 +67,31 @@ def generate(
         if None in decoding.segments or (segment is None and not decoding.generates):
             raise BindError("no generated span can follow these inputs; is a segment missing?")
         sampled = {*filter(None, decoding.segments), *delimiters.values()}
-        if not any(each.generated for each in batch.instance.segments.values()):
-            sampled |= _from_here_on(batch.instance, sampled)
-        require_safe_to_sample(batch.instance, frozenset(sampled - masked.latents.lengths.keys()))
+        if not any(each.generated for each in masked.spec.instance.segments.values()):
+            sampled |= _from_here_on(masked.spec.instance, sampled)
+        require_safe_to_sample(
+            masked.spec.instance, frozenset(sampled - masked.latents.lengths.keys())
+        )
         items = torch.arange(len(prompt)).repeat_interleave(len(ids) // len(prompt))
         if len(items) > len(prompt):
             decoding.reorder(items)
         if streamer is not None:
             streamer.put(prompt[items].cpu())
         steps = logits_processor, stopping_criteria, generation_config, streamer
-        output = _sample(decoding, ids, delimiters, *steps)
+        output = _sample(masked, decoding, ids, delimiters, *steps)
         sequences = torch.cat([prompt[items], output.pop("ids")[:, prompt.shape[1] :]], dim=1)
         if generation_config.return_dict_in_generate:
             return GenerateDecoderOnlyOutput(sequences, **output)  # type: ignore[arg-type]
         return sequences
 
+    text = text_of(batch, masked.latents.lengths, prompt)
     # With these given, `generate` works out no positions of its own and stores none on the model.
     unused = {"attention_mask": torch.ones_like(prompt), "position_ids": torch.zeros_like(prompt)}
-    return base.generate(_text(masked, batch, prompt), custom_generate=loop, **unused, **options)
+    return base.generate(text, custom_generate=loop, **unused, **options)
 
 
 def _sample(
+    masked: "MaskedModel",
     decoding: Decoding,
     ids: Tensor,
     delimiters: Mapping[int, str],
@@ -100,9 +105,15 @@ def _sample(
     wanted = {"scores": config.output_scores, "logits": config.output_logits}
     kept: dict[str, Any] = {name: () for name in wanted if wanted[name]}
     running = torch.ones(len(ids), dtype=torch.bool, device=ids.device)
+    hides = could_leak(masked.spec.definition, processors)
+    if hides and any(type(each).__name__.startswith("Encoder") for each in processors):
+        raise BindError("the options 'encoder_...' read the whole prompt, which a check forbids")
     while running.any():
         logits = decoding.logits.to(ids.device, torch.float32)
-        scores = processors(ids, logits.clone())
+        shown = ids
+        if hides:
+            shown = visible_text(*decoding.upcoming(running.tolist()), masked.latents.lengths, ids)
+        scores = processors(shown, logits.clone())
         latest = {"scores": scores, "logits": logits}
         kept = {name: (*earlier, latest[name]) for name, earlier in kept.items()}
         chosen = scores.softmax(-1).multinomial(1)[:, 0] if config.do_sample else scores.argmax(-1)
@@ -133,16 +144,3 @@ def _require_plain(config: Any) -> None:
     for name in "output_attentions", "output_hidden_states":
         if getattr(config, name):
             raise BindError(f"generation under a spec has no '{name}'")
-
-
-def _text(masked: "MaskedModel", batch: Batch, ids: Tensor) -> Tensor:
-    """What processors and criteria read: each item's real tokens, with no gaps, on the right.
-
-    Its first token fills the left, so that a repetition penalty falls on no other.
-    """
-    real = batch.valid
-    for name in masked.latents.lengths:
-        real &= ~batch.where(name)
-    real = real.to(ids.device).int()
-    first = ids.gather(1, real.argmax(dim=1, keepdim=True))
-    return ids.where(real.bool(), first).gather(1, real.argsort(dim=1, stable=True))

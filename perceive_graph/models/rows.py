@@ -1,6 +1,6 @@
 """Lays out the rows of a data set, whose spans differ in number and order, one item to a line."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ from perceive_graph.binding.inputs import as_integers, require_batch_fits, to_ho
 from perceive_graph.binding.runs import infer_index, layout_of
 from perceive_graph.errors import BindError, unknown
 from perceive_graph.masks.tokens import Array
-from perceive_graph.models.collate import PER_TOKEN, with_labels, written_spans
+from perceive_graph.models.collate import PER_TOKEN, refuse_labels, with_labels, written_spans
 from perceive_graph.spec import Spec
 
 
@@ -68,10 +68,15 @@ def _spans(spec: Spec, latents: Mapping[str, int], row: Any) -> Iterator[_Span]:
         indices = infer_index(layout_of(spec.instance), numbers, np.arange(len(numbers)) == 0)
         spans = [(name, at, value) for (name, value), at in zip(entries, indices, strict=True)]
     else:
-        given = {name: _several(value) for name, value in entries if value is not None}
+        blocks = spec.definition.block_of
+        given = {
+            name: _several(value, repeats=blocks[name].kind != "single")
+            for name, value in entries
+            if value is not None
+        }
         counts = {name: len(own) for name, own in given.items()}
         places = written_spans(spec.instance, latents, counts)
-        spans = [(name, at, given[name][at] if name in given else None) for name, at in places]
+        spans = [(name, at, None if name in latents else given[name][at]) for name, at in places]
     for name, index, value in spans:
         value = [0] * latents[name] if name in latents else value
         yield _Span(name, index, value if isinstance(value, Mapping) else {"input_ids": value})
@@ -82,9 +87,11 @@ def _is_entry(entry: Any) -> bool:
     return is_pair or isinstance(entry, str)
 
 
-def _several(value: Any) -> Sequence[Any]:
+def _several(value: Any, repeats: bool) -> Sequence[Any]:
     """One span, or a list of them. A tokenizer's output for a list of texts is such a list."""
     ids: Any = value.get("input_ids") if isinstance(value, Mapping) else value
+    if repeats and isinstance(ids, Sized) and not len(ids):
+        return []
     if not _holds_spans(ids) or (isinstance(value, Mapping) and len(ids) == 1):
         return [value]
     if isinstance(value, Mapping):
@@ -102,6 +109,7 @@ def _holds_spans(ids: Any) -> bool:
 
 def _per_token(spec: Spec, span: _Span, names: Sequence[str]) -> dict[str, Any]:
     """The span's columns, less any padding that a tokenizer gave it."""
+    refuse_labels(span.segment, span.inputs)
     ids = _line(span, "input_ids", None)
     is_padded = "attention_mask" in span.inputs
     kept = _line(span, "attention_mask", len(ids)) != 0 if is_padded else slice(None)

@@ -124,6 +124,12 @@ def test_a_marker_may_be_several_tokens():
     assert labels.segment.tolist() == [[0, 0, 0, 0, 0, 1, 1, 1, 2, 2], [0] * 10]
 
 
+def test_a_marker_inside_a_longer_one_does_not_count():
+    markers = {"user": [[1, 7]], "reply": 7}
+    labels = pg.label_tokens(CHAT, torch.tensor([[3, 1, 7, 4, 7]]), starts_at=markers)
+    assert labels.segment.tolist() == [[0, 1, 1, 1, 2]]
+
+
 @pytest.mark.parametrize(
     ("marker", "reason"), [([7, 8], r"write \[\[7, 8\]\]"), ("<user>", "takes token ids")]
 )

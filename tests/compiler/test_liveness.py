@@ -228,11 +228,13 @@ def test_later_tokens_in_the_batch_may_turn_out_otherwise():
 def test_the_cache_refuses_steps_that_would_be_wrong():
     spec, cache, x = pg.load("prefix_lm"), KeyCache(), torch.randn(1, 1, 2, 4)
     cache.attend(x, x, x, spec.bind(prefix=2, suffix=0), layer=0)
-    with pytest.raises(pg.BindError, match="token 0 sees a token of this later step"):
+    with pytest.raises(pg.BindError, match="token 0 sees a token of a later step"):
         cache.attend(x, x, x, spec.bind(prefix=4, suffix=0), layer=0)
     for suffix in 1, 3:
         with pytest.raises(pg.BindError, match="a step must hold those that come next"):
             cache.attend(x, x, x, spec.bind(prefix=2, suffix=suffix), layer=0)
+    with pytest.raises(pg.BindError, match="token 0 sees a token of a later step"):
+        KeyCache().attend(x, x, x, spec.bind(prefix=4, suffix=1), layer=0, queries=slice(2))
     both_ways = pg.loads("layout: [text]\nrules: [text sees text]")
     with pytest.raises(pg.BindError, match="cannot be decoded"):
         KeyCache().attend(x, x, x, both_ways.bind(text=2), layer=0)

@@ -238,3 +238,44 @@ def test_items_that_rest_and_resume_between_long_stretches():
         done = [at + n for at, n in zip(done, running, strict=True)]
         assert_same(logits, expected[[0, 1], [at - 1 for at in done]])
         assert decoding.batch.valid.sum(dim=1).tolist() == done
+
+
+SECRET = """
+layout: [secret, question: {min: 1}, answer: {generated: true}]
+rules: ['question, answer sees question, answer causally']
+"""
+
+
+def test_a_repetition_penalty_falls_only_on_what_the_token_sees():
+    model, question = tiny("llama"), ids(3, 5)
+    guarded = MaskedModel(model, pg.loads(SECRET + "checks: {c: answer never reaches secret}"))
+
+    def answers(masked, secret):
+        inputs = masked.collate(secret=secret, question=question)
+        return generated(masked, inputs, 20, repetition_penalty=3.0)[0].tolist()
+
+    plain = answers(guarded, [[1] * 20] * 2)
+    assert answers(guarded, plain) == plain
+    with pytest.raises(pg.BindError, match="read the whole prompt"):
+        generated(
+            guarded,
+            guarded.collate(secret=plain, question=question),
+            2,
+            encoder_repetition_penalty=2.0,
+        )
+    # With no claim at stake, processors read all the text, as they do in transformers.
+    assert answers(MaskedModel(model, pg.loads(SECRET)), plain) != plain
+
+
+def test_processors_are_shown_the_visible_tokens_in_order():
+    masked = MaskedModel(tiny("llama"), pg.load("compressed_thoughts"), {"summary": 2})
+    shown, script = [], Script([[5, 62, 6, 7], [8, 9, 0, 0]])
+
+    def note(input_ids, scores):
+        shown.append([list(dict.fromkeys(row)) for row in input_ids.tolist()])
+        return script(input_ids, scores)
+
+    options = {"starts_after": {"summary": 62}, "logits_processor": [note], "eos_token_id": 9}
+    masked.generate(**masked.collate(question=[[1, 2], [3]]), max_new_tokens=4, **options)
+    assert [step[0] for step in shown] == [[1, 2], [1, 2, 5], [1, 2], [1, 2, 6]]
+    assert [step[1] for step in shown[:2]] == [[3], [3, 8]]

@@ -171,3 +171,12 @@ def test_positions_past_a_learned_table():
     masked = MaskedModel(tiny("gpt2", n_positions=3), CAUSAL)
     with pytest.raises(pg.BindError, match="position id of 3, but the model has 3"):
         masked(**masked.collate(text=[[1, 2, 3, 4]]))
+
+
+def test_the_models_checks_hold_whichever_spec_bound_the_batch():
+    text = AGENT.replace("GENERATED", "true")
+    batch = pg.loads(text.partition("checks")[0]).bind_tokens(torch.zeros(1, 2, dtype=torch.int64))
+    with pytest.raises(pg.BindError, match="as generated"):
+        MaskedModel(tiny("llama"), pg.loads(text)).generate(
+            torch.tensor([[1, 2]]), batch, segment="scratch", max_new_tokens=2
+        )

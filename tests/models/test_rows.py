@@ -48,6 +48,11 @@ def test_items_with_different_numbers_of_spans_do_not_affect_each_other():
         torch.testing.assert_close(logits[item, : len(alone)], alone, atol=1e-5, rtol=1e-4)
 
 
+def test_an_empty_list_is_no_round_at_all():
+    masked = MaskedModel(tiny("llama"), PASSAGES, latents="summary")
+    assert masked.collate([{"system": [], "passage": [], "question": [5]}])["batch"].shape == (1, 1)
+
+
 def test_a_row_may_list_its_spans_in_order():
     masked = MaskedModel(tiny("llama"), CHAT, latents=["note"])
     asked = ("user", {"input_ids": [3, 4], "rank": [1, 0]})
@@ -86,6 +91,7 @@ def test_rows_with_pictures_give_what_the_batched_segments_give():
         ({"system": [1]}, "a list with a row"),
         ([[1, 2]], "item 0: a row is a dict"),
         ([{"system": [1]}, {"sytsem": [1]}], "item 1: unknown segment 'sytsem'"),
+        ([{"system": {"input_ids": [1], "labels": [-100]}}], "comes with labels"),
         ([{"system": "hello"}], "not text"),
         ([{"system": [1.5]}], "must hold integers"),
         ([{"system": [[1], [2]]}], "has 1 span"),
