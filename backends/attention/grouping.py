@@ -57,12 +57,21 @@ def _orders(strands: Strands, queries: int) -> Iterator[Strands]:
     stripes = []
     for in_use, bands in zip(used, strands.bands, strict=True):
         for _, low, high in bands if in_use.any() else ():
-            width = max(1, int(np.median(high[in_use].astype(np.int64) - low[in_use])))
-            stripes.append(low // width * in_use)
+            stripes.append(_stripe(low, high, in_use) * in_use)
     for by in [[*used], [*stripes, *used]][: 1 + bool(stripes)]:
         order = np.lexsort([*by, item])
         if (order[1:] < order[:-1]).any():
             yield strands.take(order)
+
+
+def _stripe(low: Array, high: Array, in_use: Array) -> Array:
+    """Rows with like numbers here see much the same keys under a band."""
+    lows, highs = low[in_use], high[in_use]
+    if (lows == lows[0]).all():  # then each row's keys hold those of the rows before it
+        return high
+    if (highs == highs[0]).all():
+        return low
+    return low // max(1, int(np.median(highs.astype(np.int64) - lows)))
 
 
 def _merge(strands: Strands, queries: int, costs: Costs) -> tuple[float, Array]:

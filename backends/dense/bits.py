@@ -3,17 +3,17 @@
 Rows that ask the same of the keys share one pattern, so few cells are ever compared.
 """
 
-from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from perceive_graph.masks.tokens import Array, chunks
-from perceive_graph.masks.visibility import Lane, Visibility
+from perceive_graph.masks.visibility import Band, Lane, Visibility
 
 _CELLS_AT_ONCE = 2**22
 _COMPARED_AT_ONCE = 2**18
+_APART = 2**33  # twice the range of a column
 
 
 class _Lookup(NamedTuple):
@@ -48,32 +48,55 @@ def _rows(lanes: list[list[_Lookup]], shape: tuple[int, int, int], rows: slice) 
 
 def _lookups(lane: Lane, shape: tuple[int, int, int]) -> list[_Lookup]:
     """The lane allows the bits that all of these have. The first has a row for every item."""
-    found = [_distinct(lane.bits, lane.wants, shape, lambda bits, wants: (bits & wants) != 0)]
-    found.append(_before(lane.stop, shape[2]))
+    found = [_wanted(lane, shape), _before(lane.stop, shape[2])]
     if lane.start.any():
         found.append(_before(lane.start, shape[2])._replace(inverted=True))
-    for value, low, high in lane.bands:
-        if (high - 1 == low).all():
-            found.append(_distinct(value, low, shape, np.equal))
-        else:
-            found.append(_distinct(value, low, shape, np.greater_equal))
-            found.append(_distinct(value, high, shape, np.less))
-    return found
+    return found + [lookup for band in lane.bands for lookup in _between(band, shape)]
 
 
-def _distinct(
-    of_keys: Array, of_queries: Array, shape: tuple[int, int, int], test: Callable[..., Array]
-) -> _Lookup:
-    size, _, keys = shape
-    codes = of_queries.astype(np.int64) * size + np.arange(size)[:, None]
-    ordered = np.sort(codes.ravel())
-    distinct = ordered[np.append(True, ordered[1:] != ordered[:-1])]
-    asked, items = (distinct // size).astype(np.int32)[:, None], distinct % size % len(of_keys)
+def _wanted(lane: Lane, shape: tuple[int, int, int]) -> _Lookup:
+    codes = _by_item(lane.wants, shape[0])
+    distinct = _distinct(codes)
+    wants, items = (distinct % _APART).astype(np.int32)[:, None], distinct // _APART
     patterns = [
-        np.packbits(test(of_keys[items[some]], asked[some]), axis=-1)
-        for some in chunks(0, len(distinct), _COMPARED_AT_ONCE // keys)
+        np.packbits((lane.bits[items[some]] & wants[some]) != 0, axis=-1)
+        for some in chunks(0, len(distinct), _COMPARED_AT_ONCE // shape[2])
     ]
     return _Lookup(np.concatenate(patterns), distinct.searchsorted(codes))
+
+
+def _between(band: Band, shape: tuple[int, int, int]) -> list[_Lookup]:
+    """Each bound has the keys below it: those of the bound before, and a few more."""
+    size, _, keys = shape
+    values, lows, highs = (_by_item(column, size) for column in band)
+    bounds = _distinct(np.concatenate((lows, highs)))
+    key, width = np.arange(keys), -(-keys // 64) * 8
+    table = np.zeros((len(bounds) + 1, width), np.uint8)
+    places = bounds.searchsorted(values, side="right") * width + (key >> 3)
+    bits = np.broadcast_to((128 >> (key & 7)).astype(np.uint8), places.shape)
+    np.add.at(table.ravel(), places.ravel(), bits.ravel())
+    # An item's keys all go again where the bounds of the next begin. No sum carries a bit.
+    words = table.view(np.uint64)
+    every = np.packbits(np.arange(8 * width) < keys, axis=-1).view(np.uint64)
+    words[bounds.searchsorted(np.arange(size) * _APART + _APART // 2)] -= every
+    np.cumsum(words, axis=0, out=words)
+    below = table[:, : -(-keys // 8)]
+    return [
+        _Lookup(below, bounds.searchsorted(highs)),
+        _Lookup(below, bounds.searchsorted(lows), True),
+    ]
+
+
+def _by_item(column: Array, size: int) -> Array:
+    """[size, n] codes that sort by item, and then as the column's values do."""
+    codes: Array = column + np.arange(size)[:, None] * _APART
+    return codes
+
+
+def _distinct(codes: Array) -> Array:
+    ordered = np.sort(codes.ravel())  # several times quicker than `unique`
+    distinct: Array = ordered[np.append(True, ordered[1:] != ordered[:-1])]
+    return distinct
 
 
 def _before(columns: Array, keys: int) -> _Lookup:

@@ -91,7 +91,7 @@ def _measure(sweep: Sweep, variant: str, options: Options) -> None:
         if size is not None:
             torch.manual_seed(0)
             task = workload.task(variant, size, options)
-            timings[name], result = _warm(task, sweep.peers, options)
+            timings[name], result = _warm(task, sweep.peers, size > usual, options)
             jobs.append(task.job() if task.job else size)
             if name != "small":
                 arguments = workload, variant, size, options
@@ -109,7 +109,7 @@ def _measure(sweep: Sweep, variant: str, options: Options) -> None:
     print(f"{workload.feature}, {variant}: {found}", file=sys.stderr)
 
 
-def _warm(task, winners, options):
+def _warm(task, winners, is_large, options):
     """The timing, and our result."""
     result = task.ours(task.data[0])
     for peer in task.peers.values():
@@ -122,7 +122,10 @@ def _warm(task, winners, options):
         name: lambda _, call=call, own=turns[name]: call(next(own))
         for name, call in {"ours": task.ours, **task.peers}.items()
     }
-    times = race(contenders, seconds=options.seconds / 3, rounds=1, warm_up=0)
+    # A large result first pays for pages that the system has taken back, so its turn is longer.
+    times = race(
+        contenders, seconds=options.seconds * (2 if is_large else 0.3), rounds=1, warm_up=0
+    )
     if sum(times.values()) < _SLOW:
         times = race(contenders, seconds=options.seconds, rounds=5, warm_up=0)
     ours = times.pop("ours")

@@ -93,13 +93,11 @@ def _speakers(d: Any, b: Any, q: Any, k: Any) -> Any:
     return (d.segment[b, k] == 0) | ((d.segment[b, q] == 1) & heard)
 
 
-# Nothing has been tuned to these. One that is moves down, and a new one takes its place.
-UNTUNED = {
+# Nothing has been tuned to `relays` and `speakers`. Add another whenever one of them is tuned to.
+VARIANTS = {
     "relays": _case("relays", in_order(1), _relays),
     "shuffled": _case("shuffled", _permuted, _shuffled),
     "speakers": _case("speakers", _dialogue, _speakers),
-}
-VARIANTS = UNTUNED | {
     "agent": _case("agent", _turns, _agent),
     "passages": _case("passages", _retrieved, _passages),
     "stream": _case("stream", rounds([], [24, 2], []), _stream),

@@ -17,7 +17,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import perceive_graph as pg
-from benchmarks.variants import GENERATING, TAIL, UNTUNED, VARIANTS
+from benchmarks.variants import GENERATING, TAIL, VARIANTS
 from benchmarks.workloads import Task, Workload
 
 LAYERS, HEADS, HEAD_SIZE = 8, 8, 64
@@ -186,10 +186,11 @@ def _through(name, interface, variants):
     yield each("attend", partial(attention, interface), (100, 250))
 
 
+_FEW = tuple(VARIANTS)[:3]  # a module runs the code of the library, so these are enough
 _bare = partial(dense, partial(_generated, with_numpy=False))
 WORKLOADS = [
     *_through("Python", _python, VARIANTS),
     Workload("Python", "KeyCache", key_cache, (100, 300), "1 x {:,}", GENERATING),
-    *_through("generated", _generated, UNTUNED),
-    Workload("generated", "dense without NumPy", _bare, variants=tuple(UNTUNED), memory_power=2),
+    *_through("generated", _generated, _FEW),
+    Workload("generated", "dense without NumPy", _bare, variants=_FEW, memory_power=2),
 ]

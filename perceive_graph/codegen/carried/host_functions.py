@@ -56,6 +56,10 @@ class HostUfunc:
             scanned = as_host(self._runs(array.tensor, axis, _count_to(array.shape[axis])))
         return (scanned if dtype is None else scanned.astype(dtype)).into(out)
 
+    def at(self, out: HostArray, places: HostArray, values: HostArray) -> None:
+        assert self._function is torch.add
+        out.tensor.index_add_(0, places.tensor, values.tensor)
+
     def reduceat(self, array: HostArray, cuts: Any, axis: int = 0, out: Any = None) -> HostArray:
         """`cuts` must not decrease."""
         heads, length = held(cuts).long(), array.shape[axis]
@@ -96,14 +100,13 @@ class HostFunctions:
     float32, float64 = HostDtype(torch.float32), HostDtype(torch.float64)
 
     add = HostUfunc(torch.add, HostArray.sum, torch.cumsum)
-    subtract, equal = HostUfunc(torch.sub), HostUfunc(torch.eq)
+    subtract = HostUfunc(torch.sub)
     maximum = HostUfunc(torch.maximum, HostArray.max, lambda *both: torch.cummax(*both).values)
     minimum = HostUfunc(torch.minimum, HostArray.min, lambda *both: torch.cummin(*both).values)
     bitwise_or, bitwise_and = HostUfunc(torch.bitwise_or), HostUfunc(torch.bitwise_and)
     logical_or = HostUfunc(torch.logical_or, HostArray.any)
     logical_and = HostUfunc(torch.logical_and, HostArray.all)
     less, less_equal = HostUfunc(torch.lt), HostUfunc(torch.le)
-    greater_equal = HostUfunc(torch.ge)
 
     s_ = _Subscript(lambda index: index)
     r_ = _Subscript(lambda parts: HostFunctions().concatenate(parts, axis=None))
