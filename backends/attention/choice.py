@@ -9,7 +9,7 @@ from torch import Tensor
 
 from perceive_graph.attention import autocast_dtype, cast, without_autocast
 from perceive_graph.backends.attention import guard, run, whole
-from perceive_graph.backends.attention.costs import costs_for, cpu_emulates
+from perceive_graph.backends.attention.costs import costs_for, cpu_support
 from perceive_graph.backends.attention.inputs import (
     needs_gradients,
     read_settings,
@@ -130,7 +130,7 @@ class Attention:
             return Choice("dense", "with so few rows, planning would take longer than it can save")
         costs = costs_for(q.device.type, q.shape[1] * q.shape[3])
         dense_cost = size * costs.of_group(queries, keys)
-        if training and q.is_cpu and cpu_emulates(autocast_dtype(q) or q.dtype):
+        if training and q.is_cpu and cpu_support(autocast_dtype(q) or q.dtype) == "emulated":
             dense_cost *= 4  # the planner's backward pass works in float32 instead
         if dense_cost < _PLANNING * costs.per_call:
             return Choice("dense", "the whole mask is too little work to be worth planning")

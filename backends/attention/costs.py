@@ -1,7 +1,7 @@
 """What the planner believes that work costs, in units of one query-key pair."""
 
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -30,7 +30,13 @@ def costs_for(device_type: str, width: int) -> Costs:
 
 
 @cache
-def cpu_emulates(dtype: torch.dtype) -> bool:
-    """Whether this CPU lacks matrix instructions for a 16-bit type, and so is slow with it."""
-    names = ("amx_bf16", "avx512_bf16", "bf16") if dtype == torch.bfloat16 else ("amx_fp16",)
-    return dtype.itemsize == 2 and not any(torch.cpu.get_capabilities().get(name) for name in names)
+def cpu_support(dtype: torch.dtype) -> Literal["full", "emulated", "vector", "matrix"]:
+    """Which kind of instructions this CPU has for products in a 16-bit type."""
+    if dtype.itemsize > 2:
+        return "full"
+    has = torch.cpu.get_capabilities().get
+    if dtype == torch.float16:
+        return "matrix" if has("amx_fp16") else "emulated"
+    if has("amx_bf16") or has("bf16"):
+        return "matrix"
+    return "vector" if has("avx512_bf16") else "emulated"

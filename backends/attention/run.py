@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from perceive_graph.attention import without_autocast
-from perceive_graph.backends.attention.costs import cpu_emulates
+from perceive_graph.backends.attention.costs import cpu_support
 from perceive_graph.backends.attention.places import in_lines, zeros
 from perceive_graph.backends.attention.plan import Call, Plan
 from perceive_graph.backends.attention.tiles import add_gradients, stairs
@@ -46,7 +46,8 @@ def backward(
     plan: Plan, q: Tensor, k: Tensor, v: Tensor, grad: Tensor, settings: Settings
 ) -> tuple[Tensor, Tensor, Tensor]:
     dtype, wide = q.dtype, torch.promote_types(q.dtype, torch.float32)
-    in_tiles = q.is_cpu and not settings.dropout_p and (dtype == wide or cpu_emulates(dtype))
+    in_tiles = q.is_cpu and not settings.dropout_p and cpu_support(dtype) != "matrix"
+    narrow = dtype if cpu_support(dtype) == "vector" else wide
     q, k, v, grad = (in_lines(each.to(wide if in_tiles else dtype)) for each in (q, k, v, grad))
     dq, dk, dv = (zeros(each.shape, wide, q.device) for each in (q, k, v))
     with seeded(settings, q):
@@ -59,7 +60,7 @@ def backward(
                 for (places, total), part in zip(sides, parts, strict=True)
             )
             if in_tiles:
-                add_gradients(call, parts, its_grad, sums, settings.scale)
+                add_gradients(call, parts, its_grad, sums, settings.scale, narrow)
             else:
                 _add_vendor_gradients(call, parts, its_grad, sums, settings)
             for (places, total), part in zip(sides, sums, strict=True):

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import perceive_graph as pg
 from benchmarks.library import CASES, HARD_CASES
-from tests.support.attention import assert_right, mask_of, tensors, with_gradients
+from tests.support.attention import assert_right, by_definition, mask_of, tensors, with_gradients
 from tests.support.random_specs import random_batch
 
 CAUSAL = "layout: [text]\nrules: [text sees text causally]"
@@ -51,6 +51,24 @@ def test_narrow_dtypes(path, dtype):
     batch = holed(260)
     attend = partial(pg.attend, batch=batch, backend=path)
     assert_right(attend, mask_of(batch), tensors(2, 260, 260, dtype=dtype))
+
+
+@pytest.mark.parametrize("support", ["emulated", "vector", "matrix"])
+@pytest.mark.parametrize("name", ["causal", "perceive_deliberate", "block_diffusion"])
+def test_bfloat16_gradients_are_as_exact_as_sdpas_on_any_processor(name, support, monkeypatch):
+    monkeypatch.setattr("perceive_graph.backends.attention.run.cpu_support", lambda _: support)
+    monkeypatch.setattr("perceive_graph.backends.attention.tiles._NARROW_FROM", 0)
+    batch = drawn(name, 450)
+    mask = mask_of(batch)
+    q, *others = tensors(*mask.shape, width=16, dtype=torch.bfloat16)
+    inputs = 16 * q, *others  # scores this large would show it if they were rounded
+    exact = with_gradients(partial(by_definition, mask=mask), *(x.double() for x in inputs))
+    ours, theirs = (
+        with_gradients(partial(pg.attend, batch=batch, backend=path), *inputs)
+        for path in ("sdpa", "dense")
+    )
+    for found, peer, wanted in zip(ours, theirs, exact, strict=True):
+        assert (found - wanted).norm() < 2 * (peer - wanted).norm()
 
 
 @pytest.mark.parametrize("layout", ["token major", "fused", "odd", "expanded"])
