@@ -13,7 +13,7 @@ class Costs(NamedTuple):
     per_call: int
     causal_rows: int  # the fewest rows that are worth a causal call of their own
     masked_rows: int  # the most rows under one mask, which keeps memory linear
-    call_cells: int  # past this many pairs, adding further groups to a call gains nothing
+    call_work: int  # past this cost, adding further groups to a call gains nothing
 
     def of_group(self, rows: Any, keys: Any, gathered: float = 0) -> Any:
         return (rows + self.per_key + gathered * self.per_gather) * keys + self.per_row * rows

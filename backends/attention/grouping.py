@@ -1,22 +1,15 @@
 """Partitions the rows into groups that see much the same keys."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
 from perceive_graph.backends.attention.costs import Costs
-from perceive_graph.backends.attention.strands import NOWHERE, Strands, runs
+from perceive_graph.backends.attention.group_keys import Group, with_keys
+from perceive_graph.backends.attention.strands import NOWHERE, Strands
 from perceive_graph.masks.tokens import Array
 
 _TYPICAL_CALLS = 4
-
-
-class Group(NamedTuple):
-    rows: Array
-    keys: Array  # every key that one of the rows sees, in order
-    shared: Array  # bool per key: all the rows are sure to see it
-    causal: bool  # the last row sees all the keys, and each earlier row one fewer
 
 
 def groups_of(strands: Strands, queries: int, costs: Costs) -> list[Group]:
@@ -27,18 +20,18 @@ def groups_of(strands: Strands, queries: int, costs: Costs) -> list[Group]:
     groups: list[Group] = []
     if long.any():
         part, counts = strands.take(causal.nonzero()[0]), counts[long]
-        groups += _with_keys(part, counts.cumsum() - counts, causal=True)
+        groups += with_keys(part, counts.cumsum() - counts, causal=True)
     if not causal.all():
         rest = strands.take((~causal).nonzero()[0])
         tried = [(*_merge(each, queries, costs), each) for each in _orders(rest, queries)]
         _, heads, best = min(tried, key=lambda each: each[0])
-        groups += _with_keys(best, heads, causal=False)
+        groups += with_keys(best, heads, causal=False)
     return groups
 
 
 def _causal_runs(strands: Strands, queries: int) -> Array:
     """The heads of the runs in which each row sees what the one before does, and one later key."""
-    rows, keys, first, beyond, own, bands = strands
+    rows, keys, first, beyond, own, bands, _ = strands
     _, newest = strands.extent()
     count = np.maximum(beyond - first, 0)
     step = count[:, 1:] - count[:, :-1]
@@ -127,38 +120,3 @@ def _merge(strands: Strands, queries: int, costs: Costs) -> tuple[float, Array]:
         kept = np.delete(np.arange(len(rows)), left + 1)
         hull, item, heads = hull.take(kept, axis=1), item[kept], heads[kept]
         rows, keys, loose = rows[kept], keys[kept], loose[kept]
-
-
-def _with_keys(strands: Strands, heads: Array, causal: bool) -> list[Group]:
-    """List each group's keys, as codes that sort by group, then key, and put shared keys first."""
-
-    def least(column: Array) -> Array:
-        return np.minimum.reduceat(column, heads)
-
-    def most(column: Array) -> Array:
-        return np.maximum.reduceat(column, heads)
-
-    counts = np.diff(heads, append=len(strands.rows))
-    group, loose = np.arange(len(heads)).repeat(counts), strands.own >= 0
-    codes = [group[loose] << 32 | strands.own[loose] << 1 | (counts[group[loose]] > 1)]
-    for first, beyond, bands in zip(strands.first, strands.beyond, strands.bands, strict=True):
-        begin = least(first)
-        place, group = runs(begin, np.maximum(most(beyond) - begin, 0))
-        key = strands.keys[place]
-        shared = (most(first)[group] <= place) & (place < least(beyond)[group])
-        seen = np.ones(len(key), bool)
-        for value, low, high in bands:
-            at, unused = value[key], beyond == 0
-            low, high = np.where(unused, low.max(), low), np.where(unused, high.min(), high)
-            seen &= (least(low)[group] <= at) & (at < most(high)[group])
-            shared &= (most(low)[group] <= at) & (at < least(high)[group])
-        codes.append((group << 32 | key << 1 | ~shared)[seen])
-    code = np.sort(np.concatenate(codes), kind="stable")  # stable sorts are quick on sorted runs
-    code = code[np.diff(code >> 1, prepend=-1) != 0]
-    key, shared = (code & 0xFFFFFFFF) >> 1, code & 1 == 0
-    cuts = code.searchsorted(np.arange(len(heads) + 1) << 32).tolist()
-    return [
-        Group(strands.rows[head : head + count], key[begin:end], shared[begin:end], causal)
-        for head, count, begin, end in zip(heads, counts, cuts, cuts[1:], strict=False)
-        if begin < end
-    ]

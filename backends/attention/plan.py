@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from perceive_graph.backends.attention.costs import Costs
-from perceive_graph.backends.attention.grouping import Group, groups_of
+from perceive_graph.backends.attention.group_keys import Group
+from perceive_graph.backends.attention.grouping import groups_of
 from perceive_graph.backends.attention.places import Places
 from perceive_graph.backends.attention.strands import strands_of
 from perceive_graph.masks.tokens import Array
@@ -150,7 +151,7 @@ def _batched(groups: list[Group], costs: Costs) -> Iterator[list[Group]]:
         together = _cost(count + 1, most_rows, most_keys, group.causal, False, costs)
         apart = _cost(count, rows, keys, group.causal, count == 1 and not _gaps(alike[0]), costs)
         apart += _cost(1, its_rows, its_keys, group.causal, not _gaps(group), costs)
-        fits = (count + 1) * most_rows * most_keys <= costs.call_cells
+        fits = together <= costs.per_call + costs.call_work
         if alike and not (fits and together <= apart and kind(group) == kind(alike[0])):
             yield alike
             alike, most_rows, most_keys = [], its_rows, its_keys

@@ -23,6 +23,7 @@ class Strands(NamedTuple):
     beyond: Array  # 0 if the run is empty
     own: Array  # [rows]: the row's own key unless a strand is sure to hold it, or -1
     bands: tuple[tuple[Band, ...], ...]  # values by key number, bounds by place in `rows`
+    length: int  # of an item's keys
 
     def take(self, order: Array) -> "Strands":
         bands = tuple(
@@ -30,7 +31,8 @@ class Strands(NamedTuple):
             for each in self.bands
         )
         first, beyond = self.first.take(order, axis=1), self.beyond.take(order, axis=1)
-        return Strands(self.rows[order], self.keys, first, beyond, self.own[order], bands)
+        rows, own = self.rows[order], self.own[order]
+        return Strands(rows, self.keys, first, beyond, own, bands, self.length)
 
     def extent(self) -> tuple[Array, Array]:
         """The lowest and the highest key that each row may see."""
@@ -83,12 +85,6 @@ def strands_of(visibility: Visibility) -> Strands:
                 own = np.where(held, -1, own)
     shape = len(firsts), len(rows)
     first, beyond = (np.array(each, np.int32).reshape(shape) for each in (firsts, beyonds))
-    strands = Strands(rows, np.concatenate(keys), first, beyond, own, tuple(bands))
+    strands = Strands(rows, np.concatenate(keys), first, beyond, own, tuple(bands), length)
     seeing = beyond.any(axis=0) | (own >= 0)
     return strands if seeing.all() else strands.take(seeing.nonzero()[0])
-
-
-def runs(begin: Array, count: Array) -> tuple[Array, Array]:
-    """All the numbers in runs of `count` from `begin`, and the run that each belongs to."""
-    which = np.arange(len(count)).repeat(count)
-    return np.arange(len(which)) + (begin - count.cumsum() + count)[which], which

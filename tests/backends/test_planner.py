@@ -1,6 +1,7 @@
 """Plans under many beliefs about cost, so that small masks reach every kind of call."""
 
 import random
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -26,7 +27,7 @@ def random_costs(seed):
         per_call=pick([0, 10, 1000]),
         causal_rows=pick([1, 2, 4]),
         masked_rows=pick([2, 100]),
-        call_cells=pick([30, 10**6]),
+        call_work=pick([300, 10**6]),
     )
 
 
@@ -40,6 +41,7 @@ def plan_of(name, size, length, device_type="cpu"):
 def test_any_plan_gives_the_same_attention(seed, monkeypatch):
     batch, mask = random_batch(seed, size=3, longest=7)
     mask &= batch.valid[:, :, None]
+    monkeypatch.setattr("perceive_graph.backends.attention.group_keys._KEYS_AT_ONCE", 1 + seed % 40)
     plan = Plan(batch.visibility, random_costs(seed), CPU)
     q, k, v, grad = tensors(*mask.shape)
     expected = with_gradients(lambda *qkv: by_definition(*qkv, mask, 0.5), q, k, v, grad)
@@ -70,6 +72,18 @@ def test_few_hidden_pairs_are_computed(name):
     batch, plan = plan_of(name, 1, 4000)
     visible = int(torch.count_nonzero(pg.dense(batch)[:, 0] & batch.valid[:, :, None]))
     assert visible <= plan.pairs <= 1.1 * visible + 300 * 4000
+
+
+def test_planning_under_a_narrow_band_takes_memory_for_the_seen_keys_only():
+    spec = pg.loads(
+        "layout: [text]\nrules: [text sees text where key.pos % 2000 == query.pos % 2000]"
+    )
+    visibility = spec.bind(text=16_000).visibility
+    tracemalloc.start()
+    Plan(visibility, costs_for("cpu", 512), CPU)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1000 * 16_000
 
 
 def test_many_small_spans_share_their_calls():
