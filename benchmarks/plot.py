@@ -36,4 +36,5 @@ def _dots(axes, rows, colours, pattern, caption):
     axes.set(xscale="log", xlabel=caption, axisbelow=True)
     axes.xaxis.set_major_formatter("{x:g}")
     axes.grid(color="#E6E8EB")
-    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=len(colours), frameon=False)
+    spacing = {"columnspacing": 0.8, "handletextpad": 0}
+    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4, frameon=False, **spacing)

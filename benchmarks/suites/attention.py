@@ -5,7 +5,7 @@ time is in the note. The limit is the time that the visible pairs would take at 
 unmasked SDPA in the same dtype. Outputs are compared before anything is timed.
 
 On the CPU, with 8 heads of 64:
-- Dense SDPA does the same work whatever its mask holds, and at 2 x 8,000 takes up to a minute. It
+- Dense SDPA does the same work whatever its mask holds, and at 2 x 8,000 can take a minute. It
   is timed once for each dtype, and that time stands for all specs.
 - The rows named "worst" show the spec with the lowest ratio to the faster peer. FlexAttention has
   no backward pass here. For these rows its `mask_mod` reads the dense mask, so that one
