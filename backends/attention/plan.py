@@ -98,6 +98,8 @@ class Plan:
         groups = groups_of(strands_of(visibility), queries, costs) if all(visibility.shape) else []
         groups = [_widened(group, costs) for group in groups]
         self.calls = [Call(alike, visibility, device) for alike in _batched(groups, costs)]
+        # With the largest first, each call's copies fit in the memory that the last one freed.
+        self.calls.sort(key=lambda call: -call.shape[0] * call.shape[2])
         self.pairs = sum(call.pairs for call in self.calls)
         self.cost = sum(
             _cost(*call.shape, call.causal, bool(call.keys.view), costs) for call in self.calls
