@@ -12,7 +12,12 @@ from perceive_graph.attention import without_autocast
 from perceive_graph.backends.attention.costs import cpu_support
 from perceive_graph.backends.attention.places import in_lines, zeros
 from perceive_graph.backends.attention.plan import Call, Plan
-from perceive_graph.backends.attention.tiles import add_gradients, stairs
+from perceive_graph.backends.attention.tiles import (
+    add_gradients,
+    narrow_output,
+    repays_narrowing,
+    stairs,
+)
 
 # The CPU kernel skips hidden keys only 512 at a time, so short causal groups go in steps.
 _CPU_CAUSAL_ROWS = 4096
@@ -35,8 +40,11 @@ def forward(plan: Plan, q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> 
                 if call.rows.view
                 else parts[0].new_empty(*parts[0].shape[:3], v.shape[3])
             )
-            for rows, keys, mask in _steps(call, parts, settings):
-                target[:, :, rows] = sdpa(*_cut(parts, rows, keys), mask, settings)
+            if _in_narrow_tiles(call, q, q.dtype, settings):
+                target.copy_(narrow_output(call, parts, settings.scale))
+            else:
+                for rows, keys, mask in _steps(call, parts, settings):
+                    target[:, :, rows] = sdpa(*_cut(parts, rows, keys), mask, settings)
             if not call.rows.view:
                 call.rows.put(out, target)
     return out.detach()  # autograd would forbid changing a view in place
@@ -47,7 +55,6 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     dtype, wide = q.dtype, torch.promote_types(q.dtype, torch.float32)
     in_tiles = q.is_cpu and not settings.dropout_p and cpu_support(dtype) != "matrix"
-    narrow = dtype if cpu_support(dtype) == "vector" else wide
     q, k, v, grad = (in_lines(each.to(wide if in_tiles else dtype)) for each in (q, k, v, grad))
     dq, dk, dv = (zeros(each.shape, wide, q.device) for each in (q, k, v))
     with seeded(settings, q):
@@ -60,6 +67,7 @@ def backward(
                 for (places, total), part in zip(sides, parts, strict=True)
             )
             if in_tiles:
+                narrow = dtype if _in_narrow_tiles(call, q, dtype, settings) else wide
                 add_gradients(call, parts, its_grad, sums, settings.scale, narrow)
             else:
                 _add_vendor_gradients(call, parts, its_grad, sums, settings)
@@ -67,6 +75,12 @@ def backward(
                 if not places.view:
                     places.add(total, part)
     return dq.to(dtype), dk.to(dtype), dv.to(dtype)
+
+
+def _in_narrow_tiles(call: Call, q: Tensor, dtype: torch.dtype, settings: Settings) -> bool:
+    """With vector instructions for a 16-bit type, our products are quicker than SDPA's."""
+    suits = q.is_cpu and not settings.dropout_p and cpu_support(dtype) == "vector"
+    return suits and repays_narrowing(call, q.shape[1])
 
 
 def with_planned_backward(
