@@ -18,7 +18,7 @@ def draw(rows: list[dict[str, str]], path: Path) -> None:
         _dots(
             gains, rows, _SIZES, r"([\d,.e-]+)x", "the peer's time over ours: right of 1 is better"
         )
-        _dots(growth, rows, _GROWTH, r"([\d.]+)", "growth over the job's: left of 1 is better")
+        _dots(growth, rows, _GROWTH, r"([\d.]+)", "growth over the job's: left is better")
         names = [f"{row['interface']}: {row['feature']}" for row in rows]
         gains.set(yticks=range(len(rows)), yticklabels=names, ylim=(len(rows) - 0.5, -0.5))
         for number in (number for number, row in enumerate(rows) if not row["peer"]):
