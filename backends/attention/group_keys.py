@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from perceive_graph.backends.attention.strands import Strands
+from perceive_graph.masks.intervals import OrderedKeys
 from perceive_graph.masks.tokens import Array, chunks
 from perceive_graph.masks.visibility import Band
 
 _KEYS_AT_ONCE = 2**16
-_APART = 2**33  # twice the range of a band's values
 
 
 class Group(NamedTuple):
@@ -75,14 +75,15 @@ def _candidates(strands: Strands, bounds: list[_Bounds]) -> Iterator[tuple[Array
     """
     begin, end = bounds[0].some
     starts, count, order = begin, np.maximum(end - begin, 0), None
-    for value, (low, high), _ in bounds[1:]:
+    for value, some, _ in bounds[1:]:
         assert value is not None
         places = np.arange(begin.min(), end.max())
         keys = strands.keys[places]
-        code = keys // strands.length * _APART + value[keys]
-        by_value = code.argsort(kind="stable")
-        item = strands.keys.take(begin, mode="clip") // strands.length * _APART
-        first, beyond = code[by_value].searchsorted([item + low, item + high])
+        items, values = keys // strands.length, value[keys].astype(np.int64)
+        by_value = np.lexsort((values, items))
+        ordered = OrderedKeys(items[by_value], values[by_value])
+        item = strands.keys.take(begin, mode="clip") // strands.length
+        first, beyond = (ordered.count_before(item, bound.astype(np.int64)) for bound in some)
         found = np.maximum(beyond - first, 0) * (begin < end)
         if found.sum() < count.sum():
             starts, count, order = first, found, places[by_value]

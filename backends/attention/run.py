@@ -30,6 +30,7 @@ class Settings(NamedTuple):
 
 
 def forward(plan: Plan, q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> Tensor:
+    support = _tile_support(q, settings)
     q, k, v = in_lines(q), in_lines(k), in_lines(v)
     out = zeros((len(q), q.shape[2], q.shape[1], v.shape[3]), q.dtype, q.device).transpose(1, 2)
     with seeded(settings, q):
@@ -40,7 +41,7 @@ def forward(plan: Plan, q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> 
                 if call.rows.view
                 else parts[0].new_empty(*parts[0].shape[:3], v.shape[3])
             )
-            if _in_narrow_tiles(call, q, q.dtype, settings):
+            if _in_narrow_tiles(call, q, support):
                 target.copy_(narrow_output(call, parts, settings.scale))
             else:
                 for rows, keys, mask in _steps(call, parts, settings):
@@ -54,8 +55,8 @@ def backward(
     plan: Plan, q: Tensor, k: Tensor, v: Tensor, grad: Tensor, settings: Settings
 ) -> tuple[Tensor, Tensor, Tensor]:
     dtype, wide = q.dtype, torch.promote_types(q.dtype, torch.float32)
-    in_tiles = q.is_cpu and not settings.dropout_p and cpu_support(dtype) != "matrix"
-    q, k, v, grad = (in_lines(each.to(wide if in_tiles else dtype)) for each in (q, k, v, grad))
+    support = _tile_support(q, settings)
+    q, k, v, grad = (in_lines(each.to(wide if support else dtype)) for each in (q, k, v, grad))
     dq, dk, dv = (zeros(each.shape, wide, q.device) for each in (q, k, v))
     with seeded(settings, q):
         for call in plan.calls:
@@ -66,8 +67,8 @@ def backward(
                 places.take(total) if places.view else total.new_zeros(part.shape)
                 for (places, total), part in zip(sides, parts, strict=True)
             )
-            if in_tiles:
-                narrow = dtype if _in_narrow_tiles(call, q, dtype, settings) else wide
+            if support:
+                narrow = dtype if _in_narrow_tiles(call, q, support) else wide
                 add_gradients(call, parts, its_grad, sums, settings.scale, narrow)
             else:
                 _add_vendor_gradients(call, parts, its_grad, sums, settings)
@@ -77,10 +78,16 @@ def backward(
     return dq.to(dtype), dk.to(dtype), dv.to(dtype)
 
 
-def _in_narrow_tiles(call: Call, q: Tensor, dtype: torch.dtype, settings: Settings) -> bool:
+def _tile_support(q: Tensor, settings: Settings) -> str | None:
+    """The CPU's instructions for our tiles, or None where SDPA does all the work."""
+    if not q.is_cpu or settings.dropout_p or cpu_support(q.dtype) == "matrix":
+        return None
+    return cpu_support(q.dtype)
+
+
+def _in_narrow_tiles(call: Call, q: Tensor, support: str | None) -> bool:
     """With vector instructions for a 16-bit type, our products are quicker than SDPA's."""
-    suits = q.is_cpu and not settings.dropout_p and cpu_support(dtype) == "vector"
-    return suits and repays_narrowing(call, q.shape[1])
+    return support == "vector" and repays_narrowing(call, q.shape[1])
 
 
 def with_planned_backward(
