@@ -9,10 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from perceive_graph import limits
 from perceive_graph.backends.columns import OWN, Columns
-from perceive_graph.errors import BindError
-from perceive_graph.masks.tokens import Array
+from perceive_graph.plugins import Array, BindError, limits
 
 _STRIP_CELLS = 2**18  # lanes x items x blocks classified at once
 _SPARE_CUTS = 64

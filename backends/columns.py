@@ -5,9 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from perceive_graph.errors import BindError
-from perceive_graph.masks.tokens import Array
-from perceive_graph.masks.visibility import Band, Lane, Visibility
+from perceive_graph.plugins import Array, Band, BindError, Lane, Visibility
 
 HEADER = 16  # free entries at the head of the buffer
 OWN = 0  # the slot of `Visibility.own` among the query columns

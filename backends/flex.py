@@ -8,10 +8,8 @@ import torch
 
 from perceive_graph.backends.blocks import block_counts, block_shape, classify, require_lists_fit
 from perceive_graph.backends.columns import HEADER, OWN, Columns, pack
-from perceive_graph.binding.batch import Batch
-from perceive_graph.binding.inputs import as_tensor
-from perceive_graph.masks.tokens import Array
-from perceive_graph.masks.visibility import Lane
+from perceive_graph.compiler.binding.inputs import as_tensor
+from perceive_graph.plugins import Array, Batch, Lane
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from perceive_graph.binding.batch import Batch
-from perceive_graph.masks.tokens import Array
-from perceive_graph.registry import load_backend, lower
-from perceive_graph.spec import Spec, loads
+from perceive_graph.compiler.binding.batch import Batch
+from perceive_graph.compiler.binding.lower import lower
+from perceive_graph.compiler.lowering.tokens import Array
+from perceive_graph.compiler.registry import BACKENDS, load_entry
+from perceive_graph.compiler.spec import Spec, loads
 
 Reader = Callable[[Any, Batch], Any]
 """Turns a back end's result into the mask that it stands for: bool [B, queries, keys]."""
@@ -45,7 +46,7 @@ def check_backend(
     With `blind_padding`, a padding query must see nothing, as in `attend`; otherwise it keeps its
     segment's edges, as in `dense`. `options` go to the back end.
     """
-    build = load_backend(backend) if isinstance(backend, str) else backend
+    build = load_entry(BACKENDS, backend) if isinstance(backend, str) else backend
     passed = 0
     for name, batch in cases():
         before = lower(batch, "dense")[:, 0].numpy()

@@ -12,12 +12,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from perceive_graph.arguments import require_batch
-from perceive_graph.attention import attend
-from perceive_graph.binding.batch import Batch
-from perceive_graph.errors import BindError
-from perceive_graph.masks.tokens import Array
-from perceive_graph.masks.visibility import Visibility
+from perceive_graph.compiler.binding.batch import Batch
+from perceive_graph.compiler.lowering.tokens import Array
+from perceive_graph.compiler.lowering.visibility import Visibility
+from perceive_graph.compiler.support.arguments import require_batch
+from perceive_graph.compiler.support.errors import BindError
+from perceive_graph.runtime.attention import attend
 
 _TOLERANCE = 1.02  # the busiest rank's work, over the mean, that is good enough
 _MOST_RUNS = 256  # per rank

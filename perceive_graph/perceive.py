@@ -12,15 +12,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from perceive_graph.binding.batch import Batch
-from perceive_graph.binding.inputs import Inputs, as_tensor, to_host
-from perceive_graph.binding.positions import position_ids
-from perceive_graph.binding.side_by_side import bind_side_by_side
-from perceive_graph.errors import BindError
-from perceive_graph.ir.instance import Instance, instantiate
-from perceive_graph.language.loader import read_file
-from perceive_graph.masks.tokens import Array, Tokens
-from perceive_graph.targets import dense
+from perceive_graph.compiler.binding.batch import Batch
+from perceive_graph.compiler.binding.inputs import Inputs, as_tensor, to_host
+from perceive_graph.compiler.binding.positions import position_ids
+from perceive_graph.compiler.binding.side_by_side import bind_side_by_side
+from perceive_graph.compiler.ir.instance import Instance, instantiate
+from perceive_graph.compiler.language.loader import read_file
+from perceive_graph.compiler.lowering.tokens import Array, Tokens
+from perceive_graph.compiler.support.errors import BindError
+from perceive_graph.runtime.masks import dense
 
 __all__ = [
     "PerceiveDeliberateLayout",

@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 
-from perceive_graph.check_files import Entry, load_all
+from perceive_graph.compiler.check_files import Entry, load_all
 
 
 def spec_tests(

@@ -10,8 +10,8 @@ import pytest
 from typer.testing import CliRunner
 
 import perceive_graph as pg
-from perceive_graph import limits
 from perceive_graph.cli import app
+from perceive_graph.compiler.support import limits
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

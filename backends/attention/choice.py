@@ -7,7 +7,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from perceive_graph.attention import autocast_dtype, cast, without_autocast
 from perceive_graph.backends.attention import guard, run, whole
 from perceive_graph.backends.attention.costs import costs_for, cpu_support
 from perceive_graph.backends.attention.inputs import (
@@ -20,8 +19,9 @@ from perceive_graph.backends.attention.inputs import (
 from perceive_graph.backends.attention.memo import kept, plan_for
 from perceive_graph.backends.attention.plan import Plan
 from perceive_graph.backends.attention.run import Settings
-from perceive_graph.binding.batch import Batch
-from perceive_graph.errors import BindError, unknown
+from perceive_graph.compiler.support.errors import BindError, unknown
+from perceive_graph.plugins import Batch
+from perceive_graph.runtime.attention import autocast_dtype, cast, without_autocast
 
 # `auto` takes our Triton kernel only once benchmarks/gpu.sh has passed on a real GPU.
 TRITON_HAS_PASSED_ON_A_GPU = False

@@ -6,9 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from perceive_graph.backends.attention.strands import Strands
-from perceive_graph.masks.intervals import OrderedKeys
-from perceive_graph.masks.tokens import Array, chunks
-from perceive_graph.masks.visibility import Band
+from perceive_graph.compiler.lowering.intervals import OrderedKeys
+from perceive_graph.plugins import Array, Band, chunks
 
 _KEYS_AT_ONCE = 2**16
 

@@ -7,7 +7,7 @@ import numpy as np
 from perceive_graph.backends.attention.costs import Costs
 from perceive_graph.backends.attention.group_keys import Group, with_keys
 from perceive_graph.backends.attention.strands import NOWHERE, Strands
-from perceive_graph.masks.tokens import Array
+from perceive_graph.plugins import Array
 
 _TYPICAL_CALLS = 4
 

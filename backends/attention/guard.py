@@ -15,8 +15,7 @@ from torch import Tensor
 
 from perceive_graph.backends.attention.memo import kept, plan_for
 from perceive_graph.backends.attention.run import Settings, forward
-from perceive_graph.binding.batch import Batch
-from perceive_graph.masks.tokens import Array
+from perceive_graph.plugins import Array, Batch
 
 Attend: TypeAlias = Callable[[Tensor, Tensor, Tensor], Tensor]
 

@@ -6,9 +6,9 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from perceive_graph.attention import autocast_dtype
 from perceive_graph.backends.attention.run import Settings
-from perceive_graph.errors import BindError
+from perceive_graph.plugins import BindError
+from perceive_graph.runtime.attention import autocast_dtype
 
 _DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
 

@@ -7,7 +7,7 @@ import torch
 
 from perceive_graph.backends.attention.costs import costs_for
 from perceive_graph.backends.attention.plan import Plan
-from perceive_graph.binding.batch import Batch
+from perceive_graph.plugins import Batch
 
 T = TypeVar("T")
 

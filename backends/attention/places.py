@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from perceive_graph.masks.tokens import Array
+from perceive_graph.plugins import Array
 
 _HUGE_PAGES_FROM = 2**22
 

@@ -12,8 +12,7 @@ from perceive_graph.backends.attention.group_keys import Group
 from perceive_graph.backends.attention.grouping import groups_of
 from perceive_graph.backends.attention.places import Places
 from perceive_graph.backends.attention.strands import strands_of
-from perceive_graph.masks.tokens import Array
-from perceive_graph.masks.visibility import Visibility
+from perceive_graph.plugins import Array, Visibility
 
 _KEPT_CELLS_PER_ROW = 2048  # masks past this are made anew for each use, so memory stays linear
 

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from perceive_graph.attention import without_autocast
 from perceive_graph.backends.attention.costs import cpu_support
 from perceive_graph.backends.attention.places import in_lines, zeros
 from perceive_graph.backends.attention.plan import Call, Plan
@@ -18,6 +17,7 @@ from perceive_graph.backends.attention.tiles import (
     repays_narrowing,
     stairs,
 )
+from perceive_graph.runtime.attention import without_autocast
 
 # The CPU kernel skips hidden keys only 512 at a time, so short causal groups go in steps.
 _CPU_CAUSAL_ROWS = 4096

@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from perceive_graph.masks.tokens import Array
-from perceive_graph.masks.visibility import Band, Visibility
+from perceive_graph.plugins import Array, Band, Visibility
 
 NOWHERE = 2**30
 

@@ -13,9 +13,7 @@ from perceive_graph.backends.attention.guard import Attend, padding_of, without_
 from perceive_graph.backends.attention.memo import kept, plan_for
 from perceive_graph.backends.attention.plan import additive
 from perceive_graph.backends.attention.run import Settings, sdpa, seeded, with_planned_backward
-from perceive_graph.binding.batch import Batch
-from perceive_graph.errors import BindError
-from perceive_graph.registry import lower
+from perceive_graph.plugins import Batch, BindError, lower
 
 _SMALL_TILE = 2**16  # cells that are compared sooner than `pg.dense` has found its rectangles
 

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from perceive_graph.masks.tokens import Array, chunks
-from perceive_graph.masks.visibility import Band, Lane, Visibility
+from perceive_graph.plugins import Array, Band, Lane, Visibility, chunks
 
 _CELLS_AT_ONCE = 2**22
 _COMPARED_AT_ONCE = 2**18

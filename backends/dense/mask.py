@@ -3,13 +3,9 @@
 import numpy as np
 import torch
 
-from perceive_graph import limits
 from perceive_graph.backends.dense.bits import write_bits
 from perceive_graph.backends.dense.runs import write_runs
-from perceive_graph.binding.batch import Batch
-from perceive_graph.errors import BindError
-from perceive_graph.masks.tokens import Array, chunks
-from perceive_graph.masks.visibility import Visibility
+from perceive_graph.plugins import Array, Batch, BindError, Visibility, chunks, limits
 
 _DEVICE_TILE = 2**27  # cells compared at once: enough to keep an accelerator busy
 

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from perceive_graph.masks.tokens import Array, chunks
-from perceive_graph.masks.visibility import Lane, Visibility
+from perceive_graph.plugins import Array, Lane, Visibility, chunks
 
 _COMPARED_AT_ONCE = 2**18  # few enough to stay in cache
 _SMALL_ITEM = 2**20  # cells; past this, it pays to leave the hidden ones untouched

@@ -9,7 +9,7 @@ from perceive_graph.backends.triton import kernels
 from perceive_graph.backends.triton.kernels import INTERPRETED
 from perceive_graph.backends.triton.launches import launch, tilings
 from perceive_graph.backends.triton.sparsity import SparsityMap
-from perceive_graph.errors import BindError
+from perceive_graph.plugins import BindError
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 LARGEST_HEAD = 256

@@ -7,9 +7,7 @@ import torch
 
 from perceive_graph.backends.blocks import block_counts, block_shape, classify
 from perceive_graph.backends.columns import pack
-from perceive_graph.binding.batch import Batch
-from perceive_graph.masks.tokens import Array
-from perceive_graph.masks.visibility import Lane
+from perceive_graph.plugins import Array, Batch, Lane
 
 
 class BlockLists(NamedTuple):

@@ -41,7 +41,7 @@ def _first_binds(name: str, with_checks: bool) -> tuple[float, float]:
     import torch
 
     import perceive_graph as pg
-    from perceive_graph.language.loader import read_file
+    from perceive_graph.compiler.language.loader import read_file
 
     dropped = [] if with_checks else [check.name for check in read_file(name).checks]
     text = yaml.safe_dump({"extends": name, "drop": dropped})

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import perceive_graph as pg
-from perceive_graph.language.inheritance import bundled
+from perceive_graph.compiler.language.inheritance import bundled
 from perceive_graph.pictures.figure import draw
 
 FOLDER = Path(__file__).parent

@@ -16,10 +16,11 @@ from perceive_graph.cli.common import (
     say,
     say_result,
 )
-from perceive_graph.errors import BindError, unknown
-from perceive_graph.files import replacing
-from perceive_graph.registry import load_backend, lower
-from perceive_graph.spec import load
+from perceive_graph.compiler.binding.lower import lower
+from perceive_graph.compiler.registry import BACKENDS, load_entry
+from perceive_graph.compiler.spec import load
+from perceive_graph.compiler.support.errors import BindError, unknown
+from perceive_graph.compiler.support.files import replacing
 
 
 def build(
@@ -42,7 +43,7 @@ def build(
     layer: Layer = None,
 ) -> None:
     """Check a spec, then build its masks for the given lengths. Exits 1 if a check is refuted."""
-    from perceive_graph.analysis.example import example
+    from perceive_graph.compiler.analysis.example import example
 
     loaded = load(spec, **parse_settings(settings))
     labels = example(loaded.instance, inputs or []).labels()
@@ -75,7 +76,8 @@ def build(
 def _options_by_backend(backends: list[str], options: list[str]) -> dict[str, dict[str, Any]]:
     """Each option goes to the back ends that have a parameter of its name."""
     accepted = {
-        name: list(inspect.signature(load_backend(name)).parameters)[1:] for name in backends
+        name: list(inspect.signature(load_entry(BACKENDS, name)).parameters)[1:]
+        for name in backends
     }
     known = list(dict.fromkeys(option for names in accepted.values() for option in names))
     values = {}

@@ -6,12 +6,12 @@ from typing import Annotated
 
 import typer
 
-from perceive_graph.check_files import check_all, exit_code
 from perceive_graph.cli import reports
 from perceive_graph.cli.common import Settings, parse_settings
-from perceive_graph.errors import SpecError
-from perceive_graph.language.inheritance import bundled
-from perceive_graph.language.schema import json_schema
+from perceive_graph.compiler.check_files import check_all, exit_code
+from perceive_graph.compiler.language.inheritance import bundled
+from perceive_graph.compiler.language.schema import json_schema
+from perceive_graph.compiler.support.errors import SpecError
 
 
 class Format(StrEnum):

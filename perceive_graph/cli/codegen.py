@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from perceive_graph.checks.verdicts import describe_params
 from perceive_graph.cli.common import Settings, SpecArgument, parse_settings, say, say_result
-from perceive_graph.spec import load
+from perceive_graph.compiler.checks.verdicts import describe_params
+from perceive_graph.compiler.spec import load
 
 
 def codegen(

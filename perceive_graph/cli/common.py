@@ -7,8 +7,8 @@ from typing import Annotated, ParamSpec
 
 import typer
 
-from perceive_graph.checks.verdicts import Result
-from perceive_graph.errors import BindError, SpecError, printable
+from perceive_graph.compiler.checks.verdicts import Result
+from perceive_graph.compiler.support.errors import BindError, SpecError, printable
 
 SpecArgument = Annotated[str, typer.Argument(metavar="SPEC", help="A bundled name or a file.")]
 Settings = Annotated[

@@ -4,11 +4,11 @@ from typing import Annotated
 
 import typer
 
-from perceive_graph.check_files import load_all
 from perceive_graph.cli.common import Settings, SpecArgument, parse_settings, say
-from perceive_graph.errors import raise_problems
-from perceive_graph.language.inheritance import find
-from perceive_graph.spec import Spec, load
+from perceive_graph.compiler.check_files import load_all
+from perceive_graph.compiler.language.inheritance import find
+from perceive_graph.compiler.spec import Spec, load
+from perceive_graph.compiler.support.errors import raise_problems
 
 
 def explain(
@@ -28,7 +28,7 @@ def diff(
     exit_code: Annotated[bool, typer.Option("--exit-code", help="Exit 1 if they differ.")] = False,
 ) -> None:
     """List the edges gained and lost, and the verdicts that changed."""
-    from perceive_graph.analysis.diff import diff as compare
+    from perceive_graph.compiler.analysis.diff import diff as compare
 
     difference = compare(*load_pair(old, new, settings))
     say(difference)

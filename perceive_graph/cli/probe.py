@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from perceive_graph.cli.common import Inputs, Settings, SpecArgument, parse_settings, say
-from perceive_graph.spec import load
+from perceive_graph.compiler.spec import load
 
 _COLOURS = {"holds": "green", "leaks": "red", "untested": "yellow"}
 # A convolution may bridge only a short span, and a mask may go wrong only within a long one.
@@ -23,7 +23,7 @@ def probe(
     settings: Settings = None,
 ) -> None:
     """Test the `never` checks on a running model. Exits 1 on a leak, and 2 if one is untested."""
-    from perceive_graph.analysis.example import example
+    from perceive_graph.compiler.analysis.example import example
 
     loaded = load(spec, **parse_settings(settings))
     lengths = _USUAL_LENGTHS[:1] if inputs else _USUAL_LENGTHS

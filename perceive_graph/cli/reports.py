@@ -9,10 +9,10 @@ from xml.etree import ElementTree
 
 import typer
 
-from perceive_graph.check_files import Outcome, exit_code
-from perceive_graph.checks.verdicts import Hop, Result, Witness
 from perceive_graph.cli.common import say, say_result
-from perceive_graph.errors import Place, Problem, printable
+from perceive_graph.compiler.check_files import Outcome, exit_code
+from perceive_graph.compiler.checks.verdicts import Hop, Result, Witness
+from perceive_graph.compiler.support.errors import Place, Problem, printable
 
 
 def print_text(outcomes: Sequence[Outcome], strict: bool) -> None:

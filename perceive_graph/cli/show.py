@@ -8,11 +8,11 @@ import typer
 
 from perceive_graph.cli.common import Inputs, Layer, Settings, SpecArgument, parse_settings, say
 from perceive_graph.cli.compare import load_pair
-from perceive_graph.errors import BindError
-from perceive_graph.files import replacing
-from perceive_graph.language.inheritance import bundled
-from perceive_graph.language.loader import read_file
-from perceive_graph.spec import Spec, load
+from perceive_graph.compiler.language.inheritance import bundled
+from perceive_graph.compiler.language.loader import read_file
+from perceive_graph.compiler.spec import Spec, load
+from perceive_graph.compiler.support.errors import BindError
+from perceive_graph.compiler.support.files import replacing
 
 
 class Language(StrEnum):

@@ -9,13 +9,13 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from perceive_graph.analysis import liveness
-from perceive_graph.checks.verdicts import describe_params
-from perceive_graph.errors import printable
-from perceive_graph.ir.definition import Definition
+from perceive_graph.compiler.analysis import liveness
+from perceive_graph.compiler.checks.verdicts import describe_params
+from perceive_graph.compiler.ir.definition import Definition
+from perceive_graph.compiler.proof.document import Document
+from perceive_graph.compiler.spec import Spec
+from perceive_graph.compiler.support.errors import printable
 from perceive_graph.pictures.sample import sample
-from perceive_graph.proof.document import Document
-from perceive_graph.spec import Spec
 
 _COLOURS = ["blue", "green", "magenta", "yellow", "cyan", "red"]
 _TABLE_REPEATS = 64  # with more, the table speaks of segments

@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from perceive_graph.analysis.example import Example, example
-from perceive_graph.binding.positions import positions
 from perceive_graph.codegen.module import Module
 from perceive_graph.codegen.rendering import render
 from perceive_graph.codegen.spelling import string
 from perceive_graph.codegen.wrapping import wrap
-from perceive_graph.errors import SpecError
-from perceive_graph.targets import dense
+from perceive_graph.compiler.analysis.example import Example, example
+from perceive_graph.compiler.binding.positions import positions
+from perceive_graph.compiler.support.errors import SpecError
+from perceive_graph.runtime.masks import dense
 
 MOST_TOKENS = 1024
 _USUAL_LENGTH = 3

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from perceive_graph.checks.decide import decide
-from perceive_graph.checks.verdicts import Result
-from perceive_graph.errors import SpecError
-from perceive_graph.ir.instance import Instance
-from perceive_graph.proof.decoding import forward_rule
-from perceive_graph.proof.flow import Flow
-from perceive_graph.spec import Spec
+from perceive_graph.compiler.checks.decide import decide
+from perceive_graph.compiler.checks.verdicts import Result
+from perceive_graph.compiler.ir.instance import Instance
+from perceive_graph.compiler.proof.decoding import forward_rule
+from perceive_graph.compiler.proof.flow import Flow
+from perceive_graph.compiler.spec import Spec
+from perceive_graph.compiler.support.errors import SpecError
 
 Pins = Mapping[str, int]
 

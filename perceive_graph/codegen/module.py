@@ -8,7 +8,6 @@ from importlib.metadata import distribution
 from keyword import iskeyword
 from pathlib import PurePath
 
-from perceive_graph.checks.verdicts import Result, describe_params
 from perceive_graph.codegen.coverage import Coverage, cover
 from perceive_graph.codegen.linker import link
 from perceive_graph.codegen.reachable import CARRIED, public_names
@@ -16,18 +15,23 @@ from perceive_graph.codegen.rendering import render
 from perceive_graph.codegen.sources import Symbol, read
 from perceive_graph.codegen.spelling import escaped
 from perceive_graph.codegen.wrapping import prose, wrap
-from perceive_graph.ir.definition import Clause, Rule, Selection, param_values
-from perceive_graph.ir.expr import Expr, scopes
-from perceive_graph.language.names import RESERVED
-from perceive_graph.registry import GROUP
-from perceive_graph.spec import Spec
+from perceive_graph.compiler.checks.verdicts import Result, describe_params
+from perceive_graph.compiler.ir.definition import Clause, Rule, Selection, param_values
+from perceive_graph.compiler.ir.expr import Expr, scopes
+from perceive_graph.compiler.language.names import RESERVED
+from perceive_graph.compiler.registry import BACKENDS
+from perceive_graph.compiler.spec import Spec
 
 _NOTATION = f"{CARRIED}.notation"
 # What the parser, the prover and the registry do at run time. "" is the module's own part.
 _STAND_INS = {
-    Symbol("perceive_graph.language.loader", "read_selector"): Symbol(_NOTATION, "read_selector"),
-    Symbol("perceive_graph.proof.decoding", "require_decodable"): Symbol("", "_require_decodable"),
-    Symbol("perceive_graph.registry", "load_backend"): Symbol("", "_load_backend"),
+    Symbol("perceive_graph.compiler.language.loader", "read_selector"): Symbol(
+        _NOTATION, "read_selector"
+    ),
+    Symbol("perceive_graph.compiler.proof.decoding", "require_decodable"): Symbol(
+        "", "_require_decodable"
+    ),
+    Symbol("perceive_graph.compiler.registry", "load_entry"): Symbol("", "_load_backend"),
 }
 _BATCH_METHODS = {"columns", "layer", "select", "to", "valid", "where"}
 _EXPORTS = """
@@ -84,7 +88,7 @@ class Module:
             if scopes(*selection.values()) <= {"key", "param"}
         }
         names = ["dense", "flex"] + ["attention", "triton"] * self.attention
-        own = distribution("perceive-graph").entry_points.select(group=GROUP)
+        own = distribution("perceive-graph").entry_points.select(group=BACKENDS.name)
         return render(
             "module",
             notation={"name": _NOTATION, "names": public_names(read(_NOTATION))},

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
-from perceive_graph.arguments import require_spec
 from perceive_graph.codegen.module import Module
 from perceive_graph.codegen.rendering import MARK
-from perceive_graph.errors import SpecError
-from perceive_graph.files import replacing
-from perceive_graph.spec import Spec
+from perceive_graph.compiler.spec import Spec
+from perceive_graph.compiler.support.arguments import require_spec
+from perceive_graph.compiler.support.errors import SpecError
+from perceive_graph.compiler.support.files import replacing
 
 
 def write_module(

@@ -4,8 +4,8 @@ import keyword
 import re
 from collections.abc import Iterable
 
-from perceive_graph.ir.definition import Block, Clause, Param, Segment, Selection
-from perceive_graph.ir.expr import MIRRORED, Expr, Var
+from perceive_graph.compiler.ir.definition import CAUSALLY, Block, Clause, Param, Segment, Selection
+from perceive_graph.compiler.ir.expr import MIRRORED, Expr, Var
 
 _CALLS = {"all": "all_of", "any": "any_of", "min": "smaller", "max": "larger", "if": "if_else"}
 _BINDS = dict.fromkeys(MIRRORED, 1) | {"+": 2, "-": 2, "*": 3, "//": 3, "%": 3}
@@ -75,7 +75,9 @@ def block(item: Block) -> str:
 
 def clause(part: Clause) -> str:
     where = ", ".join(
-        f"{expression(key, 2)} {op} {expression(query, 2)}" for key, op, query in part.comparisons
+        f"{expression(key, 2)} {op} {expression(query, 2)}"
+        for key, op, query in part.comparisons
+        if key != CAUSALLY.key
     )
     sides = selection(part.queries), selection(part.keys)
     return call("sees", sides, where=where and f"[{where}]", causal=part.causal)

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from perceive_graph.binding.batch import Batch
-from perceive_graph.binding.collate import from_lengths
-from perceive_graph.errors import BindError
-from perceive_graph.ir.instance import Instance
+from perceive_graph.compiler.binding.batch import Batch
+from perceive_graph.compiler.binding.collate import from_lengths
+from perceive_graph.compiler.ir.instance import Instance
+from perceive_graph.compiler.spec import Spec
+from perceive_graph.compiler.support.errors import BindError
 from perceive_graph.models.labels import IGNORED
-from perceive_graph.spec import Spec
 
 PER_TOKEN = "input_ids", "token_type_ids", "mm_token_type_ids"
 _BY_ROWS = "call collate(rows) with a row for each item"

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from perceive_graph import limits
-from perceive_graph.ir.instance import Instance
+from perceive_graph.compiler.ir.instance import Instance
+from perceive_graph.compiler.support import limits
 
 
 class Row(NamedTuple):

@@ -9,19 +9,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from perceive_graph.analysis.liveness import frontiers
-from perceive_graph.binding.batch import Batch
-from perceive_graph.binding.inputs import Inputs, require_known
-from perceive_graph.caching.cache import KeyCache
-from perceive_graph.errors import BindError, unknown
-from perceive_graph.masks.tokens import Array
+from perceive_graph.compiler.analysis.liveness import frontiers
+from perceive_graph.compiler.binding.batch import Batch
+from perceive_graph.compiler.binding.inputs import Inputs, require_known
+from perceive_graph.compiler.lowering.tokens import Array
+from perceive_graph.compiler.proof.decoding import require_decodable
+from perceive_graph.compiler.support.errors import BindError, unknown
 from perceive_graph.models import routing
 from perceive_graph.models.collate import padded
 from perceive_graph.models.cursor import Cursor, Row
 from perceive_graph.models.growth import Growth
 from perceive_graph.models.numbering import numbering
 from perceive_graph.models.sequence import Sequence
-from perceive_graph.proof.decoding import require_decodable
+from perceive_graph.runtime.cache.cache import KeyCache
 
 if TYPE_CHECKING:
     from perceive_graph.models.masked import MaskedModel

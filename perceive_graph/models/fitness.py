@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 from torch import nn
 from transformers import PreTrainedModel
 
-from perceive_graph.errors import BindError
+from perceive_graph.compiler.support.errors import BindError
 
 _MIXERS = nn.Conv1d, nn.RNNBase, nn.RNNCellBase
 _ATTENTION_LAYERS = "full_attention", "sliding_attention"

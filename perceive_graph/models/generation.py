@@ -10,10 +10,10 @@ from torch import Tensor
 from transformers import StoppingCriteriaList, StopStringCriteria
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
-from perceive_graph.binding.batch import Batch
-from perceive_graph.binding.markers import TokenIds, markers
-from perceive_graph.errors import BindError
-from perceive_graph.ir.instance import Instance
+from perceive_graph.compiler.binding.batch import Batch
+from perceive_graph.compiler.binding.markers import TokenIds, markers
+from perceive_graph.compiler.ir.instance import Instance
+from perceive_graph.compiler.support.errors import BindError
 from perceive_graph.models.context import could_leak, text_of, visible_text
 from perceive_graph.models.decoding import Decoding
 from perceive_graph.models.sampling import require_safe_to_sample

@@ -5,9 +5,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from perceive_graph.arguments import require_batch
-from perceive_graph.binding.batch import Batch
-from perceive_graph.errors import BindError
+from perceive_graph.compiler.binding.batch import Batch
+from perceive_graph.compiler.support.arguments import require_batch
+from perceive_graph.compiler.support.errors import BindError
 
 IGNORED = -100
 

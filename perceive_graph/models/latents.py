@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from perceive_graph.binding.batch import Batch
-from perceive_graph.errors import BindError, unknown
-from perceive_graph.ir.instance import Instance
-from perceive_graph.masks.tokens import Array
+from perceive_graph.compiler.binding.batch import Batch
+from perceive_graph.compiler.ir.instance import Instance
+from perceive_graph.compiler.lowering.tokens import Array
+from perceive_graph.compiler.support.errors import BindError, unknown
 
 _SAMPLED_TOKENS = 4096
 

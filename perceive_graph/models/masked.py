@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from perceive_graph.arguments import require_spec
-from perceive_graph.attention import attend
-from perceive_graph.binding.batch import Batch
-from perceive_graph.binding.markers import TokenIds
-from perceive_graph.errors import BindError
-from perceive_graph.ir.instance import Instance
+from perceive_graph.compiler.binding.batch import Batch
+from perceive_graph.compiler.binding.markers import TokenIds
+from perceive_graph.compiler.ir.instance import Instance
+from perceive_graph.compiler.spec import Spec
+from perceive_graph.compiler.support.arguments import require_spec
+from perceive_graph.compiler.support.errors import BindError
 from perceive_graph.models import routing
 from perceive_graph.models.collate import collate
 from perceive_graph.models.decoding import Decoding
@@ -23,7 +23,7 @@ from perceive_graph.models.labels import next_token_loss, require_tokens, shift_
 from perceive_graph.models.latents import Latents, lengths_of
 from perceive_graph.models.numbering import numbering
 from perceive_graph.models.rows import collate_rows
-from perceive_graph.spec import Spec
+from perceive_graph.runtime.attention import attend
 
 _NOT_TAKEN = {
     "past_key_values": "`generate` and `start` keep a cache of their own",

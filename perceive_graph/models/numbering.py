@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from perceive_graph.binding.batch import Batch
-from perceive_graph.binding.inputs import as_integers, to_host
-from perceive_graph.binding.positions import position_ids
-from perceive_graph.errors import BindError
-from perceive_graph.ir.instance import Instance
-from perceive_graph.masks.tokens import Array
+from perceive_graph.compiler.binding.batch import Batch
+from perceive_graph.compiler.binding.inputs import as_integers, to_host
+from perceive_graph.compiler.binding.positions import position_ids
+from perceive_graph.compiler.ir.instance import Instance
+from perceive_graph.compiler.lowering.tokens import Array
+from perceive_graph.compiler.support.errors import BindError
 
 
 @dataclass(frozen=True)

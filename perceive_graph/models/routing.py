@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from perceive_graph.binding.batch import Batch
-from perceive_graph.errors import BindError
+from perceive_graph.compiler.binding.batch import Batch
+from perceive_graph.compiler.support.errors import BindError
 from perceive_graph.models.fitness import own_windows, pretrained, refuse
 from perceive_graph.models.windows import within
 

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from perceive_graph.binding.inputs import as_integers, require_batch_fits, to_host
-from perceive_graph.binding.runs import infer_index, layout_of
-from perceive_graph.errors import BindError, unknown
-from perceive_graph.masks.tokens import Array
+from perceive_graph.compiler.binding.inputs import as_integers, require_batch_fits, to_host
+from perceive_graph.compiler.binding.runs import infer_index, layout_of
+from perceive_graph.compiler.lowering.tokens import Array
+from perceive_graph.compiler.spec import Spec
+from perceive_graph.compiler.support.errors import BindError, unknown
 from perceive_graph.models.collate import PER_TOKEN, refuse_labels, with_labels, written_spans
-from perceive_graph.spec import Spec
 
 
 class _Span(NamedTuple):

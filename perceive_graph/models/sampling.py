@@ -3,10 +3,10 @@
 from dataclasses import replace
 from functools import lru_cache
 
-from perceive_graph.checks.decide import first_refuted
-from perceive_graph.errors import BindError
-from perceive_graph.ir.instance import Instance
-from perceive_graph.proof.decoding import require_decodable
+from perceive_graph.compiler.checks.decide import first_refuted
+from perceive_graph.compiler.ir.instance import Instance
+from perceive_graph.compiler.proof.decoding import require_decodable
+from perceive_graph.compiler.support.errors import BindError
 
 
 @lru_cache(maxsize=256)

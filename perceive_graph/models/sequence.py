@@ -6,12 +6,12 @@ from functools import cached_property
 
 import numpy as np
 
-from perceive_graph.binding.batch import Batch
-from perceive_graph.errors import BindError
-from perceive_graph.masks.tokens import Array
+from perceive_graph.compiler.binding.batch import Batch
+from perceive_graph.compiler.lowering.tokens import Array
+from perceive_graph.compiler.spec import Spec
+from perceive_graph.compiler.support.errors import BindError
 from perceive_graph.models.cursor import Row
 from perceive_graph.models.numbering import Numbering
-from perceive_graph.spec import Spec
 
 
 class Sequence:

@@ -8,14 +8,14 @@ import numpy as np
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from perceive_graph.attention import attend
-from perceive_graph.binding.batch import Batch
+from perceive_graph.compiler.binding.batch import Batch
+from perceive_graph.compiler.support.errors import BindError
 from perceive_graph.distributed import Shard
-from perceive_graph.errors import BindError
 from perceive_graph.models import routing
 from perceive_graph.models.fitness import refuse
 from perceive_graph.models.labels import IGNORED, next_token_loss
 from perceive_graph.models.masked import MaskedModel
+from perceive_graph.runtime.attention import attend
 
 _TOKEN_AXES = {"input_ids": 1, "inputs_embeds": 1, "position_ids": -1}
 

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from functools import lru_cache
 
-from perceive_graph.binding.batch import Batch
-from perceive_graph.ir.definition import Comparison
-from perceive_graph.ir.expr import Var, make
-from perceive_graph.ir.instance import Instance
+from perceive_graph.compiler.binding.batch import Batch
+from perceive_graph.compiler.ir.definition import Comparison
+from perceive_graph.compiler.ir.expr import Var, make
+from perceive_graph.compiler.ir.instance import Instance
 
 
 def within(batch: Batch, window: int | None) -> Batch:

@@ -16,9 +16,9 @@ from matplotlib.path import Path
 from matplotlib.text import Text
 from matplotlib.textpath import text_to_path
 
-from perceive_graph.errors import BindError, unknown
-from perceive_graph.files import replacing
-from perceive_graph.masks.tokens import Array
+from perceive_graph.compiler.lowering.tokens import Array
+from perceive_graph.compiler.support.errors import BindError, unknown
+from perceive_graph.compiler.support.files import replacing
 from perceive_graph.pictures.text import one_line
 
 INK, MUTED, FAINT = "#1F2328", "#656D76", "#C9CED4"

@@ -7,12 +7,12 @@ from functools import cached_property
 
 import numpy as np
 
-from perceive_graph.ir.instance import Instance
-from perceive_graph.masks.lowering import lower
-from perceive_graph.masks.plan import Plan, plan_for
-from perceive_graph.masks.tokens import Array, Tokens
+from perceive_graph.compiler.binding.lower import lower as lower_by
+from perceive_graph.compiler.ir.instance import Instance
+from perceive_graph.compiler.lowering.lowering import lower
+from perceive_graph.compiler.lowering.plan import Plan, plan_for
+from perceive_graph.compiler.lowering.tokens import Array, Tokens
 from perceive_graph.pictures.axis import Axis
-from perceive_graph.registry import lower as lower_by
 
 ITSELF, SAME, GAINED, LOST = "a token sees itself", "in both", "gained", "lost"
 FULL, PARTIAL = "full block", "partial block"
@@ -68,7 +68,7 @@ class Scene:
         """The block lists that kernels get, with the cells' edges and the number of each kind."""
         import torch
 
-        from perceive_graph.binding.batch import Batch
+        from perceive_graph.compiler.binding.batch import Batch
 
         queries, keys = (None if each is None else each[None] for each in (self.queries, self.keys))
         batch = Batch(self.instance, self.tokens, torch.device("cpu"), layer, queries, keys)

@@ -9,23 +9,23 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from perceive_graph.analysis.diff import Edge, diff
-from perceive_graph.arguments import require_spec
-from perceive_graph.checks.verdicts import Hop, describe_params
-from perceive_graph.errors import BindError, SpecError, unknown
-from perceive_graph.ir.instance import Instance, instantiate
-from perceive_graph.masks.tokens import Array
+from perceive_graph.compiler.analysis.diff import Edge, diff
+from perceive_graph.compiler.checks.verdicts import Hop, describe_params
+from perceive_graph.compiler.ir.instance import Instance, instantiate
+from perceive_graph.compiler.lowering.tokens import Array
+from perceive_graph.compiler.proof.document import Document
+from perceive_graph.compiler.spec import Spec
+from perceive_graph.compiler.support.arguments import require_spec
+from perceive_graph.compiler.support.errors import BindError, SpecError, unknown
 from perceive_graph.pictures.canvas import FAINT, Picture
 from perceive_graph.pictures.cells import FULL, GAINED, ITSELF, LOST, PARTIAL, SAME, Scene
 from perceive_graph.pictures.flow import Arrow, FlowGraph, flow_graph
 from perceive_graph.pictures.flow_panel import ALARM, Pen
 from perceive_graph.pictures.page import Page, Panel
 from perceive_graph.pictures.sample import sample
-from perceive_graph.proof.document import Document
-from perceive_graph.spec import Spec
 
 if TYPE_CHECKING:
-    from perceive_graph.binding.batch import Batch
+    from perceive_graph.compiler.binding.batch import Batch
 
 # Paul Tol's colours, which were chosen with colour-blind readers in mind.
 _COLOURS = [

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import NamedTuple
 
-from perceive_graph.analysis.graph import span_graph
-from perceive_graph.ir.instance import Instance
+from perceive_graph.compiler.analysis.graph import span_graph
+from perceive_graph.compiler.ir.instance import Instance
 
 _WHOLE_REPEATS = 5
 _SHOWN_AT_EACH_END = 2

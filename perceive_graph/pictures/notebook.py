@@ -2,7 +2,7 @@
 
 from html import escape
 
-from perceive_graph.checks.verdicts import Report
+from perceive_graph.compiler.checks.verdicts import Report
 
 _COLOURS = {"proved": "#1A7F37", "refuted": "#D1242F", "bounded": "#9A6700"}
 # Notebooks typeset whatever stands between dollar signs, unless a class tells them not to.

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from perceive_graph.analysis.example import example
-from perceive_graph.ir.expr import Expr, Op, variables
-from perceive_graph.ir.instance import Instance
-from perceive_graph.proof.document import Document
+from perceive_graph.compiler.analysis.example import example
+from perceive_graph.compiler.ir.expr import Expr, Op, variables
+from perceive_graph.compiler.ir.instance import Instance
+from perceive_graph.compiler.proof.document import Document
 
 _FREE_TOKENS = 20  # shared by the spans whose length is open
 _LONGEST_MADE_UP = 100_000

@@ -3,12 +3,12 @@
 from html import escape
 from typing import TYPE_CHECKING
 
-from perceive_graph.arguments import require_spec
-from perceive_graph.errors import printable
+from perceive_graph.compiler.support.arguments import require_spec
+from perceive_graph.compiler.support.errors import printable
 from perceive_graph.pictures.flow import FlowGraph, flow_graph
 
 if TYPE_CHECKING:
-    from perceive_graph.spec import Spec
+    from perceive_graph.compiler.spec import Spec
 
 _LONGEST_LINE = 200
 

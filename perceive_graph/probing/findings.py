@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from perceive_graph.checks.verdicts import ByCheck
+from perceive_graph.compiler.checks.verdicts import ByCheck
 
 Outcome = Literal["holds", "leaks", "untested", "skipped"]
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from perceive_graph.binding.batch import Batch
-from perceive_graph.errors import BindError
+from perceive_graph.compiler.binding.batch import Batch
+from perceive_graph.compiler.support.errors import BindError
 from perceive_graph.probing.findings import Findings
 from perceive_graph.probing.run import probe
-from perceive_graph.targets import dense
+from perceive_graph.runtime.masks import dense
 
 
 def load_model(name: str) -> Any:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from perceive_graph.binding.batch import Batch
-from perceive_graph.errors import BindError
+from perceive_graph.compiler.binding.batch import Batch
+from perceive_graph.compiler.support.errors import BindError
 from perceive_graph.probing.findings import Finding, Findings
 from perceive_graph.probing.rig import Rig
 from perceive_graph.probing.trials import Claim, Sample, Trial

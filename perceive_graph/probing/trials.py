@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from perceive_graph.analysis.documents import check_indices, document_at, documents_with
-from perceive_graph.binding.batch import Batch
-from perceive_graph.checks.search import Search
-from perceive_graph.errors import BindError
-from perceive_graph.ir.definition import Check
-from perceive_graph.ir.expr import substitute
-from perceive_graph.masks.tokens import Array
-from perceive_graph.proof.document import Document, members
+from perceive_graph.compiler.analysis.documents import check_indices, document_at, documents_with
+from perceive_graph.compiler.binding.batch import Batch
+from perceive_graph.compiler.checks.search import Search
+from perceive_graph.compiler.ir.definition import Check
+from perceive_graph.compiler.ir.expr import substitute
+from perceive_graph.compiler.lowering.tokens import Array
+from perceive_graph.compiler.proof.document import Document, members
+from perceive_graph.compiler.support.errors import BindError
 
 MOST_PASSES = 2_000
 

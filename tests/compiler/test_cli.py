@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 import perceive_graph as pg
 from perceive_graph.cli import app
-from perceive_graph.language.inheritance import bundled
+from perceive_graph.compiler.language.inheritance import bundled
 from tests.support.oracle import LIBRARY
 
 LEAKY = "extends: perceive_deliberate\nrules:\n  - answer sees look\n"

@@ -7,9 +7,9 @@ import torch
 from torch.testing import assert_close
 
 import perceive_graph as pg
-from perceive_graph.analysis.example import example
+from perceive_graph.compiler.analysis.example import example
+from perceive_graph.compiler.language.inheritance import bundled
 from perceive_graph.distributed import Shard, split_rows
-from perceive_graph.language.inheritance import bundled
 from tests.support import ranks
 
 SMALL = {"window": 100, "chunk": 150, "height": 30, "width": 30, "block": 200}

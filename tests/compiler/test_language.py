@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import perceive_graph as pg
-from perceive_graph import limits
+from perceive_graph.compiler.support import limits
 from tests.support.oracle import LIBRARY
 
 CLEAN = """\

@@ -10,10 +10,10 @@ from torch.testing import assert_close
 
 import perceive_graph as pg
 from perceive_graph import KeyCache, live_keys
-from perceive_graph.analysis.bounds import Bounds, bounds_of
-from perceive_graph.analysis.liveness import describe
-from perceive_graph.ir.expr import Var, condition, evaluate, make, number
-from perceive_graph.proof.decoding import forward_rule
+from perceive_graph.compiler.analysis.bounds import Bounds, bounds_of
+from perceive_graph.compiler.analysis.liveness import describe
+from perceive_graph.compiler.ir.expr import Var, condition, evaluate, make, number
+from perceive_graph.compiler.proof.decoding import forward_rule
 from tests.support.oracle import Oracle, Token, bundled
 from tests.support.random_specs import RandomSpec, random_params
 
@@ -161,7 +161,8 @@ def test_describe(name, lines):
 
 def test_describe_needs_no_torch():
     code = (
-        "import sys, perceive_graph as pg; from perceive_graph.analysis.liveness import describe;"
+        "import sys, perceive_graph as pg;"
+        "from perceive_graph.compiler.analysis.liveness import describe;"
         "assert describe(pg.load('gist').instance) and 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 
 import perceive_graph as pg
 from perceive_graph.cli import app
-from perceive_graph.language.inheritance import bundled
+from perceive_graph.compiler.language.inheritance import bundled
 from perceive_graph.pictures import cells as kinds
 from perceive_graph.pictures.cells import Scene, boxes
 from perceive_graph.pictures.figure import draw

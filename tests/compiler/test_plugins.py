@@ -13,8 +13,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from typer.testing import CliRunner
 
 import perceive_graph as pg
-from perceive_graph import registry
 from perceive_graph.cli import app
+from perceive_graph.compiler import registry
 from perceive_graph.conformance import attended_keys, cases, check_backend
 
 EXAMPLE = Path(__file__).parents[2] / "examples/numpy_backend"
@@ -24,7 +24,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples/numpy_backend"
 def on_path(monkeypatch):
     def forget():
         registry._installed.cache_clear()
-        registry.load_backend.cache_clear()
+        registry.load_entry.cache_clear()
 
     def add(folder):
         monkeypatch.syspath_prepend(folder)
@@ -40,7 +40,7 @@ def plug_in(tmp_path, on_path):
         info = tmp_path / f"{package}-1.dist-info"
         info.mkdir()
         (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {package}\nVersion: 1\n")
-        (info / "entry_points.txt").write_text(f"[{registry.GROUP}]\n{entries}\n")
+        (info / "entry_points.txt").write_text(f"[{registry.BACKENDS.name}]\n{entries}\n")
         if source is not None:
             (tmp_path / f"{package}.py").write_text(source)
         sys.modules.pop(package, None)

@@ -6,8 +6,8 @@ from torch import nn
 from torch.nn.functional import scaled_dot_product_attention
 
 import perceive_graph as pg
-from perceive_graph.analysis.example import example
-from perceive_graph.language.inheritance import bundled
+from perceive_graph.compiler.analysis.example import example
+from perceive_graph.compiler.language.inheritance import bundled
 from perceive_graph.probing.run import probe
 
 WIDTH = 8

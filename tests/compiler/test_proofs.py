@@ -3,8 +3,8 @@ import torch
 import yaml
 
 import perceive_graph as pg
-from perceive_graph.language.inheritance import bundled
-from perceive_graph.proof import solver
+from perceive_graph.compiler.language.inheritance import bundled
+from perceive_graph.compiler.proof import solver
 
 PAIRS = [{"repeat": "n", "of": [{"look": 1}, {"think": 1}]}]
 CHAIN = ["look[i] sees think[i-1]", "think[i] sees look[i]"]

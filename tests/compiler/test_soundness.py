@@ -8,8 +8,9 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import perceive_graph as pg
-from perceive_graph.checks import never, never_invariants, reaches
-from perceive_graph.proof import flow, geometry, world
+from perceive_graph.compiler.checks import never, never_invariants, reaches
+from perceive_graph.compiler.ir.definition import CAUSALLY
+from perceive_graph.compiler.proof import flow, geometry, world
 from tests.support.oracle import Oracle
 from tests.support.random_specs import RandomSpec
 from tests.support.soundness import random_document, trial, witness_document
@@ -63,7 +64,10 @@ def take_one_chain_for_all(patch):
 
 def take_every_rule_for_causal(patch):
     sees = world.World.sees
-    causal = lambda clauses: [replace(clause, causal=True) for clause in clauses]  # noqa: E731
+
+    def causal(clauses):
+        return [replace(each, comparisons=(*each.comparisons, CAUSALLY)) for each in clauses]
+
     patch(world.World, "sees", lambda self, clauses, *ends: sees(self, causal(clauses), *ends))
 
 

@@ -6,7 +6,7 @@ from torch.nn.attention.flex_attention import create_mask
 import perceive_graph as pg
 from benchmarks.library import CASES, HARD_CASES
 from benchmarks.variants import VARIANTS
-from perceive_graph.language.inheritance import bundled
+from perceive_graph.compiler.language.inheritance import bundled
 
 
 def test_every_mask_in_the_library_has_a_case():

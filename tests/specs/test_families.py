@@ -19,7 +19,7 @@ from transformers.models.gemma3 import modeling_gemma3
 from transformers.models.rt_detr.modeling_rt_detr import get_contrastive_denoising_training_group
 
 import perceive_graph as pg
-from perceive_graph.language.inheritance import bundled as library
+from perceive_graph.compiler.language.inheritance import bundled as library
 from tests.support.labelled import labels_of, packed_items
 from tests.support.oracle import Oracle, bundled
 

@@ -6,8 +6,8 @@ from typing import Any, TypeAlias, cast
 
 import torch
 
-from perceive_graph.errors import BindError, Place, SpecError, unknown
-from perceive_graph.ir.definition import (
+from perceive_graph.compiler.ir.definition import (
+    CAUSALLY,
     Block,
     Clause,
     Comparison,
@@ -17,8 +17,9 @@ from perceive_graph.ir.definition import (
     Segment,
     Selection,
 )
-from perceive_graph.ir.expr import Expr, Op, Var, make
-from perceive_graph.ir.instance import Instance, instantiate
+from perceive_graph.compiler.ir.expr import Expr, Op, Var, make
+from perceive_graph.compiler.ir.instance import Instance, instantiate
+from perceive_graph.compiler.support.errors import BindError, Place, SpecError, unknown
 
 Input: TypeAlias = torch.Tensor | int | Sequence[Any] | Mapping[str, Any] | None
 Value: TypeAlias = "Term | int"
@@ -135,7 +136,9 @@ def sees(
     """Each side maps segments to the condition on their tokens. `where` ties keys to queries."""
     tests = [cast(Op, each.expr) for each in where]
     comparisons = tuple(Comparison(test.args[0], test.op, test.args[1]) for test in tests)
-    return Clause(Rule("", _UNPLACED), _tests(queries), _tests(keys), comparisons, causal)
+    return Clause(
+        Rule("", _UNPLACED), _tests(queries), _tests(keys), comparisons + (CAUSALLY,) * causal
+    )
 
 
 def define(

@@ -1,0 +1,1 @@
+"""Attention in pieces, for the vendor's kernels."""

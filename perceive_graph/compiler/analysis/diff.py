@@ -1,0 +1,206 @@
+"""How two specs differ in what they mean."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from math import lcm
+from typing import TYPE_CHECKING
+
+from perceive_graph.compiler.checks.decide import decide
+from perceive_graph.compiler.checks.verdicts import Result, describe_params
+from perceive_graph.compiler.ir.definition import Check, Clause, Definition
+from perceive_graph.compiler.language.loader import read_claim
+from perceive_graph.compiler.proof.flow import Flow
+from perceive_graph.compiler.proof.places import TokenAt
+from perceive_graph.compiler.proof.samples import sample, smallest
+from perceive_graph.compiler.proof.solver import Undecided, any_of, negated
+from perceive_graph.compiler.proof.world import Token, World
+from perceive_graph.compiler.support.arguments import require_spec
+from perceive_graph.compiler.support.errors import SpecError
+
+if TYPE_CHECKING:
+    from perceive_graph.compiler.spec import Spec
+
+
+@dataclass(frozen=True)
+class Edge:
+    """Edges from one segment to another that one spec has and the other lacks."""
+
+    query: str
+    key: str
+    cause: str  # the rule that gives them, with its place
+    example: tuple[TokenAt, TokenAt] | None  # None where the solver could not rule them out
+    params: Mapping[str, int]
+
+    def __str__(self) -> str:
+        if self.example is None:
+            return f"{self.query} sees {self.key}, possibly, by {self.cause}"
+        at = f" with {describe_params(self.params)}" if self.params else ""
+        query, key = self.example
+        return f"{self.query} sees {self.key} by {self.cause}\n    such as {query} to {key}{at}"
+
+
+@dataclass(frozen=True)
+class Verdicts:
+    """A claim whose verdict changed, or that only one of the specs makes."""
+
+    name: str
+    old: Result | None  # None where the claim has no meaning in that spec
+    new: Result | None
+    note: str = ""
+
+    def __str__(self) -> str:
+        old, new = ("absent" if each is None else each.verdict for each in (self.old, self.new))
+        detail = [] if self.new is None else self.new.detail.splitlines()
+        return "\n".join([f"{self.name}: {old} -> {new}{self.note}", *(f"    {d}" for d in detail)])
+
+
+@dataclass(frozen=True)
+class Difference:
+    gained: tuple[Edge, ...]
+    lost: tuple[Edge, ...]
+    verdicts: tuple[Verdicts, ...]
+    settings: tuple[str, ...]  # changes to params and layout, which decide what sequences exist
+
+    def __bool__(self) -> bool:
+        return bool(self.gained or self.lost or self.verdicts or self.settings)
+
+    def __str__(self) -> str:
+        parts = [("~", self.settings), ("+", self.gained), ("-", self.lost), ("!", self.verdicts)]
+        lines = [f"{sign} {entry}" for sign, entries in parts for entry in entries]
+        return "\n".join(lines) or "the two specs mean the same"
+
+
+def diff(old: "Spec", new: "Spec") -> Difference:
+    """Edges gained and lost in any sequence at any open params, and verdicts that changed."""
+    require_spec(old, "old")
+    require_spec(new, "new")
+    return Difference(
+        tuple(_only_in(new, old)),
+        tuple(_only_in(old, new)),
+        tuple(_verdicts(old, new)),
+        tuple(_settings(old, new)),
+    )
+
+
+def _only_in(spec: "Spec", other: "Spec") -> Iterator[Edge]:
+    """Over the sequences that `spec` admits. The other's own params stay at their values."""
+    definition = spec.definition
+    theirs = {n: v for n, v in other.params.items() if n in other.fixed or n not in spec.params}
+    world = World(definition, spec.fixed)
+    query, key = world.some_token(), world.some_token()
+    own = query.same(key)
+    layers = _layer_pairs(definition, other.definition)
+    for mine, their_kind in layers:
+        their_clauses = other.definition.clauses_given(theirs, their_kind)
+        they_lack = [negated(world.sees(their_clauses, query, key))]
+        they_lack += [negated(own)] * other.definition.self_edges
+        where = f" in {mine or their_kind} layers" * (len(layers) > 1)
+        causes = {"its self edges": [own]} if definition.self_edges else {}
+        for clause in definition.clauses_given(spec.fixed, mine):
+            causes.setdefault(_cause(clause), []).append(world.sees([clause], query, key))
+        for cause, edges in causes.items():
+            with world.assuming(any_of(edges), *they_lack):
+                yield from _segment_pairs(world, query, key, cause + where)
+
+
+def _segment_pairs(world: World, query: Token, key: Token, cause: str) -> list[Edge]:
+    ids = world.definition.segment_ids
+    edges = {}
+    try:
+        for seer, seen, pair in world.segment_pairs(query, key):
+            edge = Edge(seer, seen, cause, None, {})
+            with suppress(Undecided):
+                if small := sample(world, smallest(world, [pair])):
+                    at, pos = small.document.at, small.positions
+                    params = small.document.instance.params
+                    edge = replace(edge, example=(at(pos[query]), at(pos[key])), params=params)
+            edges[ids[seer], ids[seen]] = edge
+    except Undecided:
+        edges[len(ids), 0] = Edge("some token", "another", cause, None, {})
+    return [edges[pair] for pair in sorted(edges)]
+
+
+def _cause(clause: Clause) -> str:
+    return f"'{clause.rule.text}' at {clause.rule.place.file}:{clause.rule.place.line}"
+
+
+def _layer_pairs(*definitions: Definition) -> list[tuple[str | None, ...]]:
+    """The kinds that the two specs give to one and the same layer."""
+    patterns = [definition.layers or (None,) for definition in definitions]
+    layers = range(lcm(*map(len, patterns)))
+    return list(dict.fromkeys(tuple(p[layer % len(p)] for p in patterns) for layer in layers))
+
+
+def _verdicts(old: "Spec", new: "Spec") -> Iterator[Verdicts]:
+    before, after = (dict(spec.check(warnings=False)) for spec in (old, new))
+    for name, result in after.items():
+        twins = [n for n in before if _meaning(before[n].check) == _meaning(result.check)]
+        if twins:
+            earlier = before.pop(name if name in twins else twins[0])
+            if earlier.verdict != result.verdict:
+                yield Verdicts(name, earlier, result)
+        else:
+            yield Verdicts(name, _verdict_in(old, result.check), result, " (a new claim)")
+    for name, result in before.items():
+        yield Verdicts(name, result, _verdict_in(new, result.check), " (no longer claimed)")
+
+
+def _meaning(check: Check) -> tuple[object, ...]:
+    return (
+        check.claim,
+        check.sources,
+        check.targets,
+        check.via,
+        check.where,
+        check.condition,
+        check.within,
+    )
+
+
+def _verdict_in(spec: "Spec", check: Check) -> Result | None:
+    try:
+        foreign = read_claim(spec.definition, check.text, check.name)
+    except SpecError:
+        return None
+    return decide(Flow(spec.definition, spec.fixed), foreign)
+
+
+def _settings(old: "Spec", new: "Spec") -> Iterator[str]:
+    before, after = _facts(old), _facts(new)
+    for subject in {**before, **after}:
+        if subject not in before or subject not in after:
+            yield f"{subject} {'added' if subject in after else 'removed'}"
+            continue
+        for aspect, value in after[subject].items():
+            earlier = before[subject][aspect]
+            if earlier != value:
+                plain = all(isinstance(each, int | str) for each in (earlier, value))
+                change = f"{earlier} -> {value}".lower() if plain else "changed"
+                yield f"{subject}: {aspect} {change}"
+
+
+def _facts(spec: "Spec") -> dict[str, dict[str, object]]:
+    definition = spec.definition
+    facts: dict[str, dict[str, object]] = {}
+    for name, param in definition.params.items():
+        facts[f"param {name}"] = {
+            "value": spec.params[name],
+            "range": (param.minimum, param.maximum),
+        }
+    for name, segment in definition.segments.items():
+        facts[f"segment {name}"] = {
+            "count": definition.block_of[name].count,
+            "length": (segment.min_length, segment.max_length),
+            "generated": segment.generated,
+            "tags and attrs": (set(segment.tags), set(segment.attrs)),
+            "positions": (segment.positions, segment.advances),
+        }
+    order = [
+        (
+            block.kind,
+            (sorted if block.kind == "mix" else list)(each.name for each in block.segments),
+        )
+        for block in definition.layout
+    ]
+    return {**facts, "layout": {"order": order}}

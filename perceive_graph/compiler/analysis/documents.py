@@ -1,0 +1,52 @@
+"""The documents of a bound batch, in the form in which chains are searched."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from perceive_graph.compiler.binding.batch import Batch
+from perceive_graph.compiler.ir.definition import Check
+from perceive_graph.compiler.ir.expr import magnitude, substitute
+from perceive_graph.compiler.lowering.tokens import Array
+from perceive_graph.compiler.proof.document import Document
+from perceive_graph.compiler.proof.places import Span
+
+_MOST_INDICES = 10_000
+
+
+def documents_with(batch: Batch, marked: Array) -> Iterator[tuple[int, slice]]:
+    """The item and columns of each document that has a marked token."""
+    documents = np.broadcast_to(batch.tokens.document, batch.shape)
+    for item, (own, rows) in enumerate(zip(documents, marked, strict=True)):
+        for document in np.unique(own[rows]):
+            yield item, slice(*own.searchsorted([document, document + 1]).tolist())
+
+
+def document_at(
+    batch: Batch, item: int, columns: slice, mask: dict[str | None, Array] | None = None
+) -> Document:
+    tokens, definition = batch.tokens, batch.instance.definition
+    names = list(definition.segments)
+    number = np.broadcast_to(tokens.document, tokens.shape)[item, columns.start]
+    before = tokens.valid_before[item]
+    spans = []
+    for at in (tokens.spans.real & (tokens.spans.document == number)).nonzero()[0]:
+        segment, index = names[tokens.spans.segment[at]], int(tokens.spans.index[at])
+        length = int(before[tokens.stops[at]] - before[tokens.starts[at]])
+        spans.append(Span(definition.span_name(segment, index), segment, index, length))
+    valid = tokens.valid[item, columns]
+    fields = {
+        name: {pos: int(value) for pos, value in enumerate(column[item, columns][valid]) if value}
+        for name, column in tokens.fields.items()
+    }
+    return Document(batch.instance, spans, fields, mask)
+
+
+def check_indices(document: Document, check: Check) -> range:
+    """The values of the check's `i` that can select anything new in this document."""
+    if not check.uses_index:
+        return range(1)
+    highest = max(span.number for span in document.spans)
+    values = document.instance.values
+    reach = max(magnitude(substitute(test, values), lambda _: highest + 1) for test in check.tests)
+    return range(min(reach, highest + _MOST_INDICES) + 2)

@@ -1,0 +1,154 @@
+"""Warnings: parts of a spec that are legal, but probably not what was meant."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import networkx as nx
+
+from perceive_graph.compiler.analysis.graph import span_graph
+from perceive_graph.compiler.checks.decide import decide
+from perceive_graph.compiler.checks.verdicts import Result, abridged, describe_params
+from perceive_graph.compiler.ir.definition import Clause, Rule
+from perceive_graph.compiler.ir.instance import Instance
+from perceive_graph.compiler.language.loader import read_claim
+from perceive_graph.compiler.proof.document import Document
+from perceive_graph.compiler.proof.flow import Flow
+from perceive_graph.compiler.proof.samples import padded_out, sample, smallest
+from perceive_graph.compiler.proof.solver import Undecided, any_of, negated
+from perceive_graph.compiler.proof.world import World
+from perceive_graph.compiler.support.errors import Problem, SpecError
+
+_MOST_SPANS = 256  # with more, warnings speak of whole segments
+_MOST_TOKENS = 4_096
+
+
+def warnings_for(flow: Flow, instance: Instance, results: Sequence[Result]) -> tuple[Problem, ...]:
+    found = [
+        *_idle_rules(Flow(flow.definition, {})),
+        *_idle_spans(flow, instance),
+        *_blind_rows(instance),
+        *_idle_guards(flow, results),
+        *_missing_vias(flow, results),
+    ]
+    return tuple(found)
+
+
+def _idle_rules(flow: Flow) -> Iterator[Problem]:
+    """Rules are judged over all params, since a flag that is off today is no mistake."""
+    definition = flow.definition
+    world = flow.world()
+    query, key = world.some_token(), world.some_token()
+    not_own = [negated(query.same(key))] * definition.self_edges
+    layers = [definition.clauses_given({}, kind) for kind in definition.mask_kinds]
+    kept = [_by_rule(clauses) for clauses in layers]
+    problems = []
+    # From the last rule back, so that of two rules that say the same, only the later is named.
+    for rule in reversed(definition.rules):
+        own = [by_rule.pop(rule, []) for by_rule in kept]
+        matches = [world.sees(clauses, query, key) for clauses in own]
+        others = [
+            world.sees(_overlapping(*pair), query, key) for pair in zip(own, kept, strict=True)
+        ]
+        adds = any_of(f"(and {a} (not {b}))" for a, b in zip(matches, others, strict=True))
+        if world.solver.maybe(adds, *not_own):
+            for by_rule, clauses in zip(kept, own, strict=True):
+                by_rule[rule] = clauses
+        elif world.solver.maybe(any_of(matches)):
+            message = "this rule adds nothing: other rules or the self edges give all of its edges"
+            problems.append(Problem(message, rule.place))
+        else:
+            problems.append(Problem("this rule never matches a pair of tokens", rule.place))
+    return reversed(problems)
+
+
+def _by_rule(clauses: Sequence[Clause]) -> dict[Rule, list[Clause]]:
+    grouped: dict[Rule, list[Clause]] = {}
+    for clause in clauses:
+        grouped.setdefault(clause.rule, []).append(clause)
+    return grouped
+
+
+def _overlapping(own: Sequence[Clause], others: dict[Rule, list[Clause]]) -> list[Clause]:
+    queries = {name for clause in own for name in clause.queries}
+    keys = {name for clause in own for name in clause.keys}
+    return [c for clauses in others.values() for c in clauses if c.joins(queries, keys)]
+
+
+def _idle_spans(flow: Flow, instance: Instance) -> Iterator[Problem]:
+    """The outputs are the generated tokens. Without any, every row may be one."""
+    segments = instance.segments
+    if not any(segment.generated for segment in segments.values()):
+        return
+    spans = {name: [name] for name in segments}
+    graph = flow.attention
+    if sum(count or 1 for count in instance.counts) <= _MOST_SPANS:
+        graph = span_graph(instance, exact=False)
+        spans = {s: [n for n in graph if graph.nodes[n]["segment"] == s] for s in segments}
+    outputs = [span for name in segments if segments[name].generated for span in spans[name]]
+    for generated, before in flow.sampling:
+        block_of = instance.definition.block_of
+        only_last = instance.lengths[before][0] and block_of[before] is not block_of[generated]
+        outputs += spans[before][-1:] if only_last else spans[before]
+    needed = {
+        span for layer in nx.bfs_layers(graph, list(dict.fromkeys(outputs))) for span in layer
+    }
+    at = f" with {describe_params(instance.params)}" if instance.params else ""
+    for name, segment in segments.items():
+        if idle := [span for span in spans[name] if span not in needed]:
+            message = f"no generated token depends on {', '.join(abridged(idle))}{at}"
+            yield Problem(message, segment.place)
+
+
+def _blind_rows(instance: Instance) -> Iterator[Problem]:
+    definition = instance.definition
+    queries = {name for clause in definition.clauses for name in clause.queries}
+    for name, segment in definition.segments.items():
+        opens_alone = name == next(iter(definition.segments)) and instance.lengths[name][1] == 1
+        if name not in queries and definition.self_edges and not opens_alone:
+            yield Problem(f"no rule lets '{name}' see anything but itself", segment.place)
+        elif name not in queries and not definition.self_edges:
+            yield Problem(f"rows of '{name}' see nothing, and give zeros", segment.place)
+        elif not definition.self_edges and (document := _blind_in(instance, name)):
+            spans = ", ".join(
+                abridged([f"{s.name} x{s.length}" for s in document.spans if s.length])
+            )
+            message = f"a row of '{name}' sees nothing, and gives zeros, in the sequence {spans}"
+            yield Problem(message, segment.place)
+
+
+def _blind_in(instance: Instance, segment: str) -> Document | None:
+    """Tries the shortest sequence with a token of the segment, and a fuller one."""
+    world = World(instance.definition, instance.params)
+    world.some_token([segment])
+    with suppress(Undecided):
+        if found := sample(world, smallest(world, [f"(<= total {_MOST_TOKENS})"])):
+            for document in found.document, padded_out(found.document, False):
+                rows = [
+                    pos for pos in range(document.length) if document.at(pos).segment == segment
+                ]
+                if not all(document.row(row, kind) for row in rows for kind in document.kinds):
+                    return document
+    return None
+
+
+def _idle_guards(flow: Flow, results: Sequence[Result]) -> Iterator[Problem]:
+    for result in results:
+        check = result.check
+        if check.via is not None and result.verdict == "proved":
+            unguarded = decide(flow, replace(check, via=None), wants_witness=False)
+            if unguarded.verdict == "proved":
+                message = f"'{check.name}' holds without its 'except via': it has no chain to guard"
+                yield Problem(message, check.place)
+
+
+def _missing_vias(flow: Flow, results: Sequence[Result]) -> Iterator[Problem]:
+    """A plain `except` takes tokens out of the targets, and guards no chain."""
+    for check in (result.check for result in results if result.verdict == "refuted"):
+        head, found, tail = check.text.rpartition(" except ")
+        if found and check.sampling and check.via is None and " never " in head:
+            with suppress(SpecError):
+                guarded = read_claim(flow.definition, f"{head} except via {tail}")
+                if decide(flow, guarded, wants_witness=False).verdict == "proved":
+                    message = f"'{check.name}' would hold with 'except via' in place of 'except'"
+                    yield Problem(message, check.place)

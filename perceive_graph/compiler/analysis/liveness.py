@@ -1,0 +1,209 @@
+"""Which keys a later token may still see. A key that none can see is dead.
+
+Later tokens are known only by bounds on their index, `pos` and `offset`, and their tags and attrs
+are free. The bounds hold for every continuation that the layout admits, so doubt keeps a key.
+"""
+
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from itertools import groupby
+from math import inf
+from typing import NamedTuple
+
+import numpy as np
+
+from perceive_graph.compiler.analysis.bounds import Bounds, bounds_of, hull
+from perceive_graph.compiler.ir.definition import BUILT_IN_FIELDS, Clause
+from perceive_graph.compiler.ir.expr import Var, make
+from perceive_graph.compiler.ir.instance import Instance
+from perceive_graph.compiler.lowering.marks import Marks
+from perceive_graph.compiler.lowering.tokens import Array, Tokens
+from perceive_graph.compiler.proof.decoding import forward_rule
+
+_INT64 = 2**63 - 1
+_NEAR, _FAR = 2**64, 2**192  # any key that exists, and a query long after it
+_MOST_SPANS_NAMED = 256
+
+
+class Frontier(NamedTuple):
+    """Where an item's last document stops."""
+
+    segment: str
+    index: int  # type: ignore[assignment]
+    length: int  # the valid tokens in this span
+    pos: int  # and in the document
+    begun: tuple[tuple[str, int], ...] = ()  # how many spans each segment of a `mix` has had
+
+
+class _Later(NamedTuple):
+    """A class of tokens that may still come."""
+
+    segment: str
+    known: Mapping[Var, Bounds]
+
+
+def frontiers(instance: Instance, tokens: Tokens) -> tuple[list[Frontier | None], Array]:
+    """Each item's frontier, or None if it is empty, and which tokens lie in its last document."""
+    size, length = tokens.shape
+    if not length:
+        return [None] * size, tokens.valid
+    last = length - 1 - tokens.valid[:, ::-1].argmax(axis=1)
+
+    def at_last(column: Array) -> Array:
+        found: Array = column[np.arange(size) % len(column), last]
+        return found
+
+    current = tokens.valid & (tokens.document == at_last(tokens.document)[:, None])
+    names = list(instance.segments)
+    begun = {
+        name: ((tokens.index + 1) * (current & (tokens.segment == number))).max(axis=1).tolist()
+        for number, name in enumerate(names)
+        if instance.definition.block_of[name].kind == "mix"
+    }
+    columns = tokens.valid, tokens.segment, tokens.index, tokens.offset, tokens.pos
+    rows = zip(*(at_last(column).tolist() for column in columns), strict=True)
+    found: list[Frontier | None] = []
+    for item, (valid, segment, index, offset, pos) in enumerate(rows):
+        counts = tuple((name, each[item]) for name, each in begun.items())
+        found.append(
+            Frontier(names[segment], index, offset + 1, pos + 1, counts) if valid else None
+        )
+    return found, current
+
+
+def live_keys(instance: Instance, tokens: Tokens, layer: str | None = None) -> Array:
+    """Bool [B, L]: the keys that a later valid token may see in one kind of layer."""
+    ends, current = frontiers(instance, tokens)
+    futures = {end: list(_after(instance, end)) if end else [] for end in set(ends)}
+    live = np.zeros(tokens.shape, bool)
+    for clause, marks in _clauses(instance, layer):
+        asked = {end: _asked(clause, future) for end, future in futures.items()}
+        active = np.array([asked[end] is not None for end in ends])
+        if not active.any():
+            continue
+        seen = marks.complete(tokens.spread(marks.certain(tokens.spans)), tokens) != 0
+        seen = seen & active[:, None]
+        for number, (key, op, _) in enumerate(clause.comparisons):
+            ranges = [each[number] if (each := asked[end]) else (0, 0) for end in ends]
+            clipped = [[max(-_INT64, min(_INT64, bound)) for bound in each] for each in ranges]
+            low, high = np.array(clipped, np.int64).T[:, :, None]
+            value = tokens.evaluate(key)
+            if op in ("<", "<=", "=="):
+                seen &= value < high if op == "<" else value <= high
+            if op in (">", ">=", "=="):
+                seen &= value > low if op == ">" else value >= low
+        live |= seen
+    kept: Array = live & current
+    return kept
+
+
+def describe(instance: Instance) -> list[str]:
+    """What is dead after the prefill and what dies later, for a spec that generates."""
+    generated = [name for name, segment in instance.segments.items() if segment.generated]
+    if not generated or forward_rule(instance):
+        return []
+    names, kinds = list(instance.segments), instance.definition.mask_kinds
+    block = instance.definition.block_of[generated[0]]
+    first = names.index(block.segments[0].name)
+    soon = [each for name in names[first:] for each in _spans(instance, name, 0, 0)]
+    late = [
+        each
+        for name in names[first:]
+        for each in _spans(instance, name, 0 if _count(instance, name) < inf else _FAR, _FAR)
+    ]
+    lines = []
+    for kind in kinds:
+        clauses = instance.clauses(kind)
+        at_once = [_dead(instance, name, clauses, soon) for name in names[:first]]
+        in_time = [_dead(instance, name, clauses, late) for name in names]
+        dying = [each for at, each in enumerate(in_time) if [each] != at_once[at : at + 1]]
+        where = f" in {kind} layers" * (len(kinds) > 1)
+        for when, parts in ("dead after the prefill", at_once), ("dies during decoding", dying):
+            if any(parts):
+                lines.append(f"{when}{where}: {', '.join(filter(None, parts))}")
+    return lines or ["no segment is certain to leave the cache"]
+
+
+@lru_cache(maxsize=256)
+def _clauses(instance: Instance, layer: str | None) -> list[tuple[Clause, Marks]]:
+    ids = instance.definition.segment_ids
+    return [(clause, Marks([(clause.keys, 1)], ids)) for clause in instance.clauses(layer)]
+
+
+def _after(instance: Instance, end: Frontier) -> Iterator[_Later]:
+    ids, blocks = instance.definition.segment_ids, instance.definition.block_of
+    longest = instance.lengths[end.segment][1]
+    if longest is None or end.length < longest:
+        offset = Bounds(end.length, inf if longest is None else longest - 1)
+        own = _known("query", Bounds(end.index, end.index), Bounds(end.pos, inf), offset)
+        yield _Later(end.segment, own)
+    for name, number in ids.items():
+        follows = number > ids[end.segment]
+        if blocks[name] is blocks[end.segment]:
+            first = dict(end.begun).get(name, end.index + (not follows))
+            yield from _spans(instance, name, first, end.pos)
+        elif follows:
+            yield from _spans(instance, name, 0, end.pos)
+
+
+def _spans(instance: Instance, name: str, first: int, pos: int) -> Iterator[_Later]:
+    """The tokens of a segment's spans from index `first` on, if there can be any."""
+    count, longest = _count(instance, name), instance.lengths[name][1]
+    if first < count and longest != 0:
+        offset = Bounds(0, inf if longest is None else longest - 1)
+        yield _Later(name, _known("query", Bounds(first, count - 1), Bounds(pos, inf), offset))
+
+
+def _known(side: str, *bounds: Bounds) -> dict[Var, Bounds]:
+    return {Var(side, name): each for name, each in zip(BUILT_IN_FIELDS, bounds, strict=True)}
+
+
+def _count(instance: Instance, name: str) -> float:
+    count = instance.definition.block_of[name].count
+    return inf if count is None else instance.value(count)
+
+
+def _asked(clause: Clause, future: list[_Later]) -> list[Bounds] | None:
+    """Bounds on the query side of each comparison, or None if no later token is a query."""
+    queries = [
+        known
+        for segment, known in future
+        if segment in clause.queries and bounds_of(clause.queries[segment], known).high
+    ]
+    if not queries:
+        return None
+    return [hull([bounds_of(c.query, known) for known in queries]) for c in clause.comparisons]
+
+
+def _dead(instance: Instance, name: str, clauses: list[Clause], future: list[_Later]) -> str:
+    """Names what of a segment these later tokens cannot see. It is empty if nothing is certain."""
+    count, longest = _count(instance, name), instance.lengths[name][1]
+    tags = {Var("key", tag): Bounds(0, 1) for tag in instance.segments[name].tags}
+    offset = Bounds(0, _NEAR if longest is None else longest - 1)
+    tests = [
+        (make("all", clause.queries[segment], clause.keys[name], clause.relation), known)
+        for clause in clauses
+        for segment, known in future
+        if name in clause.keys and segment in clause.queries
+    ]
+
+    def unseen(narrower: Mapping[Var, Bounds]) -> bool:
+        key = _known("key", Bounds(0, min(count - 1, _NEAR)), Bounds(0, _NEAR), offset)
+        key |= {**tags, **narrower}
+        return not any(bounds_of(test, {**known, **key}).high for test, known in tests)
+
+    if not count or unseen({}):
+        return name if count else ""
+    parts = [
+        f"{name}.{'!' * (not value)}{tag.name}"
+        for tag in tags
+        for value in (0, 1)
+        if unseen({tag: Bounds(value, value)})
+    ]
+    indices = range(int(count) if 1 < count <= _MOST_SPANS_NAMED else 0)
+    for is_dead, run in groupby(indices, lambda i: unseen({Var("key", "index"): Bounds(i, i)})):
+        first, *others = run
+        parts += [f"{name}[{first}{f'..{others[-1]}' if others else ''}]"] * is_dead
+    if not parts and longest is None and unseen({Var("key", "pos"): Bounds(_NEAR, _NEAR)}):
+        return f"{name} (but for the first tokens)"
+    return ", ".join(parts)

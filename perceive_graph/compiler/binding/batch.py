@@ -1,0 +1,195 @@
+"""A spec bound to data."""
+
+import pickle
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+import torch
+
+from perceive_graph.compiler.binding.handle import handle_of
+from perceive_graph.compiler.ir.definition import Selection, select_given
+from perceive_graph.compiler.ir.expr import scopes
+from perceive_graph.compiler.ir.instance import Instance
+from perceive_graph.compiler.language.loader import read_selector
+from perceive_graph.compiler.lowering.lowering import lower
+from perceive_graph.compiler.lowering.marks import selected
+from perceive_graph.compiler.lowering.plan import plan_for
+from perceive_graph.compiler.lowering.tokens import Array, Tokens, numbered
+from perceive_graph.compiler.lowering.visibility import Visibility
+from perceive_graph.compiler.registry import DISPLAYS, load_entry
+from perceive_graph.compiler.support.errors import BindError
+
+Columns: TypeAlias = str | slice | torch.Tensor
+"""A selector, a slice, or column numbers as [n] or [B, n] with -1 for a filler."""
+_Kept = TypeVar("_Kept")
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """What back ends read. Its arrays live on the host; `device` is where results go."""
+
+    instance: Instance
+    tokens: Tokens
+    device: torch.device
+    layer_kind: str | None = None
+    query_columns: Array | None = None  # None: all
+    key_columns: Array | None = None
+    _by_layer: dict[str | None, Visibility] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        # Made now, since a graph that is being traced cannot make it.
+        self.memo["handle"] = handle_of(self)
+
+    @cached_property
+    def memo(self) -> dict[Any, Any]:
+        """Where a back end keeps what it has worked out for this batch, such as a plan."""
+        return {}
+
+    def kept(self, key: object, make: Callable[[], _Kept]) -> _Kept:
+        """What `make` gives, made once for this batch."""
+        if key not in self.memo:
+            self.memo[key] = make()
+        made: _Kept = self.memo[key]
+        return made
+
+    def require_whole(self, user: str) -> None:
+        if self.query_columns is not None or self.key_columns is not None:
+            raise BindError(f"{user} takes the whole batch, not a rectangle")
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Items and tokens."""
+        return self.tokens.shape
+
+    @property
+    def valid(self) -> torch.Tensor:
+        """Bool [B, L]: False for padding."""
+        return torch.tensor(self.tokens.valid, device=self.device)
+
+    @cached_property
+    def visibility(self) -> Visibility:
+        kinds = self.instance.definition.mask_kinds
+        if self.layer_kind is None and len(kinds) > 1:
+            raise BindError(
+                f"this spec has a mask for each kind of layer ({', '.join(map(str, kinds))}); "
+                "choose one with layer= (--layer on the command line)"
+            )
+        visibility = self._whole(self.layer_kind or kinds[0])
+        if self.query_columns is not None:
+            visibility = visibility.of_queries(self.query_columns)
+        if self.key_columns is not None:
+            visibility = visibility.of_keys(self.key_columns)
+        return visibility
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Batch":
+        """The batch with its results on another device. Nothing is copied yet."""
+        target = torch.device(device)
+        return self if target == self.device else replace(self, device=target)
+
+    def layer(self, layer: int | str | None) -> "Batch":
+        """The batch as one layer sees it, given the layer's number or kind."""
+        pattern = self.instance.definition.layers
+        if isinstance(layer, str):
+            self.instance.definition.require_layer(layer, BindError)
+        if layer is None or not pattern:
+            return self
+        if not isinstance(layer, str) and layer < 0:
+            raise BindError(f"layers count from 0, so there is no layer {layer}")
+        kind = layer if isinstance(layer, str) else pattern[layer % len(pattern)]
+        return self.kept(("layer", kind), lambda: replace(self, layer_kind=kind))
+
+    def select(self, queries: Columns | None = None, keys: Columns | None = None) -> "Batch":
+        """The batch cut to a rectangle. Columns are always those of the whole sequence."""
+        if queries is None and keys is None:
+            return self
+        batch = self
+        for side, columns in ("query_columns", queries), ("key_columns", keys):
+            if isinstance(columns, str) and (side, columns) in batch.memo:
+                batch = batch.memo[side, columns]
+            elif columns is not None:
+                chosen = self.column_numbers(columns, ordered=side == "key_columns")
+                cut = replace(batch, **{side: chosen})  # type: ignore[arg-type]
+                if isinstance(columns, str):
+                    batch.memo[side, columns] = cut
+                batch = cut
+        return batch
+
+    def row(self, number: int) -> "Batch":
+        """One row of a rectangle. Its mask is cut from the rectangle's, and not lowered again."""
+        assert self.query_columns is not None
+        row = replace(self, query_columns=self.query_columns[:, number, None])
+        vars(row)["visibility"] = self.visibility.row(number)
+        return row
+
+    def columns(self, selector: str) -> torch.Tensor:
+        """[B, n]: the columns that a selector picks in each item, then -1 where it picks fewer."""
+        columns = self.column_numbers(selector, ordered=True)
+        return torch.tensor(columns, device=self.device).expand(self.shape[0], -1)
+
+    def where(self, selector: str) -> torch.Tensor:
+        """Bool [B, L]: the valid tokens that a selector picks."""
+        return torch.from_numpy(self._selected(selector) & self.tokens.valid).to(self.device)
+
+    def __repr__(self) -> str:
+        size, length = self.shape
+        return f"Batch({self.instance.definition.name!r}, {size} x {length}, {self.device})"
+
+    def _repr_svg_(self) -> str:
+        return str(load_entry(DISPLAYS, "picture")(self).svg())
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A loader's workers should do the lowering, and leave none of it to the training process.
+        for kind in self.instance.definition.mask_kinds:
+            self._whole(kind)
+        state = {name: value for name, value in vars(self).items() if name != "memo"}
+        return state | {"instance": _pickled(self.instance)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, instance=_unpickled(state["instance"]))
+        self.__post_init__()
+
+    def _whole(self, kind: str | None) -> Visibility:
+        if kind not in self._by_layer:
+            self._by_layer[kind] = lower(plan_for(self.instance, kind), self.tokens)
+        return self._by_layer[kind]
+
+    def _selected(self, selector: str) -> Array:
+        ids = self.instance.definition.segment_ids
+        return selected(_selection(self.instance, selector), ids, self.tokens)
+
+    def column_numbers(self, columns: Columns, ordered: bool) -> Array:
+        size, length = self.shape
+        if isinstance(columns, str):
+            return numbered(self._selected(columns))
+        if isinstance(columns, slice):
+            picked = np.arange(*columns.indices(length))[None]
+        elif isinstance(columns, torch.Tensor) and columns.dtype in (torch.int32, torch.int64):
+            picked = np.atleast_2d(columns.numpy(force=True)).astype(np.int64)
+        else:
+            raise BindError("give columns as a selector, a slice or a tensor of column numbers")
+        if picked.ndim != 2 or len(picked) not in (1, size):
+            raise BindError(f"columns must have shape [n] or [{size}, n], not {list(picked.shape)}")
+        if picked.min(initial=-1) < -1 or picked.max(initial=-1) >= length:
+            raise BindError(f"columns must lie between 0 and {length - 1}, or be -1 for a filler")
+        earlier, later = picked[:, :-1], picked[:, 1:]
+        if ordered and ((later >= 0) & ((later <= earlier) | (earlier < 0))).any():
+            raise BindError("key columns must increase, with any -1 at the end")
+        return picked
+
+
+# Plans and proofs are cached by instance, so the batches that a worker sends must share one.
+_pickled = lru_cache(maxsize=256)(pickle.dumps)
+_unpickled = lru_cache(maxsize=256)(pickle.loads)
+
+
+@lru_cache(maxsize=256)
+def _selection(instance: Instance, selector: str) -> Selection:
+    selection = select_given(
+        read_selector(instance.definition, selector, "selector"), instance.values
+    )
+    if scopes(*selection.values()) - {"key"}:
+        raise BindError(f"'{selector}' cannot use 'i' here, nor 'last' unless params fix the count")
+    return selection

@@ -1,0 +1,131 @@
+"""Checks the tensors that a caller passes, and brings them to the host."""
+
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from perceive_graph.compiler.ir.instance import Instance
+from perceive_graph.compiler.lowering.tokens import Array
+from perceive_graph.compiler.support import limits
+from perceive_graph.compiler.support.errors import BindError, unknown
+
+_LARGEST_ATTR = 2**61
+_CPU = torch.device("cpu")
+
+
+class Inputs:
+    """Reads [B, n] inputs, and holds them to one batch size and one device."""
+
+    def __init__(self, device: torch.device | str | None = None) -> None:
+        self._target = None if device is None else torch.device(device)
+        self._device: tuple[str, torch.device] | None = None
+        self._size: tuple[str, int] | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return self._target or (self._device[1] if self._device else _CPU)
+
+    @property
+    def size(self) -> int:
+        return self._size[1] if self._size else 1
+
+    def mask(self, name: str, value: Any) -> Array:
+        """A mask of any dtype as bool. It may share memory with the caller's tensor."""
+        array = self.array(name, value, ", or make a mask of lengths with from_lengths")
+        if array.dtype == bool:
+            return array
+        mask: Array = array == 1
+        if np.count_nonzero(mask) + np.count_nonzero(array == 0) != array.size:
+            item, token = first_true(array != mask)
+            raise BindError(
+                f"'{name}' must hold only 0 and 1, but item {item} has {array[item, token]} "
+                f"at token {token}"
+            )
+        return mask
+
+    def integers(self, name: str, value: Any) -> Array:
+        """Integers as int64. They may share memory with the caller's tensor."""
+        return as_integers(name, self.array(name, value))
+
+    def array(self, name: str, value: Any, advice: str = "") -> Array:
+        if not isinstance(value, torch.Tensor | np.ndarray):
+            hint = "; unpack it, as in bind_tokens(*labels)" * hasattr(value, "segment")
+            raise BindError(f"'{name}' must be a [B, n] tensor, not {type(value).__name__}{hint}")
+        if value.ndim != 2:
+            hint = f"; add an axis for one item{advice}" * (value.ndim == 1)
+            raise BindError(f"'{name}' must have shape [B, n], not {list(value.shape)}{hint}")
+        if isinstance(value, torch.Tensor):
+            self._require_same_device(name, value)
+        array = to_host(name, value)
+        self._size = self._size or (name, len(array))
+        if len(array) != self._size[1]:
+            other, size = self._size
+            raise BindError(f"batch sizes differ: '{other}' has {size}, '{name}' has {len(array)}")
+        return array
+
+    def _require_same_device(self, name: str, tensor: torch.Tensor) -> None:
+        self._device = self._device or (name, tensor.device)
+        if tensor.device != self._device[1]:
+            other, device = self._device
+            raise BindError(
+                f"devices differ: '{other}' is on {device}, '{name}' on {tensor.device}"
+            )
+
+
+def to_host(name: str, value: torch.Tensor | Array) -> Array:
+    if isinstance(value, np.ndarray):
+        return value
+    if value.is_cpu and not value.requires_grad and value.dtype != torch.bfloat16:
+        return value.numpy()  # several times quicker than with `force`
+    if value.is_meta:
+        raise BindError(f"'{name}' is on the meta device, where it has no values to check")
+    return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+
+
+def as_tensor(array: Array, device: torch.device) -> torch.Tensor:
+    tensor = torch.from_numpy(array)
+    return tensor if device == _CPU else tensor.to(device)
+
+
+def as_integers(name: str, array: Array) -> Array:
+    if array.dtype.kind not in "biu":
+        raise BindError(f"'{name}' must hold integers, not {array.dtype}")
+    if array.itemsize == 8 and array.size:
+        least, most = int(np.minimum.reduce(array, None)), int(np.maximum.reduce(array, None))
+        if not -_LARGEST_ATTR < least <= most < _LARGEST_ATTR:
+            raise BindError(f"'{name}' must hold integers between -2**61 and 2**61")
+    return array.astype(np.int64, copy=False)
+
+
+def require_known(instance: Instance, names: Iterable[str], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            if name in instance.params:
+                raise BindError(f"'{name}' is a param; set params with pg.load(..., {name}=...)")
+            raise BindError(unknown("input", name, known))
+
+
+def first_true(flags: Array) -> tuple[int, int]:
+    """The item and token of the first True in a [B, n] array."""
+    return divmod(int(flags.argmax()), int(flags.shape[1]))
+
+
+def require_batch_fits(size: int, length: int) -> None:
+    if max(1, size) * length > limits.BATCH_TOKENS:
+        raise BindError(
+            f"a batch may hold at most {limits.BATCH_TOKENS:,} tokens, not {size:,} x {length:,}"
+        )
+
+
+def require_tag_on_valid(name: str, tag: Array, valid: Array) -> None:
+    if (stray := tag > valid).any():
+        item, token = first_true(stray)
+        raise BindError(f"the tag '{name}' is set on padding: item {item}, token {token}")
+
+
+def describe_length(shortest: int, longest: int | None) -> str:
+    if longest is None:
+        return f"at least {shortest}"
+    return f"exactly {shortest}" if shortest == longest else f"{shortest} to {longest}"

@@ -1,0 +1,137 @@
+"""Labels for `bind_tokens`, from the special tokens that mark where spans begin."""
+
+from collections.abc import Mapping, Sequence, Set
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+
+from perceive_graph.compiler.binding.collate import like, same_shape
+from perceive_graph.compiler.binding.inputs import Inputs
+from perceive_graph.compiler.binding.runs import (
+    changes,
+    find_runs,
+    infer_index,
+    layout_of,
+    split_runs,
+)
+from perceive_graph.compiler.lowering.tokens import Array
+from perceive_graph.compiler.support.arguments import require_spec
+from perceive_graph.compiler.support.errors import BindError, unknown
+
+if TYPE_CHECKING:
+    from perceive_graph.compiler.spec import Spec
+
+TokenIds: TypeAlias = Mapping[str, int | Set[int] | Sequence[Sequence[int]]]
+
+
+class Labels(NamedTuple):
+    """The arguments of `bind_tokens`, in its order: `spec.bind_tokens(*labels)`."""
+
+    segment: torch.Tensor
+    index: torch.Tensor | None  # type: ignore[assignment]
+    valid: torch.Tensor | None
+    document: torch.Tensor | None
+
+
+def label_tokens(
+    spec: "Spec",
+    input_ids: torch.Tensor,
+    *,
+    starts_at: TokenIds | None = None,
+    starts_after: TokenIds | None = None,
+    placeholders: TokenIds | None = None,
+    first: str | None = None,
+    valid: torch.Tensor | None = None,
+    document: torch.Tensor | None = None,
+) -> Labels:
+    """Labels from special tokens. Each mapping gives a segment's token id, a set of them, or a
+    list of markers that are each a list of ids.
+
+    A span `starts_at` a delimiter that belongs to it, or `starts_after` one that belongs to the
+    span before. `placeholders` belong to their segment, and then the one around them resumes.
+    Each document begins in `first`, by default the layout's first segment.
+    """
+    require_spec(spec)
+    inputs = Inputs()
+    ids = inputs.integers("input_ids", input_ids)
+    mask = same_shape("valid", None if valid is None else inputs.mask("valid", valid), ids.shape)
+    packing = None
+    if document is not None:
+        packing = same_shape("document", inputs.integers("document", document), ids.shape)[mask]
+    ids = ids[mask]
+    opens = changes(mask.nonzero()[0], packing, heads=np.arange(len(ids)) == 0)
+
+    entered = _matches(spec, ids, opens, starts_at, after=False)
+    after = _matches(spec, ids, opens, starts_after, after=True)
+    after[opens] = _number(spec, first or spec.segments[0])
+    entered = np.where(entered >= 0, entered, after)
+    delimited = entered >= 0
+    segment = entered[np.maximum.accumulate(np.arange(len(ids)) * delimited)]
+    if any(len(marker) > 1 for marker in markers(spec, placeholders)):
+        raise BindError("a placeholder is one token; give several as a set")
+    held = _matches(spec, ids, opens, placeholders, after=False)
+    delimited &= (held < 0) | (held == segment)
+    segment = np.where(held >= 0, held, segment)
+
+    def per_token(values: Array) -> torch.Tensor:
+        labels = np.full(mask.shape, -1)
+        labels[mask] = values
+        return like(input_ids, labels)
+
+    layout = layout_of(spec.instance)
+    named = [*(starts_at or {}), *(starts_after or {})]
+    if all(layout.count[_number(spec, name)] == 1 for name in named):
+        return Labels(per_token(segment), None, valid, document)
+    # A delimiter parts two spans of one segment, which only an index can show.
+    delimited &= layout.count[segment] != 1
+    runs = split_runs(layout, find_runs(segment, opens, changes(segment, heads=opens | delimited)))
+    index = infer_index(layout, runs.segment, runs.opens).repeat(runs.length)
+    return Labels(per_token(segment), per_token(index), valid, document)
+
+
+def markers(spec: "Spec", tokens: TokenIds | None) -> dict[tuple[int, ...], str]:
+    """The segment that each run of token ids is listed for."""
+    found: dict[tuple[int, ...], str] = {}
+    for name, listed in (tokens or {}).items():
+        _number(spec, name)
+        for marker in _choices(name, listed):
+            if found.setdefault(marker, name) != name:
+                shown = marker[0] if len(marker) == 1 else list(marker)
+                raise BindError(f"token {shown} is listed for both '{found[marker]}' and '{name}'")
+    return found
+
+
+def _choices(name: str, listed: Any) -> list[tuple[int, ...]]:
+    listed = listed.tolist() if hasattr(listed, "tolist") else listed
+    choices = listed if isinstance(listed, list | tuple | Set) else [listed]
+    runs = [each if isinstance(each, list | tuple) else [each] for each in choices]
+    if not all(run and all(isinstance(each, Integral) for each in run) for run in runs):
+        raise BindError(f"'{name}' takes token ids, not {listed!r}")
+    if isinstance(listed, list | tuple) and len(listed) > 1 and isinstance(listed[0], Integral):
+        raise BindError(
+            f"'{name}' has the ids {list(listed)}: for one marker of several tokens write "
+            f"{[list(listed)]}, and for any one of them a set"
+        )
+    return [tuple(map(int, run)) for run in runs]
+
+
+def _matches(spec: "Spec", ids: Array, opens: Array, tokens: TokenIds | None, after: bool) -> Array:
+    """The number of the segment whose marker begins at each token, or ends just before, or -1."""
+    found, document = np.full(len(ids) + 1, -1), opens.cumsum()
+    taken = np.zeros(len(ids), bool)
+    # Where markers overlap, the longer wins.
+    for marker, name in sorted(markers(spec, tokens).items(), key=lambda entry: -len(entry[0])):
+        (heads,) = (ids[: max(0, len(ids) + 1 - len(marker))] == marker[0]).nonzero()
+        at = heads[:, None] + np.arange(len(marker))
+        at = at[((ids[at] == marker) & (document[at] == document[at[:, :1]]) & ~taken[at]).all(1)]
+        taken[at] = True
+        found[at[:, 0] + len(marker) * after] = _number(spec, name)
+    return found[:-1]
+
+
+def _number(spec: "Spec", segment: str) -> int:
+    if segment not in spec.segments:
+        raise BindError(unknown("segment", segment, spec.segments))
+    return spec.segments.index(segment)

@@ -1,0 +1,160 @@
+"""Decides `never sees` and `never reaches`, by turns looking for a chain and for an invariant."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import pairwise
+from typing import NamedTuple
+
+from perceive_graph.compiler.checks.never_invariants import (
+    NO_LATER_SPAN,
+    Induction,
+    Vocabulary,
+    vocabularies,
+)
+from perceive_graph.compiler.checks.never_routes import Routes
+from perceive_graph.compiler.checks.verdicts import Result, Verdict, Witness
+from perceive_graph.compiler.ir.definition import LATER, Check
+from perceive_graph.compiler.ir.expr import operands
+from perceive_graph.compiler.proof.flow import Flow
+from perceive_graph.compiler.proof.geometry import TOTAL
+from perceive_graph.compiler.proof.samples import padded_out, sample, smallest
+from perceive_graph.compiler.proof.solver import Term, Undecided, negated
+from perceive_graph.compiler.proof.world import Token, World
+
+_SEARCHED_TOKENS = 20_000  # in a document where every chain is followed
+
+
+class _Found(NamedTuple):
+    """What settles a check. Unlike a `Result`, it is true whatever the verdict."""
+
+    verdict: Verdict
+    witness: Witness | None = None
+
+
+PROVED = _Found("proved")
+
+
+class Never:
+    def __init__(self, flow: Flow, check: Check, wants_witness: bool = True) -> None:
+        self.flow, self.check, self.wants_witness = flow, check, wants_witness
+        self.routes = Routes(flow, check)
+        self.fewest = self.routes.fewest_hops or 0
+        self.cleared = self.fewest - 1  # no chain has this many hops or fewer
+        self._tried = self.cleared
+
+    def decide(self) -> Result:
+        is_of_the_future = LATER in operands("all", self.check.where)
+        if not self.fewest or (is_of_the_future and self.flow.looks_only_back):
+            return Result(self.check, "proved")
+        for attempt in self._attempts():
+            with suppress(Undecided):
+                if found := attempt():
+                    return Result(self.check, *found)
+        return Result(self.check, "bounded", holds_up_to=self.cleared + 1)
+
+    def _attempts(self) -> Iterator[Callable[[], _Found | None]]:
+        if self.check.claim == "never sees" or not self.routes.inner:
+            yield lambda: self._search(1) or self._none_longer()
+            return
+        yield lambda: self._by_invariant(self._induction.stating(True))
+        yield lambda: self._by_invariant(self._induction.stating(NO_LATER_SPAN))
+        yield partial(self._search, self.fewest + 1)
+        coarsest, *finer = vocabularies(self.flow, self.check, self.routes)
+        yield partial(self._by_classes, coarsest)
+        yield lambda: self._search(self.fewest + 3) or self._none_longer()
+        yield from (partial(self._by_classes, vocabulary) for vocabulary in finer)
+        yield lambda: self._search(self.fewest + 8) or self._none_longer()
+
+    @cached_property
+    def _world(self) -> World:
+        return self.flow.world()
+
+    @cached_property
+    def _induction(self) -> Induction:
+        return Induction(self.flow, self.check, self.routes)
+
+    def _by_invariant(self, inside: Callable[[Token], Term]) -> _Found | None:
+        return PROVED if self._induction.proves(inside) else None
+
+    def _by_classes(self, vocabulary: Vocabulary) -> _Found | None:
+        inside = self._induction.strongest(vocabulary)
+        proof = self._by_invariant(inside)
+        if proof or self._tried < self.fewest + 3:
+            return proof
+        return self._search_far(self._induction.leak(inside))
+
+    def _unroll(self, world: World, stages: list[list[str]]) -> list[Token]:
+        """A chain with no shortcut to a target, and each token in its stage's segments."""
+        chain = [world.some_token(names) for names in stages]
+        world.solver.assume(
+            world.starts(self.check, chain[0]),
+            f"(distinct {' '.join(token.pos for token in chain)})",
+            *(negated(world.selects(self.check.via or {}, token)) for token in chain[1:-1]),
+            *(negated(world.ends(self.check, chain[0], token)) for token in chain[1:-1]),
+        )
+        for (query, key), ends in zip(pairwise(chain), pairwise(stages), strict=True):
+            world.solver.assume(
+                world.hop(self.flow.joining(*ends), query, key, self.check.sampling)
+            )
+        return chain
+
+    def _search(self, most_hops: int) -> _Found | None:
+        """Ask for a chain of each length in turn. The answer covers every sequence."""
+        world = self._world
+        while self._tried < most_hops:
+            self._tried = hops = self._tried + 1
+            inner = [self.routes.inner_at(hop, hops) for hop in range(1, hops)]
+            with world.assuming():
+                chain = self._unroll(world, [self.routes.sources, *inner, self.routes.targets])
+                world.solver.assume(world.ends(self.check, chain[0], chain[-1]))
+                if world.solver.possible():
+                    return self._replay(world, chain)
+            self.cleared += self.cleared == hops - 1
+        return None
+
+    def _none_longer(self) -> _Found | None:
+        """A proof, if the chains searched so far are as long as chains get."""
+        if self.cleared < self._tried:
+            return None
+        if self.routes.inner:
+            stages = [self.routes.sources, *[self.routes.inner] * self.cleared]
+            with self._world.assuming():
+                self._unroll(self._world, stages)
+                if self._world.solver.possible():
+                    return None
+        return PROVED
+
+    def _replay(self, world: World, chain: list[Token]) -> _Found | None:
+        if not self.wants_witness:
+            return _Found("refuted")
+        from perceive_graph.compiler.checks.search import Search
+
+        found = sample(world, smallest(world))
+        if found is None:
+            return None
+        positions = [found.positions[token] for token in chain]
+        witness = Search(found.document, self.check, found.i).replay(positions)
+        return self._refuted(witness) if witness else None
+
+    def _refuted(self, witness: Witness) -> _Found:
+        is_shortest = len(witness.hops) == self.cleared + 1
+        return _Found("refuted", replace(witness, is_shortest=is_shortest))
+
+    def _search_far(self, leak: list[Term]) -> _Found | None:
+        """A chain too long to unroll: the invariant's way out says which documents to try."""
+        from perceive_graph.compiler.checks.search import Search
+
+        world = self._induction.world
+        with world.assuming(*leak, f"(<= {TOTAL} {_SEARCHED_TOKENS})"):
+            for _ in range(6):
+                found = sample(world, smallest(world))
+                if found is None:
+                    break
+                plain = found.document
+                for document in plain, padded_out(plain, False), padded_out(plain, True):
+                    if witness := Search(document, self.check, found.i).first_failure():
+                        return self._refuted(witness)
+                world.solver.assume(f"(> {TOTAL} {plain.length * 3 // 2})")
+        return None

@@ -1,0 +1,166 @@
+"""Decides `reaches`: every source token has a chain to some target.
+
+It keeps a pool of addresses, such as "the first token of the span before the source's", and asks
+for a sequence in which no chain through the pool arrives. If there is none, the check is proved.
+If there is one, the real mask either has no chain there, which refutes the check, or it has one,
+whose tokens join the pool. A chain that repeats itself joins as a loop of any number of turns.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import pairwise
+from typing import TYPE_CHECKING, NamedTuple
+
+from perceive_graph.compiler.checks.reaches_addresses import Addresses, Loop, find_loop
+from perceive_graph.compiler.checks.verdicts import Result, Witness
+from perceive_graph.compiler.ir.definition import Check, Clause
+from perceive_graph.compiler.proof.flow import Flow
+from perceive_graph.compiler.proof.geometry import TOTAL
+from perceive_graph.compiler.proof.samples import Sample, sample, small_sample, smallest
+from perceive_graph.compiler.proof.solver import Term, Undecided, all_of, by_case, negated
+from perceive_graph.compiler.proof.world import Token
+
+if TYPE_CHECKING:
+    from perceive_graph.compiler.checks.search import Search
+
+_ROUNDS = 40
+_POOL_SIZE = 64
+_SEARCHED_TOKENS = 50_000
+
+
+class _State(NamedTuple):
+    reached: Term
+    layers: Term  # how many it takes at most, counted from the top of the stack
+
+
+class Reach:
+    def __init__(self, flow: Flow, check: Check) -> None:
+        self.flow, self.check = flow, check
+        self.world = world = flow.world()
+        self.depth = None if check.within is None else world.number(check.within)
+        kinds = flow.definition.layer_kinds if self.depth else ()
+        self.clauses: dict[str | None, list[Clause]] = {
+            kind: flow.definition.clauses_given(flow.fixed, kind) for kind in kinds
+        } or {None: flow.clauses}
+        self.source, self.target = world.some_token(check.sources), world.some_token(check.targets)
+        world.solver.assume(
+            world.starts(check, self.source), world.ends(check, self.source, self.target)
+        )
+        self.pool: dict[Token, _State] = {}
+        self._admit(self.source)
+        self._admit(self.target)
+        world.solver.assume(
+            self.pool[self.source].reached, f"(= {self.pool[self.source].layers} 0)"
+        )
+
+    def decide(self) -> Result:
+        cleared = 1
+        with suppress(Undecided):
+            for _ in range(_ROUNDS):
+                found = small_sample(self.world)
+                if found is None:
+                    return Result(self.check, "proved")
+                search, source = self._search(found)
+                if witness := search.failure_at(source):
+                    with suppress(Undecided):
+                        witness = self._least_failure() or witness
+                    return Result(self.check, "refuted", witness)
+                if len(self.pool) > _POOL_SIZE or not (chain := search.chain(source)):
+                    break
+                self._learn(found, chain)
+        with suppress(Undecided):
+            # Short sequences are mostly settled even where the solver gives up on the least.
+            while cleared < 64 and not self.world.solver.possible(f"(<= {TOTAL} {2 * cleared})"):
+                cleared *= 2
+            fewest = self.world.solver.least(TOTAL)
+            if fewest is None:
+                return Result(self.check, "proved")
+            cleared = fewest - 1
+        return Result(self.check, "bounded", holds_up_to=cleared)
+
+    def _search(self, found: Sample) -> tuple["Search", int]:
+        from perceive_graph.compiler.checks.search import Search
+
+        if found.document.length > _SEARCHED_TOKENS:
+            raise Undecided
+        return Search(found.document, self.check, found.i), found.positions[self.source]
+
+    def _least_failure(self) -> Witness | None:
+        """Learn the chains of smaller sequences, until the smallest one left has none."""
+        for _ in range(_ROUNDS):
+            found = sample(self.world, smallest(self.world))
+            if found is None:
+                break
+            search, source = self._search(found)
+            if not (chain := search.chain(source)):
+                return search.failure_at(source)
+            self._learn(found, chain)
+        return None
+
+    def _admit(self, token: Token) -> None:
+        """State what the true set of reached tokens satisfies, and that it holds no target."""
+        if token in self.pool:
+            return
+        world, solver = self.world, self.world.solver
+        state = self.pool[token] = _State(solver.fresh("Bool"), solver.fresh())
+        in_time = f"(<= {state.layers} {self.depth})" if self.depth else "true"
+        arrived = [state.reached, in_time, world.ends(self.check, self.source, token)]
+        solver.assume(negated(all_of(arrived)))
+        for other in list(self.pool)[:-1]:
+            for query, key in (token, other), (other, token):
+                self._implies(query, key, query.same(key), "0")
+                for kind, clauses in self.clauses.items():
+                    self._implies(
+                        query, key, world.sees(clauses, query, key), self._wait(query, kind)
+                    )
+
+    def _implies(self, query: Token, key: Token, link: Term, layers: Term) -> None:
+        before, after = self.pool[query], self.pool[key]
+        in_time = f"(<= {after.layers} (+ {before.layers} {layers}))" if self.depth else "true"
+        premise = all_of([before.reached, key.exists, link])
+        self.world.solver.assume(f"(=> {premise} (and {after.reached} {in_time}))")
+
+    def _wait(self, query: Token, kind: str | None) -> Term:
+        """How many layers a hop takes, if it must wait for the next layer of its kind."""
+        if kind is None:
+            return "1"
+        pattern = self.flow.definition.layers
+        period = len(pattern)
+        waits = [
+            str(next(n for n in range(1, period + 1) if pattern[(left - n) % period] == kind))
+            for left in range(period)
+        ]
+        return by_case(f"(mod (- {self.depth} {self.pool[query].layers}) {period})", waits)
+
+    def _learn(self, found: Sample, chain: Sequence[int]) -> None:
+        addresses = Addresses(self.world, self.check, found, self.source, self.target)
+        known = {found.positions[t]: t for t in reversed(self.pool) if t in found.positions}
+        at, token = 0, self.source
+        while at < len(chain) - 1:
+            loop = find_loop(found.document, chain[at:])
+            if loop:
+                end = at + loop.hops
+                last = known.get(chain[end]) or addresses.anchored(chain[end], chain[end + 1 :])
+                self._admit(last)
+                self._admit_loop(loop, token, last)
+                # One turn may be a single step that only looks like a loop, so learn it as both.
+                if loop.turns > 1:
+                    at, token = end, last
+                    continue
+            token = known.get(chain[at + 1]) or addresses.after(token, chain[at], chain[at + 1])
+            self._admit(token)
+            at += 1
+
+    def _admit_loop(self, loop: Loop, first: Token, last: Token) -> None:
+        """By induction: either all turns from `first` to `last` are chains, or one is not."""
+        world, solver = self.world, self.world.solver
+        turns, aligned = loop.between(world, first, last)
+        broken = solver.fresh()
+        body = loop.turn(world, first, broken)
+        holds = all_of(
+            f"(and {key.exists} {world.sees(clauses, query, key)})"
+            for query, key in pairwise(body)
+            for clauses in self.clauses.values()
+        )
+        unbroken = f"(=> (and (<= 0 {broken}) (< {broken} {turns})) {holds})"
+        self._implies(first, last, all_of([aligned, unbroken]), f"(* {len(body) - 1} {turns})")

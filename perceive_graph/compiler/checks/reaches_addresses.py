@@ -1,0 +1,187 @@
+"""Guesses how a chain found in one document carries over to others.
+
+A bad guess costs time and never soundness: the solver checks each address and each hop.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from perceive_graph.compiler.ir.definition import Check
+from perceive_graph.compiler.ir.expr import Expr, Var, atoms, scopes, variables
+from perceive_graph.compiler.proof.samples import Sample
+from perceive_graph.compiler.proof.solver import Term, all_of, integer
+from perceive_graph.compiler.proof.world import Token, World
+
+if TYPE_CHECKING:
+    from perceive_graph.compiler.proof.document import Document
+
+_Guesses = Iterator[tuple[Term, int]]  # terms, each with its value in the document at hand
+_LONGEST_TURN = 8
+
+
+class Addresses:
+    def __init__(
+        self, world: World, check: Check, found: Sample, source: Token, target: Token
+    ) -> None:
+        self.world, self.check, self.document, self.i = world, check, found.document, found.i
+        self.source = source, found.positions[source]
+        self.anchors = [(target, found.positions[target]), self.source]
+
+    def after(self, query: Token, query_pos: int, pos: int) -> Token:
+        """An address for a token, in the terms of the hop that leads to it."""
+        clause = self.document.clause_between(query_pos, pos)
+        segment = self.document.at(pos).segment
+        tests = [clause.relation, clause.keys[segment]] if clause else []
+        return self._address(
+            pos, [(test, query, query_pos) for test in tests], [(query, query_pos)]
+        )
+
+    def anchored(self, pos: int, rest: Sequence[int]) -> Token:
+        """An address for the token where a loop ends, in the terms of the hop that leaves it."""
+        clause = self.document.clause_between(pos, rest[0]) if rest else None
+        tests = [clause.queries[self.document.at(pos).segment]] if clause else []
+        return self._address(
+            pos, [(test, *self.source) for test in tests], [], sides=("query", "key")
+        )
+
+    def _address(
+        self,
+        pos: int,
+        tests: list[tuple[Expr, Token, int]],
+        nearby: list[tuple[Token, int]],
+        sides: tuple[str, ...] = ("key",),
+    ) -> Token:
+        world, wanted = self.world, self.document.at(pos)
+        claimed = [self.check.targets.get(wanted.segment, True), self.check.where]
+
+        def bounds(name: str, exact: bool) -> _Guesses:
+            for test, token, at in tests:
+                yield from self._bounds(test, [Var(side, name) for side in sides], token, at, exact)
+            for test in claimed:
+                yield from self._bounds(test, [Var("key", name)], *self.source, exact)
+
+        def like(name: str, shifts: Sequence[int]) -> _Guesses:
+            for shift in shifts:
+                for token, at in [*self.anchors, *nearby]:
+                    value = getattr(self.document.at(at), name)
+                    yield _shifted(getattr(token, name), shift), value + shift
+
+        def first(value: int, *guesses: _Guesses) -> Term | None:
+            return next((term for each in guesses for term, v in each if v == value), None)
+
+        if by_rule := first(pos, bounds("pos", True), bounds("pos", False)):
+            return world.token_at(by_rule)
+        segment = str(world.definition.segment_ids[wanted.segment])
+        block = world.definition.block_of[wanted.segment]
+        last = self.document.value(Var("last", wanted.segment), 0)
+        ends = [("0", 0), (f"(- {world.counts[wanted.segment]} 1)", last)]
+        index = (
+            "0"
+            if block.kind == "single"
+            else first(
+                wanted.index,
+                bounds("index", True),
+                iter(ends[:1]),
+                bounds("index", False),
+                iter(ends[1:]),
+                like("index", (0, -1, 1)),
+            )
+        )
+        index = index or str(wanted.index)
+        length = next(span.length for span in self.document.spans if span.name == wanted.span)
+        edges = [("0", 0), (f"(- (len {segment} {index}) 1)", length - 1)]
+        offset = first(
+            wanted.offset,
+            bounds("offset", True),
+            iter(edges),
+            bounds("offset", False),
+            like("offset", (0, -1, 1)),
+        )
+        return world.mention(Token(segment, index, offset or str(wanted.offset)))
+
+    def _bounds(
+        self, test: Expr, fields: list[Var], query: Token, at: int, exact: bool
+    ) -> _Guesses:
+        """The values at which a field of the wanted token just meets a comparison."""
+        for atom in atoms(test):
+            for mine, other in atom.args, atom.args[::-1]:
+                if (
+                    mine in fields
+                    and mine.scope not in scopes(other)
+                    and (atom.op == "==") == exact
+                ):
+                    term, value = (
+                        self.world.number(other, query),
+                        self.document.value(other, at, i=self.i),
+                    )
+                    for shift in (0,) if exact else (0, -1, 1):
+                        yield _shifted(term, shift), value + shift
+
+
+def _shifted(term: Term, shift: int) -> Term:
+    return f"(+ {term} {integer(shift)})" if shift else term
+
+
+class Loop(NamedTuple):
+    """Hops that repeat, each turn moving on by a fixed stride of indices or of positions."""
+
+    by_position: bool
+    body: tuple[tuple[int, int, int], ...]  # (segment, shift, offset) of each token in one turn
+    turns: int  # in the chain at hand
+
+    @property
+    def hops(self) -> int:
+        return (len(self.body) - 1) * self.turns
+
+    @property
+    def stride(self) -> int:
+        return self.body[-1][1]
+
+    def between(self, world: World, first: Token, last: Token) -> tuple[Term, Term]:
+        """The number of turns from one token to another, and whether whole turns join them."""
+        start, stop = (token.pos if self.by_position else token.index for token in (first, last))
+        stride = integer(self.stride)
+        turns = world.solver.name(f"(floor-div (- {stop} {start}) {stride})", "Int")
+        aligned = [f"(> {turns} 0)", f"(= {stop} (+ {start} (* {turns} {stride})))"]
+        if not self.by_position:
+            segment, _, offset = self.body[0]
+            aligned += [f"(= {first.segment} {last.segment} {segment})"]
+            aligned += [f"(= {first.offset} {last.offset} {offset})"]
+        return turns, all_of(aligned)
+
+    def turn(self, world: World, first: Token, number: Term) -> list[Token]:
+        """The tokens of one turn, from its start to the start of the next."""
+        origin = first.pos if self.by_position else first.index
+        tokens = []
+        for segment, shift, offset in self.body:
+            at = f"(+ {origin} (* {number} {integer(self.stride)}) {integer(shift)})"
+            address = Token(str(segment), at, str(offset))
+            tokens.append(world.token_at(at) if self.by_position else world.mention(address))
+        return tokens
+
+
+def find_loop(document: "Document", chain: Sequence[int]) -> Loop | None:
+    """The loop that covers most of the chain's beginning."""
+    tokens = [document.at(pos) for pos in chain]
+    ids = document.definition.segment_ids
+    clause = document.clause_between(chain[0], chain[1])
+    reads = {var.name for var in variables(*clause.exprs)} if clause else set()
+    loops = []
+    for by_position in [True, False] if reads & {"pos", "offset"} else [False]:
+        steps = [
+            (0, token.pos, 0) if by_position else (ids[token.segment], token.index, token.offset)
+            for token in tokens
+        ]
+        for period in range(1, min(_LONGEST_TURN + 1, len(steps))):
+            stride = steps[period][1] - steps[0][1]
+            matched = 0
+            for (segment, at, offset), later in zip(steps, steps[period:], strict=False):
+                if later != (segment, at + stride, offset):
+                    break
+                matched += 1
+            if matched and stride:
+                body = tuple((s, at - steps[0][1], offset) for s, at, offset in steps[: period + 1])
+                loops.append(Loop(by_position, body, (matched - 1) // period + 1))
+    return max(
+        loops, key=lambda loop: (loop.turns > 1 and loop.hops, -len(loop.body)), default=None
+    )

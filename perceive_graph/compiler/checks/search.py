@@ -1,0 +1,119 @@
+"""Follows the chains of a check through one concrete document."""
+
+from collections.abc import Iterator, Sequence
+from itertools import count, pairwise
+
+import numpy as np
+
+from perceive_graph.compiler.checks.verdicts import Hop, Witness
+from perceive_graph.compiler.ir.definition import Check
+from perceive_graph.compiler.proof.document import Document, as_set, members
+
+
+class Search:
+    """A check, for one value of its `i`, on one document."""
+
+    def __init__(self, document: Document, check: Check, i: int) -> None:
+        self.document, self.check, self.i = document, check, i
+        in_force = document.value(check.condition, 0, i=i)
+        self.sources = document.select(check.sources, i) if in_force else 0
+        self._targets = document.select(check.targets, i)
+        self._cut = document.select(check.via or {}, i)
+        self._closures: dict[int, int] = {}
+
+    def targets(self, source: int) -> int:
+        related = self.document.value(self.check.where, source, i=self.i)
+        allowed = as_set(related) if np.ndim(related) else -int(related)
+        return self._targets & allowed & ~(1 << source)
+
+    def first_failure(self) -> Witness | None:
+        is_deep = self.check.claim != "never sees" and self.check.within is None
+        for source in members(self.sources):
+            if targets := self.targets(source):
+                found = self._closure(source) & targets if is_deep else self.chain(source)
+                if bool(found) != (self.check.claim == "reaches"):
+                    return self.failure_at(source)
+        return None
+
+    def failure_at(self, source: int) -> Witness | None:
+        if not (self.sources >> source & 1 and (targets := self.targets(source))):
+            return None
+        chain = self.chain(source)
+        if self.check.claim == "reaches":
+            return None if chain else self._witness([source], next(members(targets)))
+        return self._witness(chain, chain[-1]) if chain else None
+
+    def replay(self, chain: Sequence[int]) -> Witness | None:
+        """A witness against a `never` check, if the mask really has this chain."""
+        source, *inner, target = chain
+        is_real = (
+            self.sources >> source & self.targets(source) >> target & 1
+            and not any(self._cut >> token & 1 for token in inner)
+            and all(self.document.step(q, self.check.sampling) >> k & 1 for q, k in pairwise(chain))
+        )
+        return self._witness(chain, target) if is_real else None
+
+    def chain(self, source: int) -> list[int]:
+        """A shortest chain to one of the source's targets, or an empty list."""
+        targets = self.targets(source)
+        reached = 1 << source
+        parents: dict[int, int] = {}
+        expanded = dict.fromkeys([None, *self.document.kinds], self._cut & ~reached)
+        idle = 0
+        for kind in self._layers():
+            frontier, before = reached & ~expanded[kind], reached
+            expanded[kind] |= frontier
+            for token in members(frontier):
+                new = self.document.step(token, self.check.sampling, kind) & ~reached
+                if new & targets:
+                    chain = [next(members(new & targets)), token]
+                    while chain[-1] != source:
+                        chain.append(parents[chain[-1]])
+                    return chain[::-1]
+                parents.update(dict.fromkeys(members(new), token))
+                reached |= new
+            idle = idle + 1 if reached == before else 0
+            if idle > len(self.document.definition.layers):
+                break
+        return []
+
+    def _layers(self) -> Iterator[str | None]:
+        """The kind of layer behind each hop, from the top of the stack down. None is any."""
+        pattern = self.document.definition.layers or (None,)
+        if self.check.within is None:
+            hops = range(1) if self.check.claim == "never sees" else count()
+            return (None for _ in hops)
+        depth = self.document.value(self.check.within, 0, i=self.i)
+        return (pattern[layer % len(pattern)] for layer in reversed(range(depth)))
+
+    def _closure(self, source: int) -> int:
+        """All that a token reaches. Earlier sources' answers spare most of the walk."""
+        reached = self.document.step(source, self.check.sampling)
+        done = self._cut | 1 << source
+        while pending := reached & ~done:
+            token = pending.bit_length() - 1
+            known = self._closures.get(token)
+            reached |= self.document.step(token, self.check.sampling) if known is None else known
+            done |= 1 << token | (known or 0)
+        self._closures[source] = reached
+        return reached
+
+    def _witness(self, chain: Sequence[int], target: int) -> Witness:
+        document = self.document
+        hops = []
+        for query, key in pairwise(chain):
+            ends = document.at(query), document.at(key)
+            if document.row(query) >> key & 1:
+                clause = document.clause_between(query, key)
+                hops.append(Hop(*ends, "attention", clause.rule if clause else None))
+            else:
+                hops.append(Hop(*ends, "sampling", None))
+        return Witness(
+            dict(document.instance.params),
+            document.spans,
+            document.fields,
+            document.at(chain[0]),
+            document.at(target),
+            tuple(hops),
+            self.i if self.check.uses_index else None,
+        )

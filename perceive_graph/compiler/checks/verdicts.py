@@ -1,0 +1,157 @@
+"""What checking returns. These are plain data, which `str` tells as a story."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Literal, Protocol, TypeVar
+
+from perceive_graph.compiler.ir.definition import Check, Rule
+from perceive_graph.compiler.proof.places import Span, TokenAt
+from perceive_graph.compiler.registry import DISPLAYS, load_entry
+from perceive_graph.compiler.support.errors import Problem, unknown
+
+Verdict = Literal["proved", "refuted", "bounded"]
+_SHOWN = 24  # spans or hops; a longer list loses its middle
+
+
+@dataclass(frozen=True)
+class Hop:
+    query: TokenAt
+    key: TokenAt
+    kind: Literal["attention", "sampling"]
+    rule: Rule | None  # None for sampling, and for an audited edge that no rule gives
+
+    def __str__(self) -> str:
+        if self.kind == "sampling":
+            return f"{self.query} is sampled from {self.key}"
+        if self.rule is None:
+            return f"{self.query} depends on {self.key}, which no rule allows"
+        place = self.rule.place
+        return f"{self.query} sees {self.key} by '{self.rule.text}' at {place.file}:{place.line}"
+
+
+@dataclass(frozen=True)
+class Witness:
+    """A sequence on which a check fails: a chain from `source` to `target`, or the lack of one."""
+
+    params: Mapping[str, int]
+    sequence: tuple[Span, ...]
+    fields: Mapping[str, Mapping[int, int]]  # the tags and attrs that are not 0, by position
+    source: TokenAt
+    target: TokenAt
+    hops: tuple[Hop, ...]
+    i: int | None = None
+    is_shortest: bool = False  # whether it is proved that no sequence has a shorter chain
+
+    @property
+    def chain(self) -> tuple[TokenAt, ...]:
+        return (self.source, *(hop.key for hop in self.hops))
+
+    def __str__(self) -> str:
+        settings = {**self.params, **({} if self.i is None else {"i": self.i})}
+        spans = [f"{span.name} x{span.length}" for span in self.sequence if span.length]
+        lines = [f"with {describe_params(settings)}"] if settings else []
+        lines.append(f"in the sequence {', '.join(abridged(spans))}")
+        lines += abridged([f"{number}. {hop}" for number, hop in enumerate(self.hops, 1)])
+        if not self.hops:
+            lines.append(f"{self.source} reaches no target as claimed, though {self.target} is one")
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class Result:
+    check: Check
+    verdict: Verdict
+    witness: Witness | None = None
+    holds_up_to: int | None = None  # for `bounded`: it holds in all sequences of so many tokens
+
+    @property
+    def name(self) -> str:
+        return self.check.name
+
+    def fails(self, strict: bool = False) -> bool:
+        return self.verdict == "refuted" or (strict and self.verdict == "bounded")
+
+    def __bool__(self) -> bool:
+        # So that `assert report[name]` means what it seems to.
+        return not self.fails()
+
+    @property
+    def detail(self) -> str:
+        if self.holds_up_to == 1:
+            return "neither a proof nor a counterexample was found"
+        if self.verdict == "bounded":
+            return f"no proof, but it holds in all sequences of up to {self.holds_up_to} tokens"
+        return str(self.witness or "")
+
+    def __repr__(self) -> str:
+        return f"Result({self.name!r}, {self.verdict!r})"
+
+    def __str__(self) -> str:
+        detail = [f"    {line}" for line in self.detail.splitlines()]
+        return "\n".join([f"{self.verdict} {self.name}: {self.check.text}", *detail])
+
+
+class _Named(Protocol):
+    @property
+    def name(self) -> str: ...
+
+
+_Entry = TypeVar("_Entry", bound=_Named)
+
+
+@dataclass(frozen=True)
+class ByCheck(Mapping[str, _Entry]):
+    """What was found of each check, by the check's name."""
+
+    results: tuple[_Entry, ...]
+
+    @property
+    @abstractmethod
+    def ok(self) -> bool: ...
+
+    def __bool__(self) -> bool:
+        # So that `assert spec.check()` means what it seems to.
+        return self.ok
+
+    def __getitem__(self, name: str) -> _Entry:
+        for result in self.results:
+            if result.name == name:
+                return result
+        raise KeyError(unknown("check", str(name), self))
+
+    def __iter__(self) -> Iterator[str]:
+        return (result.name for result in self.results)
+
+    def __len__(self) -> int:
+        return len(self.results)
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.results))
+
+
+@dataclass(frozen=True)
+class Report(ByCheck[Result]):
+    warnings: tuple[Problem, ...] = ()
+
+    @property
+    def ok(self) -> bool:
+        """Nothing is refuted."""
+        return not any(result.fails() for result in self.results)
+
+    def _repr_html_(self) -> str:
+        return str(load_entry(DISPLAYS, "report")(self))
+
+    def __str__(self) -> str:
+        return "\n".join([*map(str, self.results), *(f"warning: {w}" for w in self.warnings)])
+
+
+def describe_params(params: Mapping[str, int]) -> str:
+    return ", ".join(f"{name}={str(value).lower()}" for name, value in params.items())
+
+
+def abridged(parts: list[str]) -> list[str]:
+    if len(parts) <= _SHOWN:
+        return parts
+    half = _SHOWN // 2
+    return [*parts[:half], f"... {len(parts) - _SHOWN:,} more ...", *parts[-half:]]

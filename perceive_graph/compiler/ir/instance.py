@@ -1,0 +1,118 @@
+"""A definition with a value for every param."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from numbers import Integral
+
+from perceive_graph.compiler.ir.definition import (
+    Block,
+    Clause,
+    Definition,
+    Param,
+    Segment,
+    param_values,
+)
+from perceive_graph.compiler.ir.expr import Expr, Var, substitute, variables
+from perceive_graph.compiler.support import limits
+from perceive_graph.compiler.support.errors import Place, SpecError, unknown
+
+
+@dataclass(frozen=True, eq=False)
+class Instance:
+    definition: Definition
+    params: Mapping[str, int]
+
+    @cached_property
+    def values(self) -> dict[Var, Expr]:
+        return param_values(self.params)
+
+    @cached_property
+    def layout(self) -> tuple[Block, ...]:
+        """The layout, in which every count and length is an integer or None."""
+        return self.definition.layout_given(self.values)
+
+    @cached_property
+    def segments(self) -> dict[str, Segment]:
+        return {segment.name: segment for block in self.layout for segment in block.segments}
+
+    @cached_property
+    def lengths(self) -> dict[str, tuple[int, int | None]]:
+        """The fewest and most valid tokens in a span of each segment."""
+        return {
+            name: (self.value(s.min_length), self.optional(s.max_length))
+            for name, s in self.segments.items()
+        }
+
+    @cached_property
+    def counts(self) -> tuple[int | None, ...]:
+        """How often each block of the layout repeats, where params fix that."""
+        return tuple(self.optional(block.count) for block in self.layout)
+
+    @cached_property
+    def fields_read(self) -> frozenset[str]:
+        """The tags and attrs that the mask depends on."""
+        clauses = [c for kind in self.definition.mask_kinds for c in self.clauses(kind)]
+        read = {var.name for clause in clauses for var in variables(*clause.exprs)}
+        return frozenset(read & {*self.definition.tags, *self.definition.attrs})
+
+    def clauses(self, layer: str | None = None) -> list[Clause]:
+        """The clauses in force in one kind of layer."""
+        return self.definition.clauses_given(self.params, layer)
+
+    def with_segments(self, changed: Mapping[str, Segment]) -> "Instance":
+        """The instance with some of its definition's segments replaced."""
+        layout = tuple(
+            replace(block, segments=tuple(changed.get(each.name, each) for each in block.segments))
+            for block in self.definition.layout
+        )
+        return Instance(replace(self.definition, layout=layout), self.params)
+
+    def value(self, expr: Expr) -> int:
+        value = substitute(expr, self.values)
+        assert isinstance(value, int)
+        return value
+
+    def optional(self, expr: Expr | None) -> int | None:
+        return None if expr is None else self.value(expr)
+
+
+def instantiate(definition: Definition, fixed: Mapping[str, object]) -> Instance:
+    """The definition at the given params and the defaults of the others, all within bounds."""
+    for name in fixed:
+        if name not in definition.params:
+            raise SpecError(f"{definition.name}: {unknown('param', name, definition.params)}")
+    params: dict[str, int] = {}
+    for name, param in definition.params.items():
+        value = _typed(param, fixed.get(name, param.default))
+        earlier = Instance(definition, params)
+        low, high = earlier.value(param.minimum), earlier.optional(param.maximum)
+        high = limits.INTEGER if high is None else min(high, limits.INTEGER)
+        if not low <= value <= high:
+            bound = f"at least {low}" if value < low else f"at most {high}"
+            origin = "" if name in fixed else " by default"
+            raise SpecError(f"'{name}' is {value}{origin}, but must be {bound}", param.place)
+        params[name] = value
+    instance = Instance(definition, params)
+    for block, count in zip(instance.layout, instance.counts, strict=True):
+        _require_between("a repeat count", count or 0, limits.REPEAT_COUNT, block.place)
+    for name, (shortest, longest) in instance.lengths.items():
+        most = limits.INTEGER if longest is None or longest == shortest else longest
+        _require_between(
+            f"the least length of '{name}'", shortest, most, instance.segments[name].place
+        )
+    return instance
+
+
+def _typed(param: Param, value: object) -> int:
+    if param.is_flag and isinstance(value, bool):
+        return value
+    if not param.is_flag and isinstance(value, Integral) and not isinstance(value, bool):
+        return int(value)
+    expected = "true or false" if param.is_flag else "an integer"
+    raise SpecError(f"'{param.name}' must be {expected}, not {value!r}", param.place)
+
+
+def _require_between(what: str, value: int, most: int, place: Place) -> None:
+    if not 0 <= value <= most:
+        raise SpecError(f"{what} must lie between 0 and {most:,}, but is {value:,}", place)

@@ -1,0 +1,51 @@
+"""From the text of a check to a `Check`."""
+
+from collections.abc import Container
+from typing import Literal
+
+from perceive_graph.compiler.ir.definition import LATER, Check, as_side
+from perceive_graph.compiler.ir.expr import CHECK_INDEX, make, number
+from perceive_graph.compiler.language.conditions import read_guard, read_value, read_where
+from perceive_graph.compiler.language.parser import parse, place_of
+from perceive_graph.compiler.language.selectors import Selectors
+from perceive_graph.compiler.language.yaml_text import Text
+from perceive_graph.compiler.support.errors import SpecError
+
+_CLAIMS: dict[str, Literal["never sees", "never reaches", "reaches"]] = {
+    "never_sees": "never sees",
+    "never_reaches": "never reaches",
+    "reaches": "reaches",
+}
+
+
+def read_check(selectors: Selectors, layer_kinds: Container[str], name: str, text: Text) -> Check:
+    tree = parse(text, "check")
+    *parts, where, guard = tree.children
+    for node in tree.find_data("name"):
+        if node.children[0] in layer_kinds:
+            message = "a check speaks of all layers together, so only a rule can test their kind"
+            raise SpecError(message, place_of(text, node))
+    later = via = within = None
+    match tree.data, parts:
+        case "never_sees", [left, later, right]:
+            pass
+        case "never_reaches", [left, later, right, via]:
+            pass
+        case _:
+            left, right, within = parts
+    sources = as_side(selectors.resolve(text, left), "query")
+    targets = selectors.resolve(text, right)
+    order = LATER if later else True
+    return Check(
+        name,
+        " ".join(text.split()),
+        text.place,
+        _CLAIMS[tree.data],
+        sources,
+        targets,
+        via=selectors.resolve(text, via) if via else None,
+        where=make("all", order, read_where(selectors, text, where, sources, targets, CHECK_INDEX)),
+        condition=read_guard(selectors, text, guard, {}),
+        sampling=tree.data == "never_reaches",
+        within=number(read_value(selectors, text, within, {})) if within else None,
+    )

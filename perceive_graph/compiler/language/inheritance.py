@@ -1,0 +1,112 @@
+"""Finding spec files, and merging one with those that it extends."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from perceive_graph import specs
+from perceive_graph.compiler.language.schema import validate
+from perceive_graph.compiler.language.yaml_text import (
+    COMMA_HINT,
+    Items,
+    Source,
+    Table,
+    Text,
+    read_document,
+)
+from perceive_graph.compiler.support import limits
+from perceive_graph.compiler.support.errors import SpecError, did_you_mean
+
+SUFFIXES = (".yaml", ".yml")
+
+
+def bundled() -> dict[str, Path]:
+    """The files of the bundled library, by name."""
+    folder = Path(specs.__file__).resolve().parent
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def find(name_or_path: str | os.PathLike[str]) -> Path:
+    """The file behind a bundled name or a path."""
+    if not isinstance(name_or_path, str | os.PathLike):
+        raise SpecError(f"give a bundled name or a path, not {type(name_or_path).__name__}")
+    library = bundled()
+    if isinstance(name_or_path, str) and name_or_path in library:
+        return library[name_or_path]
+    path = Path(name_or_path)
+    if not os.path.exists(path):
+        if "\n" in str(path):
+            raise SpecError("this looks like a spec's text and not a path; pg.loads takes text")
+        nearby = [f"{path}{ending}" for ending in SUFFIXES if os.path.isfile(f"{path}{ending}")]
+        hint = f"; did you mean '{nearby[0]}'?" if nearby else did_you_mean(path.stem, library)
+        if re.fullmatch(r"\w+=\S+", str(path)):
+            hint = f"; to fix a param, write --set {path}"
+        raise SpecError(f"no such file or bundled spec: '{name_or_path}'{hint}")
+    return path
+
+
+def read_merged(source: Source, path: Path | None, chain: tuple[Path, ...] = ()) -> dict[str, Any]:
+    """The keys of a spec, with `extends` and `drop` applied."""
+    document = read_document(source)
+    validate(document)
+    own: dict[str, Any] = {str(key): value for key, value in document.items()}
+    _refuse_split_rules(own.get("rules"))
+    merged: dict[str, Any] = {"params": {}, "groups": {}, "checks": {}, "rules": []}
+    if (name := own.pop("extends", None)) is not None:
+        chain = (*chain, path.resolve()) if path else chain
+        parent = _find_parent(name, path, chain)
+        merged = read_merged(Source.read(parent), parent, chain)
+    for entry in own.pop("drop", []):
+        _drop(merged, entry)
+    for name in own.get("checks", {}):
+        if name in merged["checks"]:
+            message = f"the check '{name}' is inherited; list it under 'drop' to redefine it"
+            raise SpecError(message, name.place)
+    for key, value in own.items():
+        if isinstance(value, Table):
+            # A dict would keep the parent's key, and with it the parent's place.
+            keys = {name: name for name in value}
+            merged[key] = {keys.get(name, name): v for name, v in (merged[key] | value).items()}
+        else:
+            merged[key] = merged[key] + value if key == "rules" else value
+    return merged
+
+
+def _find_parent(name: Text, child: Path | None, chain: tuple[Path, ...]) -> Path:
+    folder = child.parent if child else Path()
+    # Text with no file of its own has no siblings, so a bare name there is a bundled one.
+    endings = (*SUFFIXES, "") if child else ("",) if name.endswith(SUFFIXES) else ()
+    nearby = (folder / f"{name}{ending}" for ending in endings)
+    library = bundled()
+    parent = next((path for path in nearby if os.path.isfile(path)), library.get(name))
+    if parent is None:
+        siblings = [path.stem for ending in SUFFIXES for path in folder.glob(f"*{ending}")]
+        hint = did_you_mean(name, [*siblings, *library])
+        raise SpecError(f"no such file or bundled spec: '{name}'{hint}", name.place)
+    if parent.resolve() in chain:
+        cycle = [*chain[chain.index(parent.resolve()) :], parent]
+        raise SpecError(f"a cycle of extends: {' -> '.join(p.name for p in cycle)}", name.place)
+    if len(chain) > limits.EXTENDS_DEPTH:
+        raise SpecError(f"extends may go at most {limits.EXTENDS_DEPTH} deep", name.place)
+    return parent
+
+
+def _drop(merged: dict[str, Any], entry: Text) -> None:
+    kept = [rule for rule in merged["rules"] if _words(rule) != _words(entry)]
+    if len(kept) == len(merged["rules"]) and entry not in merged["checks"]:
+        hint = did_you_mean(entry, [*merged["rules"], *merged["checks"]])
+        raise SpecError(f"'{entry}' matches no inherited rule or check{hint}", entry.place)
+    merged["rules"] = kept
+    merged["checks"].pop(entry, None)
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"\w+|\S", text)
+
+
+def _refuse_split_rules(rules: Items | None) -> None:
+    if rules and rules.inline and len(rules) > 1:
+        for rule in rules:
+            if "sees" not in _words(rule):
+                raise SpecError(f"'{rule}' is not a whole rule; {COMMA_HINT}", rule.place)

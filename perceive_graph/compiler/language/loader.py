@@ -1,0 +1,131 @@
+"""From the text of a spec to its `Definition`, and from a caller's text to a check or selection."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
+from typing import Any
+
+from perceive_graph.compiler.ir.definition import Block, Check, Clause, Definition, Rule, Selection
+from perceive_graph.compiler.language.checks import read_check
+from perceive_graph.compiler.language.expressions import Scope, param_names
+from perceive_graph.compiler.language.inheritance import find, read_merged
+from perceive_graph.compiler.language.layout import read_layers, read_layout, read_params
+from perceive_graph.compiler.language.names import declare
+from perceive_graph.compiler.language.parser import parse
+from perceive_graph.compiler.language.rules import read_rule
+from perceive_graph.compiler.language.selectors import Selectors, union
+from perceive_graph.compiler.language.yaml_text import Source, Text
+from perceive_graph.compiler.support import limits
+from perceive_graph.compiler.support.errors import Place, Problem, SpecError, raise_problems
+
+
+def read_file(name_or_path: str | os.PathLike[str]) -> Definition:
+    path = find(name_or_path)
+    return _define(path.stem, Source.read(path), path)
+
+
+def read_text(text: str) -> Definition:
+    if not isinstance(text, str):
+        raise SpecError(f"loads takes YAML text, not {type(text).__name__}; load takes a file")
+    return _define("spec", Source("<spec>", text), None)
+
+
+def read_selector(definition: Definition, text: str, label: str) -> Selection:
+    """A selector that a caller passed as the argument `label`. It reads its token as `key`."""
+    written = Text.alone(text, f"<{label}>")
+    return _selectors(definition).resolve(written, parse(written, "selector"))
+
+
+def read_claim(definition: Definition, text: str, name: str | None = None) -> Check:
+    """A check that a caller passed as text."""
+    written = Text.alone(text, "<claim>")
+    return read_check(_selectors(definition), definition.layers, name or text, written)
+
+
+def _selectors(definition: Definition) -> Selectors:
+    names = param_names({name: param.is_flag for name, param in definition.params.items()})
+    return Selectors(definition.layout, definition.groups, Scope(names))
+
+
+def _define(name: str, source: Source, path: Path | None) -> Definition:
+    keys = read_merged(source, path)
+    if "layout" not in keys:
+        raise SpecError("a spec needs a 'layout', of its own or inherited", Place(source.file))
+    for key, most in ("rules", limits.RULES), ("checks", limits.CHECKS):
+        if len(keys[key]) > most:
+            raise SpecError(f"a spec may have at most {most:,} {key}", list(keys[key])[most].place)
+    params, scope = read_params(keys["params"], Scope())
+    layout = read_layout(keys["layout"], scope)
+    layers = read_layers(keys.get("layers", []), params)
+    selectors = _read_groups(keys["groups"], layout, scope)
+
+    problems: list[Problem] = []
+    rules: list[Rule] = []
+    clauses: list[Clause] = []
+    checks: list[Check] = []
+    for text in keys["rules"]:
+        with _noting(problems):
+            rule, its_clauses = read_rule(selectors, layers, text)
+            rules.append(rule)
+            clauses += its_clauses
+    for check_name, text in keys["checks"].items():
+        with _noting(problems):
+            if not check_name.isprintable():
+                raise SpecError("a check's name is one line of printable text", check_name.place)
+            checks.append(read_check(selectors, layers, str(check_name), text))
+    raise_problems(problems)
+    return Definition(
+        name=name,
+        file=source.file,
+        doc=" ".join(keys.get("doc", "").split()),
+        params=params,
+        layout=layout,
+        groups=selectors.groups,
+        layers=layers,
+        rules=tuple(rules),
+        clauses=tuple(clauses),
+        self_edges=keys.get("self_edges", True),
+        checks=tuple(checks),
+        divisors=tuple(dict.fromkeys(scope.divisors)),
+    )
+
+
+def _read_groups(entries: Mapping[Text, Any], layout: tuple[Block, ...], scope: Scope) -> Selectors:
+    segments = {segment.name for block in layout for segment in block.segments}
+    parsed = {
+        declare(name, "group", segments): [
+            (text, parse(text, "selector"))
+            for text in (value if isinstance(value, list) else [value])
+        ]
+        for name, value in entries.items()
+    }
+    uses = {
+        name: [
+            str(term.children[0])
+            for _, tree in parts
+            for term in tree.find_data("term")
+            if term.children[0] in parsed
+        ]
+        for name, parts in parsed.items()
+    }
+    try:
+        order = list(TopologicalSorter(uses).static_order())
+    except CycleError as error:
+        cycle = error.args[1][::-1]
+        place = parsed[cycle[0]][0][0].place
+        raise SpecError(f"a cycle of groups: {' -> '.join(cycle)}", place) from None
+    groups: dict[str, Selection] = {}
+    selectors = Selectors(layout, groups, scope)
+    for name in order:
+        groups[name] = union(selectors.resolve(text, tree) for text, tree in parsed[name])
+    return selectors
+
+
+@contextmanager
+def _noting(problems: list[Problem]) -> Iterator[None]:
+    try:
+        yield
+    except SpecError as error:
+        problems += error.problems

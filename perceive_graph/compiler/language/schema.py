@@ -1,0 +1,218 @@
+"""The shape of a spec file. It validates specs and is the JSON Schema that editors use."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Annotated, Any, Literal, NotRequired, Union
+
+from pydantic import (
+    ConfigDict,
+    Discriminator,
+    Field,
+    StrictBool,
+    StrictInt,
+    Tag,
+    TypeAdapter,
+    ValidationError,
+    with_config,
+)
+from pydantic_core import ErrorDetails
+from typing_extensions import TypedDict
+
+from perceive_graph.compiler.language.yaml_text import Table
+from perceive_graph.compiler.support import limits
+from perceive_graph.compiler.support.errors import Problem, raise_problems, unknown
+
+_closed = with_config(ConfigDict(extra="forbid"))
+
+
+def _by_type(value: Any) -> str:
+    kinds = {bool: "flag", int: "number", str: "text", list: "items", dict: "table"}
+    return next(name for kind, name in kinds.items() if isinstance(value, kind))
+
+
+def _one_of(expected: str, choose: Callable[[Any], str] = _by_type, **forms: Any) -> Any:
+    """A union that picks its form first, so that an error speaks of that form alone."""
+    tagged = tuple(Annotated[form, Tag(f"<{name}>")] for name, form in forms.items())
+    chooser = Discriminator(
+        lambda value: f"<{choose(value)}>",
+        custom_error_type="form",
+        custom_error_message=f"expected {expected}",
+    )
+    return Annotated[Union[tagged], chooser]  # noqa: UP007
+
+
+def _by_key(value: Any) -> str:
+    if isinstance(value, dict):
+        if "repeat" in value or "of" in value:
+            return "repeat"
+        if "mix" in value:
+            return "mix"
+    return _by_type(value)
+
+
+def _by_bounds(value: Any) -> str:
+    is_range = isinstance(value, dict) and value and value.keys() <= {"min", "max"}
+    return "range" if is_range else _by_type(value)
+
+
+_Integer = Annotated[StrictInt, Field(ge=-limits.INTEGER, le=limits.INTEGER)]
+_Expression: Any = _one_of("an integer or an expression", number=_Integer, text=str)
+
+
+@_closed
+class Range(TypedDict, total=False):
+    min: _Expression
+    max: _Expression
+
+
+@_closed
+class ParamOptions(Range):
+    default: _one_of("true, false or an integer", flag=StrictBool, number=_Integer)  # type: ignore[valid-type]
+
+
+_Length: Any = _one_of("a length or {min, max}", number=_Integer, text=str, table=Range)
+_Positions: Any = _one_of(
+    "count, slots, given, a formula, or a list of one formula per axis",
+    number=_Integer,
+    text=Literal["count", "slots", "given"] | str,
+    items=Annotated[list[_Expression], Field(min_length=1)],
+)
+
+
+@_closed
+class SegmentOptions(TypedDict, total=False):
+    length: Annotated[_Length, Field(description="The number of valid tokens. By default, any.")]
+    generated: Annotated[StrictBool, Field(description="Decoded token by token.")]
+    tags: Annotated[list[str], Field(description="Names of booleans per token.")]
+    attrs: Annotated[list[str], Field(description="Names of integers per token.")]
+    positions: Annotated[_Positions, Field(description="How tokens get their position ids.")]
+    advances: Annotated[StrictBool, Field(description="Later spans count on from these ids.")]
+
+
+_Options: Any = _one_of(
+    "a length or a mapping of options",
+    _by_bounds,
+    number=_Integer,
+    text=str,
+    range=Range,
+    table=SegmentOptions,
+)
+_Named = Annotated[dict[str, _Options], Field(min_length=1, max_length=1)]
+_Segment: Any = _one_of("a segment; repeat and mix do not nest", _by_key, text=str, table=_Named)
+_Repeats: Any = _one_of("an integer, an expression or any", number=_Integer, text=str)
+_Segments = Annotated[list[_Segment], Field(min_length=1)]
+
+
+@_closed
+class Repeat(TypedDict):
+    repeat: Annotated[_Repeats, Field(description="An integer expression, or any.")]
+    of: _Segments
+
+
+@_closed
+class Mix(TypedDict):
+    mix: _Segments
+
+
+_Item: Any = _one_of(
+    "a segment, a repeat or a mix", _by_key, text=str, table=_Named, repeat=Repeat, mix=Mix
+)
+_Param: Any = _one_of(
+    "true, false, an integer or {default, min, max}",
+    flag=StrictBool,
+    number=_Integer,
+    table=ParamOptions,
+)
+_Group: Any = _one_of("a selector", text=str, items=Annotated[list[str], Field(min_length=1)])
+_Count = Annotated[StrictInt, Field(ge=1, le=limits.LAYER_PATTERN)]
+_Layer: Any = _one_of(
+    "a kind of layer, or 'kind: count'",
+    text=str,
+    table=Annotated[dict[str, _Count], Field(min_length=1, max_length=1)],
+)
+
+
+def _key(shape: Any, description: str) -> Any:
+    return NotRequired[Annotated[shape, Field(description=description)]]
+
+
+_KEYS = {
+    "doc": _key(str, "One or two sentences about the spec."),
+    "extends": _key(str, "A sibling file, a relative path or a bundled name."),
+    "drop": _key(list[str], "Inherited rules, by their text, and checks, by name, to remove."),
+    "params": _key(dict[str, _Param], "Booleans and integers that callers may set."),
+    "layout": _key(Annotated[list[_Item], Field(min_length=1)], "The sequences admitted."),
+    "layers": _key(list[_Layer], "The kind of each layer, in a pattern that repeats."),
+    "groups": _key(dict[str, _Group], "Names for selectors."),
+    "rules": _key(list[str], "QUERIES sees KEYS [causally] [where COMPARISONS] [if CONDITION]"),
+    "self_edges": _key(StrictBool, "Every row sees itself. True unless set to false."),
+    "checks": _key(dict[str, str], "Named claims about information flow."),
+}
+_KNOWN_KEYS = {
+    "<repeat>": Repeat.__annotations__,
+    "<mix>": Mix.__annotations__,
+    "length": Range.__annotations__,
+    "layout": SegmentOptions.__annotations__,
+    "params": ParamOptions.__annotations__,
+}
+_FOREIGN_KEYS: dict[tuple[int | str, ...], str] = {
+    ("name",): "there is no key 'name': a spec is named after its file",
+    ("description",): "unknown key 'description'; did you mean 'doc'?",
+}
+_EXPECTED = {
+    "string_type": "expected text",
+    "list_type": "expected a list",
+    "dict_type": "expected a mapping",
+    "bool_type": "expected true or false, in lower case",
+    "int_type": "expected an integer",
+    "too_short": "this must not be empty",
+    "too_long": "expected one name here; indent options under it, and give each item its own '-'",
+}
+
+
+@cache
+def _adapter() -> TypeAdapter[Any]:
+    return TypeAdapter(_closed(TypedDict("Spec", _KEYS)))  # type: ignore[operator]
+
+
+def json_schema() -> dict[str, Any]:
+    """A JSON Schema of spec files, for editors."""
+
+    def relaxed(node: Any) -> Any:
+        # Forms overlap where the validator picks one by its keys, so "exactly one" is too strict.
+        if isinstance(node, dict):
+            return {"anyOf" if key == "oneOf" else key: relaxed(each) for key, each in node.items()}
+        return [relaxed(each) for each in node] if isinstance(node, list) else node
+
+    dialect = "https://json-schema.org/draft/2020-12/schema"
+    return {"$schema": dialect, **relaxed(_adapter().json_schema())}
+
+
+def validate(document: Table) -> None:
+    details: list[ErrorDetails] = []
+    try:
+        _adapter().validate_python(document)
+    except ValidationError as error:
+        details = error.errors()
+    raise_problems(_problem(document, detail) for detail in details)
+
+
+def _problem(document: Table, detail: ErrorDetails) -> Problem:
+    path = detail["loc"]
+    parent: Any = document
+    node: Any = document
+    place = document.place
+    for step in path:
+        if step in getattr(node, "places", ()):
+            parent, node, place = node, node[step], node.places[step]
+    if detail["type"] == "extra_forbidden":
+        key = next(key for key in parent if key == path[-1])
+        known = next((_KNOWN_KEYS[s] for s in (*path[-3:-1], path[0]) if s in _KNOWN_KEYS), _KEYS)
+        return Problem(_FOREIGN_KEYS.get(path) or unknown("key", key, known), key.place)
+    if path == ("layers",):
+        return Problem("expected a list of kinds, such as [local: 2, global: 1]", place)
+    if detail["type"] == "missing":
+        return Problem(f"the key '{path[-1]}' is missing here", place)
+    if detail["type"] == "string_type" and isinstance(node, Table):
+        return Problem("YAML split this text at a colon; remove it or quote the text", place)
+    return Problem(_EXPECTED.get(detail["type"], detail["msg"]), place)

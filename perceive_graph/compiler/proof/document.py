@@ -1,0 +1,126 @@
+"""One concrete document under a real mask.
+
+Sets of tokens are Python integers, with one bit per position.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from perceive_graph.compiler.ir.definition import Clause, Selection, select_given
+from perceive_graph.compiler.ir.expr import CHECK_INDEX, Expr, Var, evaluate, make, substitute
+from perceive_graph.compiler.ir.instance import Instance
+from perceive_graph.compiler.lowering.lowering import lower
+from perceive_graph.compiler.lowering.marks import selected
+from perceive_graph.compiler.lowering.plan import plan_for
+from perceive_graph.compiler.lowering.tokens import Array, Spans, Tokens
+from perceive_graph.compiler.proof.places import Span, TokenAt
+
+_CELLS_AT_ONCE = 2**18
+
+
+class Document:
+    """Valid tokens only. The mask is the compiler's own, unless `mask` gives another."""
+
+    def __init__(
+        self,
+        instance: Instance,
+        spans: Sequence[Span],
+        fields: Mapping[str, Mapping[int, int]],
+        mask: Mapping[str | None, Array] | None = None,
+    ) -> None:
+        self.instance, self.spans, self.fields = instance, tuple(spans), fields
+        self.definition = definition = instance.definition
+        self.kinds = definition.mask_kinds
+        self.tokens = _tokens(instance, self.spans, fields)
+        self.length = self.tokens.shape[1]
+        self._given = mask
+        self.visibility = cache(lambda kind: lower(plan_for(instance, kind), self.tokens))
+        self._rows: dict[tuple[str | None, int], int] = {}
+        self._generated = [segment.generated for segment in definition.segments.values()]
+        self._lasts = {Var("last", name): -1 for name in definition.segments}
+        self._lasts |= {Var("last", span.segment): span.number for span in self.spans}
+
+    def row(self, query: int, kind: str | None = None) -> int:
+        """The keys that a token sees in one kind of layer, or with None in any."""
+        keys = 0
+        for each in self.kinds if kind is None else [kind]:
+            if (each, query) not in self._rows:
+                step = max(1, _CELLS_AT_ONCE // self.length)
+                rows = slice(query - query % step, query - query % step + step)
+                if self._given is None:
+                    tile = self.visibility(each).tile(slice(None), rows)[0]
+                else:
+                    tile = self._given[each][rows]
+                self._rows.update(zip(((each, r) for r in count(rows.start)), map(as_set, tile)))  # noqa: B905
+            keys |= self._rows[each, query]
+        return keys
+
+    def step(self, query: int, sampling: bool, kind: str | None = None) -> int:
+        sampled = sampling and query > 0 and self._generated[self.tokens.segment[0, query]]
+        return self.row(query, kind) | (1 << query - 1 if sampled else 0)
+
+    def values(self, i: int) -> dict[Var, Expr]:
+        return {**self.instance.values, **self._lasts, CHECK_INDEX: i}
+
+    def select(self, selection: Selection, i: int) -> int:
+        chosen = selected(
+            select_given(selection, self.values(i)), self.definition.segment_ids, self.tokens
+        )
+        return as_set(chosen[0])
+
+    def value(self, expr: Expr, query: int, key: int | None = None, i: int = 0) -> Any:
+        """An expression between two tokens, or with no `key` between one token and each."""
+
+        def value_of(var: Var) -> Any:
+            column, at = self.tokens.column(var.name)[0], query if var.scope == "query" else key
+            return column if at is None else int(column[at])
+
+        return evaluate(substitute(expr, self.values(i)), value_of)
+
+    def clause_between(self, query: int, key: int) -> Clause | None:
+        segments = self.at(query).segment, self.at(key).segment
+        for clause in self.definition.open_clauses:
+            ends = clause.queries.get(segments[0], False), clause.keys.get(segments[1], False)
+            if self.value(make("all", *ends, clause.relation), query, key):
+                return clause
+        return None
+
+    def at(self, pos: int) -> TokenAt:
+        span = self.spans[int(self.tokens.stops.searchsorted(pos, side="right"))]
+        segment = self.definition.segments[span.segment]
+        fields = {
+            name: (bool if name in segment.tags else int)(self.fields.get(name, {}).get(pos, 0))
+            for name in segment.fields
+        }
+        offset = int(self.tokens.offset[0, pos])
+        return TokenAt(span.name, span.segment, span.number, offset, pos, fields)
+
+
+def members(tokens: int) -> Iterator[int]:
+    while tokens:
+        lowest = tokens & -tokens
+        yield lowest.bit_length() - 1
+        tokens ^= lowest
+
+
+def as_set(flags: Array) -> int:
+    return int.from_bytes(np.packbits(flags, bitorder="little").tobytes(), "little")
+
+
+def _tokens(
+    instance: Instance, spans: Sequence[Span], fields: Mapping[str, Mapping[int, int]]
+) -> Tokens:
+    definition = instance.definition
+    table = [(definition.segment_ids[span.segment], span.number, span.length) for span in spans]
+    segment, index, widths = np.array(table, np.int64).reshape(-1, 3).T
+    stops = widths.cumsum()
+    shape = 1, int(widths.sum())
+    columns = {name: np.zeros(shape, np.int64) for name in (*definition.tags, *definition.attrs)}
+    for name, values in fields.items():
+        columns[name][0, list(values)] = list(values.values())
+    layout = Spans(segment, index, np.zeros_like(index), np.ones(len(index), bool))
+    return Tokens(layout, stops - widths, stops, np.ones(shape, bool), columns)

@@ -1,0 +1,167 @@
+"""z3, spoken to in SMT-LIB text, which is many times faster than building its Python terms."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import count
+from typing import TypeAlias
+
+import z3
+
+from perceive_graph.compiler.ir.expr import Expr, Op, Var
+
+Term: TypeAlias = str
+
+# Work is counted in z3's own steps, never in time, so that every machine gives the same verdict.
+_STEPS_PER_QUESTION = 2_000_000
+_PRELUDE = f"""
+(set-option :rlimit {_STEPS_PER_QUESTION})
+(define-fun floor-div ((a Int) (b Int)) Int (ite (> b 0) (div a b) (div (- a) (- b))))
+(define-fun floor-mod ((a Int) (b Int)) Int (ite (> b 0) (mod a b) (- (mod (- a) (- b)))))
+(define-fun lesser ((a Int) (b Int)) Int (ite (< b a) b a))
+(define-fun greater ((a Int) (b Int)) Int (ite (> b a) b a))
+"""
+_SPELLING = {
+    "//": "floor-div",
+    "%": "floor-mod",
+    "min": "lesser",
+    "max": "greater",
+    "if": "ite",
+    "==": "=",
+    "!=": "distinct",
+    "all": "and",
+    "any": "or",
+}
+
+
+class Undecided(Exception):
+    """The solver gave up. It is raised, so that nothing can take it for "impossible"."""
+
+
+class Solver:
+    def __init__(self) -> None:
+        self._context = z3.Context()
+        self._pending = [_PRELUDE]
+        self._names = count()
+
+    def state(self, command: str) -> None:
+        self._pending.append(command)
+
+    def assume(self, *facts: Term) -> None:
+        self.state(f"(assert {all_of(facts)})")
+
+    def fresh(self, sort: str = "Int") -> Term:
+        name = f"v{next(self._names)}"
+        self.state(f"(declare-const {name} {sort})")
+        return name
+
+    def name(self, term: Term, sort: str = "Bool") -> Term:
+        """A short name for a term that is used often."""
+        name = f"v{next(self._names)}"
+        self.state(f"(define-fun {name} () {sort} {term})")
+        return name
+
+    @contextmanager
+    def assuming(self, *facts: Term) -> Iterator[None]:
+        self.state("(push)")
+        self.assume(*facts)
+        try:
+            yield
+        finally:
+            self.state("(pop)")
+
+    def example(self, facts: Sequence[Term], wanted: Sequence[Term] = ()) -> list[int] | None:
+        """The values of `wanted` in some case where the facts hold, or None if there is none."""
+        with self.assuming(*facts):
+            answer = self._ask("(check-sat)")
+            if answer == "unsat":
+                return None
+            if answer != "sat":
+                raise Undecided
+            lines = self._ask("".join(f"(eval {term} :completion true)" for term in wanted))
+        try:
+            return [_value(line) for line in lines.splitlines()]
+        except ValueError:
+            raise Undecided from None
+
+    def possible(self, *facts: Term) -> bool:
+        return self.example(facts) is not None
+
+    def maybe(self, *facts: Term) -> bool:
+        """False only if the facts are certainly impossible."""
+        try:
+            return self.possible(*facts)
+        except Undecided:
+            return True
+
+    def least(self, term: Term, facts: Sequence[Term] = ()) -> int | None:
+        """The least value of a term that is never negative, or None if the facts are impossible."""
+        found = self.example(facts, [term])
+        if found is None:
+            return None
+        low, high = 0, found[0]
+        while low < high:
+            # Least values are mostly small, so look there before halving.
+            guess = min(2 * low + 3, (low + high) // 2)
+            found = self.example([*facts, f"(<= {term} {guess})"], [term])
+            low, high = (guess + 1, high) if found is None else (low, found[0])
+        return high
+
+    @property
+    def steps_taken(self) -> int:
+        return int(self._ask("(get-info :rlimit)").strip("()").split()[-1])
+
+    def _ask(self, command: str) -> str:
+        script, self._pending = "\n".join([*self._pending, command]), []
+        return str(z3.Z3_eval_smtlib2_string(self._context.ref(), script)).strip()
+
+
+def _value(line: str) -> int:
+    if line in ("true", "false"):
+        return int(line == "true")
+    return -int(line[3:-1]) if line.startswith("(- ") else int(line)
+
+
+def integer(value: int) -> Term:
+    return str(int(value)) if value >= 0 else f"(- {-value})"
+
+
+def render(expr: Expr, term_of: Callable[[Var], Term]) -> Term:
+    """An integer expression as a term."""
+    if isinstance(expr, Op):
+        return (
+            f"({_SPELLING.get(expr.op, expr.op)} {' '.join(render(a, term_of) for a in expr.args)})"
+        )
+    return term_of(expr) if isinstance(expr, Var) else integer(expr)
+
+
+def render_test(test: Expr, term_of: Callable[[Var], Term]) -> Term:
+    """A condition as a term."""
+    return str(bool(test)).lower() if isinstance(test, int) else render(test, term_of)
+
+
+def all_of(terms: Iterable[Term]) -> Term:
+    return f"(and true {' '.join(terms)})"
+
+
+def any_of(terms: Iterable[Term]) -> Term:
+    return f"(or false {' '.join(terms)})"
+
+
+def sum_of(terms: Iterable[Term]) -> Term:
+    return f"(+ 0 {' '.join(terms)})"
+
+
+def negated(term: Term) -> Term:
+    return f"(not {term})"
+
+
+def by_case(subject: Term, cases: Sequence[Term]) -> Term:
+    """`cases[subject]`, as a balanced tree of tests."""
+
+    def among(low: int, high: int) -> Term:
+        if len(set(cases[low:high])) == 1:
+            return cases[low]
+        middle = (low + high) // 2
+        return f"(ite (< {subject} {middle}) {among(low, middle)} {among(middle, high)})"
+
+    return among(0, len(cases))

@@ -1,0 +1,1 @@
+"""What every stage uses: errors, limits, argument checks and safe writing."""

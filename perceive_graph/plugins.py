@@ -1,0 +1,39 @@
+"""All that a back end needs of the compiler. The built-in ones import nothing else from it."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from perceive_graph.compiler.binding.batch import Batch
+from perceive_graph.compiler.binding.lower import lower
+from perceive_graph.compiler.lowering.tokens import Array, chunks
+from perceive_graph.compiler.lowering.visibility import Band, Lane, Visibility
+from perceive_graph.compiler.support import limits
+from perceive_graph.compiler.support.errors import BindError
+
+__all__ = [
+    "Array",
+    "Band",
+    "Batch",
+    "BindError",
+    "Lane",
+    "Scores",
+    "Visibility",
+    "chunks",
+    "limits",
+    "lower",
+]
+
+
+class Scores(NamedTuple):
+    """How an attention path turns products into weights, in the order of these fields.
+
+    A path that cannot honour a field raises a `BindError` that names it.
+    """
+
+    scale: float  # multiplies q @ k.mT
+    softcap: float | None = None  # then softcap * tanh(scores / softcap)
+    bias: Tensor | None = None  # is added; it broadcasts to [B, H, queries, keys]
+    sinks: Tensor | None = None  # [H]: one more score in each row's softmax, with a value of zero
+    dropout_p: float = 0.0
+    seed: int = 0  # alone decides which weights are dropped

@@ -1,0 +1,40 @@
+"""The mask and the positions of the newest tokens, in time linear in the length."""
+
+from numbers import Integral
+from typing import Any
+
+import torch
+
+from perceive_graph.compiler.binding.batch import Batch
+from perceive_graph.compiler.binding.positions import position_ids
+from perceive_graph.compiler.proof.decoding import require_decodable
+from perceive_graph.compiler.support.arguments import require_batch
+from perceive_graph.compiler.support.errors import BindError
+from perceive_graph.runtime.masks import dense
+
+
+def decode_mask(
+    batch: Batch,
+    steps: int = 1,
+    dtype: torch.dtype | None = None,
+    layer: int | str | None = None,
+) -> torch.Tensor:
+    """[B, 1, steps, L]: the last rows of the sequence so far, as the final mask will have them."""
+    return dense(batch, dtype=dtype, layer=layer, queries=_newest(batch, steps))
+
+
+def decode_positions(batch: Batch, /, steps: int = 1, **given: Any) -> torch.Tensor:
+    """[B, steps] or [axes, B, steps]: the position ids of the last tokens of the sequence."""
+    newest = _newest(batch, steps)
+    return torch.tensor(
+        position_ids(batch.instance, batch.tokens, given)[..., newest], device=batch.device
+    )
+
+
+def _newest(batch: Batch, steps: int) -> slice:
+    require_batch(batch)
+    require_decodable(batch.instance)
+    length = batch.shape[1]
+    if isinstance(steps, bool) or not isinstance(steps, Integral) or not 1 <= steps <= length:
+        raise BindError(f"steps must lie between 1 and the {length} tokens so far, not {steps!r}")
+    return slice(length - steps, length)
