@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
+from perceive_graph.backends.autocast import without_autocast
 from perceive_graph.plugins import Batch, BindError, chunks
-from perceive_graph.runtime.attention import without_autocast
 
 _HOST_CELLS = 2**18  # of the mask, compared at once
 _CPU_CELLS = 2**20  # of the gates, pooled at once: they stay in cache, yet fill a matrix product

@@ -1,6 +1,7 @@
 """All that a back end needs of the compiler. The built-in ones import nothing else from it."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 from torch import Tensor
 
@@ -8,17 +9,20 @@ from perceive_graph.compiler.binding.batch import Batch
 from perceive_graph.compiler.binding.lower import lower
 from perceive_graph.compiler.lowering.tokens import Array, chunks
 from perceive_graph.compiler.lowering.visibility import Band, Lane, Visibility
+from perceive_graph.compiler.registry import ATTENTION_PATHS, load_entry
 from perceive_graph.compiler.support import limits
 from perceive_graph.compiler.support.errors import BindError
 
 __all__ = [
     "Array",
+    "AttentionPath",
     "Band",
     "Batch",
     "BindError",
     "Lane",
     "Scores",
     "Visibility",
+    "attention_path",
     "chunks",
     "limits",
     "lower",
@@ -33,7 +37,16 @@ class Scores(NamedTuple):
 
     scale: float  # multiplies q @ k.mT
     softcap: float | None = None  # then softcap * tanh(scores / softcap)
-    bias: Tensor | None = None  # is added; it broadcasts to [B, H, queries, keys]
+    bias: Tensor | None = None  # is added; [B, H, queries, keys], with 1 to broadcast
     sinks: Tensor | None = None  # [H]: one more score in each row's softmax, with a value of zero
     dropout_p: float = 0.0
     seed: int = 0  # alone decides which weights are dropped
+
+
+AttentionPath: TypeAlias = Callable[[Tensor, Tensor, Tensor, Batch, Scores], Tensor]
+"""`attend(q, k, v, batch, scores)`, on [B, H, L, D]."""
+
+
+def attention_path(name: str) -> AttentionPath:
+    """The installed attention path of this name."""
+    return load_entry(ATTENTION_PATHS, str(name))

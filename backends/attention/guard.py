@@ -6,84 +6,78 @@ on the CPU, but would stall an accelerator in every layer.
 """
 
 import math
-from collections.abc import Callable
-from typing import TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from perceive_graph.backends.attention.memo import kept, plan_for
-from perceive_graph.backends.attention.run import Settings, forward
-from perceive_graph.plugins import Array, Batch
-
-Attend: TypeAlias = Callable[[Tensor, Tensor, Tensor], Tensor]
+from perceive_graph.plugins import Array, AttentionPath, Batch, Scores, Visibility, chunks
 
 _WILD = 2.0**56  # dot products of smaller numbers stay within float32
+_CELLS_AT_ONCE = 2**22
 
 
-def with_zero_padding(attend: Attend, batch: Batch, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    rows, keys = padding_of(batch)
-    if keys is not None:
-        k, v = k.masked_fill(keys, 0), v.masked_fill(keys, 0)
-    if rows is None:
-        return attend(q, k, v)
-    return attend(q.masked_fill(rows, 0), k, v).masked_fill(rows, 0)
-
-
-def on_cpu(attend: Attend, batch: Batch, q: Tensor, k: Tensor, v: Tensor, training: bool) -> Tensor:
-    """`attend` as it is while the values are tame, which spares copying them."""
-    if not training:
-        out = attend(q, k, v)
+def guarded(
+    path: AttentionPath, q: Tensor, k: Tensor, v: Tensor, batch: Batch, scores: Scores
+) -> Tensor:
+    """Runs a path that is right for ordinary numbers, so that what is hidden stays hidden."""
+    if not q.is_cpu:
+        return with_zero_padding(path, q, k, v, batch, scores)
+    if not needs_gradients(q, k, v, scores.bias, scores.sinks):
+        out = _with_zero_rows(path, q, k, v, batch, scores)
         if not math.isnan(out.sum()):
             return out
-    elif tame(q, k, v):
-        return attend(q, k, v)
-    wild = ~((k.abs() < _WILD).all(dim=(1, 3)) & (v.abs() < _WILD).all(dim=(1, 3)))[
-        :, None, :, None
-    ]
-    out = with_zero_padding(attend, batch, q, k.masked_fill(wild, 0), v.masked_fill(wild, 0))
-    # With equal scores, a row's mean of the flags is positive just where it sees a wild key.
-    flags = wild.float()
-    level = flags.new_zeros(len(q), 1, q.shape[2], 1)
-    affected = forward(plan_for(batch, q), level, flags * 0, flags, Settings(1.0)) > 0
+    elif _is_tame(k) and _is_tame(v):
+        return _with_zero_rows(path, q, k, v, batch, scores)
+
+    tame = ((k.abs() < _WILD).all(dim=(1, 3)) & (v.abs() < _WILD).all(dim=(1, 3)))[:, None, :, None]
+    out = _with_zero_rows(path, q, k.where(tame, 0), v.where(tame, 0), batch, scores)
+    affected = _rows_that_see(batch.visibility, ~tame[:, 0, :, 0].numpy())
     if not affected.any():
         return out
-    return with_zero_padding(attend, batch, q.where(affected, 0), k, v).where(affected, out)
+    rows = torch.from_numpy(affected)[:, None, :, None]
+    return with_zero_padding(path, q.where(rows, 0), k, v, batch, scores).where(rows, out)
 
 
-def tame(*tensors: Tensor) -> bool:
-    return all(_largest(each.detach()) < _WILD for each in tensors if each.numel())
+def with_zero_padding(
+    path: AttentionPath, q: Tensor, k: Tensor, v: Tensor, batch: Batch, scores: Scores
+) -> Tensor:
+    """Runs a path with zeros in all padding, on the way in and on the way out."""
+    keys = batch.kept("padding keys", lambda: _padding(batch.visibility.valid_keys, batch))
+    if keys is not None:
+        k, v = k.masked_fill(keys, 0), v.masked_fill(keys, 0)
+    return _with_zero_rows(path, q, k, v, batch, scores)
 
 
-def _largest(tensor: Tensor) -> float:
-    """A bound on the magnitudes, or NaN. It takes one pass where the memory is in one piece."""
-    stored = tensor if tensor.is_contiguous() else tensor.transpose(1, 2)
-    if stored.dtype == torch.float32 and stored.is_contiguous():
-        flat = stored.view(-1)
-        return math.sqrt(flat.dot(flat).item())
-    return max(tensor.amax().item(), -tensor.amin().item())
+def needs_gradients(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
 
-def without_gradient(out: Tensor, rows: Tensor) -> Tensor:
-    """Padding rows are constant, so whatever gradient they are given must go no further."""
-    if out.requires_grad:
-        out.register_hook(  # type: ignore[no-untyped-call]
-            lambda grad: grad if grad is None or tame(grad) else grad.masked_fill(rows, 0)
-        )
-    return out
+def _with_zero_rows(
+    path: AttentionPath, q: Tensor, k: Tensor, v: Tensor, batch: Batch, scores: Scores
+) -> Tensor:
+    rows = batch.kept("padding rows", lambda: _padding(batch.visibility.valid, batch))
+    if rows is None:
+        return path(q, k, v, batch, scores)
+    return path(q.masked_fill(rows, 0), k, v, batch, scores).masked_fill(rows, 0)
 
 
-def padding_of(batch: Batch) -> tuple[Tensor | None, Tensor | None]:
-    """Which rows and which keys are padding, as [B, 1, n, 1], or None if none are."""
+def _padding(valid: Array, batch: Batch) -> Tensor | None:
+    """Bool [B, 1, n, 1], or None if there is no padding."""
+    return None if valid.all() else torch.from_numpy(~valid[:, None, :, None]).to(batch.device)
 
-    def absent(valid: Array) -> Tensor | None:
-        return None if valid.all() else torch.from_numpy(~valid[:, None, :, None]).to(batch.device)
 
-    def make() -> tuple[Tensor | None, Tensor | None]:
-        keys, columns = batch.tokens.valid, batch.key_columns
-        if columns is not None:
-            keys = np.take_along_axis(keys, columns, axis=1) & (columns >= 0)
-        return absent(batch.visibility.valid), absent(keys)
+def _is_tame(tensor: Tensor) -> bool:
+    values = tensor.detach()
+    return values.amin().item() > -_WILD and values.amax().item() < _WILD
 
-    return kept(batch, ("attention padding",), make)
+
+def _rows_that_see(visibility: Visibility, keys: Array) -> Array:
+    """Bool [B, queries]: the valid rows that see any of the bool [B, keys]."""
+    size, queries, length = visibility.shape
+    found = np.zeros((size, queries), bool)
+    if (keys & visibility.valid_keys).any():
+        for rows in chunks(0, queries, _CELLS_AT_ONCE // (size * length)):
+            found[:, rows] = (visibility.tile(slice(None), rows) & keys[:, None]).any(axis=2)
+    seeing: Array = found & visibility.valid
+    return seeing

@@ -6,30 +6,20 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from perceive_graph.backends.attention.run import Settings
-from perceive_graph.plugins import BindError
-from perceive_graph.runtime.attention import autocast_dtype
+from perceive_graph.plugins import BindError, Scores
 
 _DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
 
 
-def needs_gradients(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    return torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
-
-
-def signature(q: Tensor, k: Tensor, v: Tensor, backend: str, scale: float | None) -> object:
-    """All that checking a call and choosing its path depend on, or None if it is out of the way."""
-    is_plain = type(q) is type(k) is type(v) is Tensor and type(backend) is str
-    if not is_plain or not (scale is None or type(scale) is float) or autocast_dtype(q):
-        return None
-    shapes, dtypes = (q.shape, k.shape, v.shape), (q.dtype, k.dtype, v.dtype)
-    return shapes, dtypes, q.device, k.device, v.device, backend, scale, needs_gradients(q, k, v)
+def require_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
+    for name, tensor in ("q", q), ("k", k), ("v", v):
+        if not isinstance(tensor, Tensor):
+            raise BindError(f"'{name}' must be a tensor, not {type(tensor).__name__}")
 
 
 def require_fit(q: Tensor, k: Tensor, v: Tensor, shape: tuple[int, int, int]) -> None:
+    """`shape` is the mask's: items, queries and keys."""
     for name, tensor, length in ("q", q, shape[1]), ("k", k, shape[2]), ("v", v, shape[2]):
-        if not isinstance(tensor, Tensor):
-            raise BindError(f"'{name}' must be a tensor, not {type(tensor).__name__}")
         found = tensor.shape
         if len(found) != 4 or found[2] != length or not found[1] or not found[3]:
             side = "queries" if name == "q" else "keys"
@@ -48,22 +38,69 @@ def require_fit(q: Tensor, k: Tensor, v: Tensor, shape: tuple[int, int, int]) ->
         raise BindError(f"head sizes differ: 'q' has {q.shape[3]}, 'k' has {k.shape[3]}")
     if not q.device == k.device == v.device:
         raise BindError(f"devices differ: q, k and v are on {q.device}, {k.device} and {v.device}")
-
-
-def require_one_dtype(q: Tensor, k: Tensor, v: Tensor) -> None:
     if not q.dtype == k.dtype == v.dtype or q.dtype not in _DTYPES:
         raise BindError(
             f"q, k and v must share one floating dtype, not {q.dtype}, {k.dtype} and {v.dtype}"
         )
 
 
-def read_settings(q: Tensor, scale: float | None, dropout_p: float, seed: int | None) -> Settings:
+def read_scores(
+    q: Tensor,
+    k: Tensor,
+    *,
+    scale: float | None = None,
+    softcap: float | None = None,
+    bias: Tensor | None = None,
+    sinks: Tensor | None = None,
+    dropout_p: float = 0.0,
+    seed: int | None = None,
+) -> Scores:
+    """Fills in the defaults. A `seed` that is needed and not given is drawn from torch."""
     if scale is None:
         scale = q.shape[3] ** -0.5
-    elif not isinstance(scale, float | Real) or not math.isfinite(scale):
+    elif not _is_finite(scale):
         raise BindError(f"'scale' must be a finite number, not {scale!r}")
-    if not isinstance(dropout_p, float | Real) or not 0 <= dropout_p < 1:
+    if softcap is not None:
+        if not _is_finite(softcap) or softcap <= 0:
+            raise BindError(f"'softcap' must be a finite number above 0, not {softcap!r}")
+        softcap = float(softcap)
+    if bias is not None:
+        bias = read_bias(bias, q, k.shape[2])
+    if sinks is not None:
+        _require_floating("sinks", sinks, q)
+        if sinks.shape != (q.shape[1],):
+            raise BindError(
+                f"'sinks' must have shape [{q.shape[1]}], one for each head of q, "
+                f"not {list(sinks.shape)}"
+            )
+    if not _is_finite(dropout_p) or not 0 <= dropout_p < 1:
         raise BindError(f"'dropout_p' must be at least 0 and below 1, not {dropout_p!r}")
     if dropout_p and seed is None:
-        seed = int(torch.randint(2**62, (), device="cpu"))
-    return Settings(float(scale), float(dropout_p), seed or 0)
+        seed = int(draw_seed())
+    return Scores(float(scale), softcap, bias, sinks, float(dropout_p), seed or 0)
+
+
+def read_bias(bias: Tensor, q: Tensor, keys: int) -> Tensor:
+    """The bias with four dimensions, each of full size or of 1."""
+    _require_floating("bias", bias, q)
+    full = [*q.shape[:3], keys]
+    shape = [1] * (4 - bias.ndim) + list(bias.shape)
+    if bias.ndim > 4 or any(n not in (1, most) for n, most in zip(shape, full, strict=True)):
+        raise BindError(f"'bias' must broadcast to {full}, but has shape {list(bias.shape)}")
+    return bias.view(shape)
+
+
+def draw_seed() -> Tensor:
+    return torch.randint(2**62, (), device="cpu")
+
+
+def _is_finite(number: object) -> bool:
+    return isinstance(number, float | Real) and math.isfinite(number)
+
+
+def _require_floating(name: str, tensor: Tensor, q: Tensor) -> None:
+    if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
+        found = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
+        raise BindError(f"'{name}' must be a floating tensor, not {found}")
+    if tensor.device != q.device:
+        raise BindError(f"devices differ: 'q' is on {q.device}, '{name}' on {tensor.device}")

@@ -17,7 +17,7 @@ from perceive_graph.backends.attention.tiles import (
     repays_narrowing,
     stairs,
 )
-from perceive_graph.runtime.attention import without_autocast
+from perceive_graph.backends.autocast import without_autocast
 
 # The CPU kernel skips hidden keys only 512 at a time, so short causal groups go in steps.
 _CPU_CAUSAL_ROWS = 4096

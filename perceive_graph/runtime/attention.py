@@ -1,11 +1,11 @@
 """`attend`, and the two operators that stand for it in a compiled graph."""
 
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from perceive_graph.backends.autocast import autocast, without_autocast
 from perceive_graph.compiler.binding.batch import Batch, Columns
 from perceive_graph.compiler.binding.handle import batch_of
 from perceive_graph.compiler.binding.lower import lower
@@ -23,6 +23,9 @@ def attend(
     backend: str = "auto",
     *,
     scale: float | None = None,
+    softcap: float | None = None,
+    bias: Tensor | None = None,
+    sinks: Tensor | None = None,
     dropout_p: float = 0.0,
     layer: int | str | None = None,
     queries: Columns | None = None,
@@ -37,34 +40,25 @@ def attend(
     out: Tensor
     if not torch.compiler.is_compiling():
         attention = _lowered(batch, layer, queries, keys)
-        out = attention(q, k, v, backend, scale=scale, dropout_p=dropout_p)
+        out = attention(
+            q,
+            k,
+            v,
+            backend,
+            scale=scale,
+            softcap=softcap,
+            bias=bias,
+            sinks=sinks,
+            dropout_p=dropout_p,
+        )
     else:
-        if (dtype := autocast_dtype(q)) is not None:
-            q, k, v = cast(q, dtype), cast(k, dtype), cast(v, dtype)
+        assert softcap is bias is sinks is None
+        q, k, v = autocast(q), autocast(k), autocast(v)
         seed = torch.randint(2**62, (), device="cpu") if dropout_p else None
         number, kind = (layer, None) if isinstance(layer, int) else (None, layer)
         view = *_spelled(queries), *_spelled(keys), number, kind
         out = _forward(q, k, v, batch.memo["handle"], seed, *view, backend, scale, dropout_p)
     return out
-
-
-def autocast_dtype(like: Tensor) -> torch.dtype | None:
-    device = "cpu" if like.is_cpu else like.device.type
-    if device != "meta" and torch.is_autocast_enabled(device):
-        return torch.get_autocast_dtype(device)
-    return None
-
-
-def without_autocast(like: Tensor) -> AbstractContextManager[Any]:
-    return (
-        torch.autocast(like.device.type, enabled=False) if autocast_dtype(like) else nullcontext()
-    )
-
-
-def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """As autocast treats the inputs of SDPA."""
-    follows = tensor.is_floating_point() and tensor.dtype != torch.float64
-    return tensor.to(dtype) if follows else tensor
 
 
 def empty_output(q: Tensor, v: Tensor) -> Tensor:
@@ -130,7 +124,9 @@ def _run_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *arguments: Any
     attention, options = _restored(*arguments)
     # Autograd is switched off inside an operator; leaving inference mode switches it on again.
     with torch.inference_mode(False), without_autocast(q):
-        return [each.contiguous() for each in attention.gradients(q, k, v, grad, **options)]
+        leaves = [each.detach().requires_grad_() for each in (q, k, v)]
+        grads = torch.autograd.grad(attention(*leaves, **options), leaves, grad)
+        return [each.contiguous() for each in grads]
 
 
 def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

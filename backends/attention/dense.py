@@ -1,0 +1,67 @@
+"""The plain path: attention under the whole mask. It honours every field of `Scores`."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from perceive_graph.backends.attention.guard import guarded
+from perceive_graph.plugins import Batch, Scores, lower
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, batch: Batch, scores: Scores) -> Tensor:
+    fits_sdpa = scores.softcap is None and scores.sinks is None and not scores.dropout_p
+    return guarded(_by_sdpa if fits_sdpa else _by_formula, q, k, v, batch, scores)
+
+
+def _by_sdpa(q: Tensor, k: Tensor, v: Tensor, batch: Batch, scores: Scores) -> Tensor:
+    seen, blind = _mask(batch)
+    if scores.bias is None:
+        mask = batch.kept(
+            ("additive mask", q.dtype), lambda: _additive(q.new_zeros(()), seen, blind)
+        )
+    else:
+        mask = _additive(scores.bias.to(q.dtype), seen, blind)
+    grouped = q.shape[1] != k.shape[1]
+    out = scaled_dot_product_attention(q, k, v, mask, scale=scores.scale, enable_gqa=grouped)
+    return out.masked_fill(blind, 0)
+
+
+def _by_formula(q: Tensor, k: Tensor, v: Tensor, batch: Batch, scores: Scores) -> Tensor:
+    seen, blind = _mask(batch)
+    size, heads, queries, _ = q.shape
+    dtype, wide = q.dtype, torch.promote_types(q.dtype, torch.float32)
+    q, k, v = q.to(wide), k.to(wide), v.to(wide)
+    by_key_head = size, k.shape[1], heads // k.shape[1] * queries, -1
+
+    logits = (q.reshape(by_key_head) @ k.mT).view(size, heads, queries, -1) * scores.scale
+    if scores.softcap is not None:
+        logits = scores.softcap * torch.tanh(logits / scores.softcap)
+    if scores.bias is not None:
+        logits = logits + scores.bias.to(wide)
+    logits = _additive(logits, seen, blind)
+    if scores.sinks is None:
+        weights = logits.softmax(dim=3)
+    else:
+        sinks = scores.sinks.to(wide).view(1, heads, 1, 1).expand(size, heads, queries, 1)
+        weights = torch.cat([logits, sinks], dim=3).softmax(dim=3)[..., :-1]
+    if scores.dropout_p:
+        generator = None if q.is_meta else torch.Generator(q.device).manual_seed(scores.seed)
+        draws = torch.rand(weights.shape, generator=generator, device=q.device, dtype=wide)
+        weights = weights * (draws >= scores.dropout_p) / (1 - scores.dropout_p)
+    out = (weights.reshape(by_key_head) @ v).view(size, heads, queries, -1)
+    return out.masked_fill(blind, 0).to(dtype)
+
+
+def _mask(batch: Batch) -> tuple[Tensor, Tensor]:
+    """The visible pairs, and the rows that have none."""
+
+    def make() -> tuple[Tensor, Tensor]:
+        seen = lower(batch, "dense")
+        return seen, ~seen.any(dim=3, keepdim=True)
+
+    return batch.kept("dense mask", make)
+
+
+def _additive(logits: Tensor, seen: Tensor, blind: Tensor) -> Tensor:
+    """Hides pairs from a softmax. A row that sees nothing gets zeros, since it must not be NaN."""
+    return logits.where(seen, -torch.inf).masked_fill(blind, 0)
