@@ -9,8 +9,10 @@ def main() -> None:
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
     from perceive_graph.cli import app
+    from perceive_graph.cli.stdout import requiring_stdout
 
-    app(prog_name="perceive-graph")
+    with requiring_stdout():
+        app(prog_name="perceive-graph")
 
 
 if __name__ == "__main__":

@@ -16,7 +16,9 @@ from perceive_graph.compiler.binding.batch import Batch
 from perceive_graph.compiler.binding.inputs import Inputs, as_tensor, to_host
 from perceive_graph.compiler.binding.positions import position_ids
 from perceive_graph.compiler.binding.side_by_side import bind_side_by_side
+from perceive_graph.compiler.ir.definition import Definition
 from perceive_graph.compiler.ir.instance import Instance, instantiate
+from perceive_graph.compiler.language.inheritance import bundled
 from perceive_graph.compiler.language.loader import read_file
 from perceive_graph.compiler.lowering.tokens import Array, Tokens
 from perceive_graph.compiler.support.errors import BindError
@@ -204,7 +206,9 @@ def _instance(name: str, pairs: int, **params: int) -> Instance:
     return instantiate(_definition(name), {"pairs": int(pairs), **params})
 
 
-_definition = cache(read_file)
+@cache
+def _definition(name: str) -> Definition:
+    return read_file(bundled()[name])
 
 
 def _variant(local_visual_chain: bool, final_pair_only: bool, transition_conditioned: bool) -> str:

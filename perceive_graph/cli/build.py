@@ -20,7 +20,7 @@ from perceive_graph.compiler.binding.lower import lower
 from perceive_graph.compiler.registry import BACKENDS, load_entry
 from perceive_graph.compiler.spec import load
 from perceive_graph.compiler.support.errors import BindError, unknown
-from perceive_graph.compiler.support.files import replacing
+from perceive_graph.compiler.support.files import replacing, require_replaceable
 
 
 def build(
@@ -46,6 +46,8 @@ def build(
     from perceive_graph.compiler.analysis.example import example
 
     loaded = load(spec, **parse_settings(settings))
+    if output:
+        require_replaceable(output, loaded.definition.files)
     labels = example(loaded.instance, inputs or []).labels()
     report = loaded.check(warnings=False)
     if not report.ok:

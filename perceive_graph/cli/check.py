@@ -2,6 +2,7 @@
 
 import json
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -11,7 +12,6 @@ from perceive_graph.cli.common import Settings, parse_settings
 from perceive_graph.compiler.check_files import check_all, exit_code
 from perceive_graph.compiler.language.inheritance import bundled
 from perceive_graph.compiler.language.schema import json_schema
-from perceive_graph.compiler.support.errors import SpecError
 
 
 class Format(StrEnum):
@@ -31,9 +31,7 @@ def check(
     library: Annotated[bool, typer.Option("--library", help="Check every bundled spec.")] = False,
 ) -> None:
     """Prove the checks of specs. Exits 1 if one is refuted, and 2 on bad input."""
-    targets = [*(specs or []), *(bundled() if library else [])]
-    if not targets:
-        raise SpecError("name a file, a folder or a bundled spec to check")
+    targets: list[str | Path] = [*(specs or []), *(bundled().values() if library else [])]
     outcomes = check_all(targets, parse_settings(settings))
     reports.PRINTERS[format](outcomes, strict)
     raise typer.Exit(exit_code(outcomes, strict))

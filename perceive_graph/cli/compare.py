@@ -40,7 +40,7 @@ def load_pair(old: str, new: str, settings: list[str] | None) -> tuple[Spec, Spe
     for target in old, new:
         if find(target).is_dir():
             raise IsADirectoryError(f"{target} is a folder, not a spec")
-    entries = load_all([old, new], parse_settings(settings))
+    entries = load_all([find(old), find(new)], parse_settings(settings))
     raise_problems(error for entry in entries for error in entry.errors)
     specs = [entry.spec for entry in entries if entry.spec]
     return specs[0], specs[-1]

@@ -12,7 +12,7 @@ from perceive_graph.compiler.language.inheritance import bundled
 from perceive_graph.compiler.language.loader import read_file
 from perceive_graph.compiler.spec import Spec, load
 from perceive_graph.compiler.support.errors import BindError
-from perceive_graph.compiler.support.files import replacing
+from perceive_graph.compiler.support.files import replacing, require_replaceable
 
 
 class Language(StrEnum):
@@ -28,7 +28,7 @@ def list_specs() -> None:
     """List the bundled specs."""
     from perceive_graph.cli.terminal import print_library
 
-    print_library([read_file(name) for name in bundled()])
+    print_library([read_file(path) for path in bundled().values()])
 
 
 def show(
@@ -59,6 +59,7 @@ def show(
         from perceive_graph.pictures.figure import draw
 
         old, new = load_pair(diff, spec, settings) if diff else (None, _load(spec, settings))
+        require_replaceable(output, new.definition.files + (old.definition.files if old else ()))
         picture = draw(new, *inputs or [], layer=layer, blocks=blocks, witness=witness, against=old)
         picture.save(output)
     elif any(option is not None for option in (blocks, witness, diff)):
@@ -88,5 +89,5 @@ def _write_graph(spec: Spec, language: Language, layer: str | None, output: Path
     if output is None:
         typer.echo(text, nl=False)
     else:
-        with replacing(output) as scratch:
+        with replacing(output, spec.definition.files) as scratch:
             scratch.write_text(text, encoding="utf-8")

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias
 
 from perceive_graph.compiler.ir.expr import CHECK_INDEX, Expr, Var, make, substitute, variables
@@ -152,6 +153,7 @@ class Definition:
     self_edges: bool
     checks: tuple[Check, ...]
     divisors: tuple[tuple[Expr, Place], ...]
+    files: tuple[Path, ...] = ()  # all that were read for it: those that it extends, and its own
 
     @cached_property
     def segments(self) -> dict[str, Segment]:

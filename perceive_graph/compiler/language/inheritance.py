@@ -17,8 +17,7 @@ from perceive_graph.compiler.language.yaml_text import (
 )
 from perceive_graph.compiler.support import limits
 from perceive_graph.compiler.support.errors import SpecError, did_you_mean
-
-SUFFIXES = (".yaml", ".yml")
+from perceive_graph.compiler.support.files import SPEC_SUFFIXES
 
 
 def bundled() -> dict[str, Path]:
@@ -32,13 +31,20 @@ def find(name_or_path: str | os.PathLike[str]) -> Path:
     if not isinstance(name_or_path, str | os.PathLike):
         raise SpecError(f"give a bundled name or a path, not {type(name_or_path).__name__}")
     library = bundled()
-    if isinstance(name_or_path, str) and name_or_path in library:
-        return library[name_or_path]
     path = Path(name_or_path)
-    if not os.path.exists(path):
+    if isinstance(name_or_path, str) and name_or_path in library:
+        if os.path.isfile(path):
+            raise SpecError(
+                f"'{path}' is both a file here and a bundled spec; write ./{path} for the file, "
+                f"or {library[name_or_path]} for the bundled one"
+            )
+        return library[name_or_path]
+    if name_or_path == "":
+        raise SpecError("the name of the spec is empty")
+    if not os.path.lexists(path):
         if "\n" in str(path):
             raise SpecError("this looks like a spec's text and not a path; pg.loads takes text")
-        nearby = [f"{path}{ending}" for ending in SUFFIXES if os.path.isfile(f"{path}{ending}")]
+        nearby = [f"{path}{end}" for end in SPEC_SUFFIXES if os.path.isfile(f"{path}{end}")]
         hint = f"; did you mean '{nearby[0]}'?" if nearby else did_you_mean(path.stem, library)
         if re.fullmatch(r"\w+=\S+", str(path)):
             hint = f"; to fix a param, write --set {path}"
@@ -47,16 +53,18 @@ def find(name_or_path: str | os.PathLike[str]) -> Path:
 
 
 def read_merged(source: Source, path: Path | None, chain: tuple[Path, ...] = ()) -> dict[str, Any]:
-    """The keys of a spec, with `extends` and `drop` applied."""
+    """The keys of a spec, with `extends` and `drop` applied, and the `files` that hold them."""
     document = read_document(source)
     validate(document)
     own: dict[str, Any] = {str(key): value for key, value in document.items()}
     _refuse_split_rules(own.get("rules"))
-    merged: dict[str, Any] = {"params": {}, "groups": {}, "checks": {}, "rules": []}
+    merged: dict[str, Any] = {"params": {}, "groups": {}, "checks": {}, "rules": [], "files": ()}
     if (name := own.pop("extends", None)) is not None:
         chain = (*chain, path.resolve()) if path else chain
         parent = _find_parent(name, path, chain)
         merged = read_merged(Source.read(parent), parent, chain)
+    if path:
+        merged["files"] += (path.absolute(),)
     for entry in own.pop("drop", []):
         _drop(merged, entry)
     for name in own.get("checks", {}):
@@ -76,14 +84,18 @@ def read_merged(source: Source, path: Path | None, chain: tuple[Path, ...] = ())
 def _find_parent(name: Text, child: Path | None, chain: tuple[Path, ...]) -> Path:
     folder = child.parent if child else Path()
     # Text with no file of its own has no siblings, so a bare name there is a bundled one.
-    endings = (*SUFFIXES, "") if child else ("",) if name.endswith(SUFFIXES) else ()
+    endings = (*SPEC_SUFFIXES, "") if child else ("",) if name.endswith(SPEC_SUFFIXES) else ()
     nearby = (folder / f"{name}{ending}" for ending in endings)
     library = bundled()
-    parent = next((path for path in nearby if os.path.isfile(path)), library.get(name))
+    # A broken link is found too, or a bundled spec of its name would silently stand in for it.
+    present = (path for path in nearby if os.path.lexists(path) and not os.path.isdir(path))
+    parent = next(present, library.get(name))
     if parent is None:
-        siblings = [path.stem for ending in SUFFIXES for path in folder.glob(f"*{ending}")]
+        siblings = [path.stem for ending in SPEC_SUFFIXES for path in folder.glob(f"*{ending}")]
         hint = did_you_mean(name, [*siblings, *library])
         raise SpecError(f"no such file or bundled spec: '{name}'{hint}", name.place)
+    if not os.path.isfile(parent):
+        raise SpecError(f"{parent} is a broken link, or no regular file", name.place)
     if parent.resolve() in chain:
         cycle = [*chain[chain.index(parent.resolve()) :], parent]
         raise SpecError(f"a cycle of extends: {' -> '.join(p.name for p in cycle)}", name.place)

@@ -79,6 +79,7 @@ def _define(name: str, source: Source, path: Path | None) -> Definition:
     return Definition(
         name=name,
         file=source.file,
+        files=keys["files"],
         doc=" ".join(keys.get("doc", "").split()),
         params=params,
         layout=layout,

@@ -1,19 +1,55 @@
-"""Writes a file whole or not at all."""
+"""Writes a file whole or not at all, and never over a spec."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+SPEC_SUFFIXES = (".yaml", ".yml")
+
+
+class WriteError(OSError):
+    """A file was not written. The message names it, and the cause."""
+
+
+def require_replaceable(path: Path, inputs: Iterable[Path] = ()) -> None:
+    """Refuse an output that is one of the `inputs` by any name, a spec, or no regular file."""
+    target = Path(os.path.realpath(path))
+    if not os.path.lexists(target):
+        return
+    if not os.path.isfile(target):
+        raise WriteError(f"cannot write {path}: it is not a regular file")
+    for source in inputs:
+        if os.path.exists(source) and target.samefile(source):
+            raise WriteError(f"cannot write {path}: that would overwrite the input {source}")
+    if target.suffix.lower() in SPEC_SUFFIXES:
+        raise WriteError(f"cannot write {path}: that would overwrite a spec")
+
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A scratch path of the same name, which takes the place of `path` if the block succeeds."""
-    path = path.resolve()
-    if path.exists() and not path.is_file():
-        raise OSError(f"{path} is not a regular file")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(dir=path.parent, prefix=".perceive-graph-") as folder:
-        yield Path(folder, path.name)
-        os.replace(Path(folder, path.name), path)
+def replacing(path: Path, inputs: Iterable[Path] = ()) -> Iterator[Path]:
+    """A scratch path of the same name, which takes the place of `path` if the block succeeds.
+
+    `inputs` are the files that the result is made from, such as a definition's `files`.
+    """
+    require_replaceable(path, inputs)
+    target = Path(os.path.realpath(path))
+    new_folders = [folder for folder in target.parents if not os.path.exists(folder)]
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=target.parent, prefix=".perceive-graph-") as scratch_folder:
+            scratch = Path(scratch_folder, target.name)
+            yield scratch
+            if target.exists():
+                shutil.copymode(target, scratch)
+            os.replace(scratch, target)
+    except WriteError:
+        raise  # of another file, written inside this block
+    except OSError as error:
+        raise WriteError(f"cannot write {path}: {error.strerror or error}") from error
+    finally:
+        for folder in new_folders:
+            with suppress(OSError):  # it stays if the file arrived
+                folder.rmdir()
