@@ -126,6 +126,7 @@ class Check:
     condition: Expr = True
     within: Expr | None = None
     sampling: bool = False  # whether chains also follow sampling
+    may_stay_unproved: bool = False  # whether the file lists it under `unproved`
 
     @property
     def tests(self) -> list[Expr]:

@@ -147,6 +147,7 @@ _KEYS = {
     "rules": _key(list[str], "QUERIES sees KEYS [causally] [where COMPARISONS] [if CONDITION]"),
     "self_edges": _key(StrictBool, "Every row sees itself. True unless set to false."),
     "checks": _key(dict[str, str], "Named claims about information flow."),
+    "unproved": _key(list[str], "Checks, by name, that may pass and bind without a proof."),
 }
 _KNOWN_KEYS = {
     "<repeat>": Repeat.__annotations__,
