@@ -1,0 +1,134 @@
+"""The attention path "fused": the CPU kernel, under autograd."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.nn.functional import pad
+
+from perceive_graph.backends.cpu import threads
+from perceive_graph.backends.cpu.kernel.call import VECTOR, Call, Job, Strided
+from perceive_graph.backends.cpu.plan import Plan, backward_tasks, forward_tasks, make_plan
+from perceive_graph.plugins import Array, Batch, BindError, Scores
+
+DTYPES = torch.float32, torch.bfloat16, torch.float16
+FEWEST_ROWS = 17
+LEAST_WORK = 2**25  # pairs of all heads, times the head size
+
+
+def worthwhile(q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> bool:
+    """Whether `auto` should take the kernel. It reads only shapes, and compiles nothing."""
+    work = q.numel() * k.shape[2]
+    return q.is_cpu and q.dtype in DTYPES and q.shape[2] >= FEWEST_ROWS and work >= LEAST_WORK
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, batch: Batch, scores: Scores) -> Tensor:
+    """Attention on [B, H, L, D]. What is hidden has no effect, be it NaN or infinite."""
+    for tensor in q, k, v, scores.bias, scores.sinks:
+        if tensor is not None and not tensor.is_cpu:
+            raise BindError(f"the 'fused' path runs on the CPU, not on {tensor.device}")
+    if q.dtype not in DTYPES:
+        raise BindError(f"the 'fused' path takes float32, bfloat16 and float16, not {q.dtype}")
+    group = q.shape[1] // k.shape[1]
+    plan = batch.kept(("fused plan", group), partial(make_plan, batch.visibility, group))
+    inputs = q, k, v, scores.bias, scores.sinks
+    if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in inputs):
+        out: Tensor = _Attention.apply(*inputs, plan, scores)
+        return out
+    return _narrowed(_forward(q, k, v, plan, scores, softmax=None), v)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, *others: Any) -> Tensor:
+        bias, sinks, ctx.plan, scores = others
+        ctx.scores = scores._replace(bias=None, sinks=None)
+        softmax = q.new_empty((*q.shape[:3], 3), dtype=torch.float32)
+        out = _forward(q, k, v, ctx.plan, scores, softmax)
+        ctx.save_for_backward(q, k, v, bias, sinks, out, softmax)
+        return _narrowed(out, v)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, bias, sinks, out, softmax = ctx.saved_tensors
+        scores = ctx.scores._replace(bias=bias, sinks=sinks)
+        tensors = _inputs(q, k, v, scores)
+        d_q = torch.empty_like(tensors["q"])
+        d_k, d_v = (tensors[name].new_empty(tensors[name].shape) for name in "kv")
+        d_bias = d_q.new_zeros(*q.shape[:3], k.shape[2]) if ctx.needs_input_grad[3] else None
+        softmax = softmax.float().clone()
+        tensors |= {"out": _widened(out), "softmax": softmax, "d_out": _widened(d_out)}
+        tensors |= {"d_q": d_q, "d_k": d_k, "d_v": d_v, "d_bias": d_bias}
+        tasks = backward_tasks(ctx.plan, k.shape[1], torch.get_num_threads())
+        _run(Job.BACKWARD, ctx.plan, tasks, tensors, scores)
+        d_sinks = _sinks_gradient(sinks, softmax) if ctx.needs_input_grad[4] else None
+        # Autograd sums the bias's gradient over the dimensions that were broadcast.
+        return _narrowed(d_q, q), _narrowed(d_k, k), _narrowed(d_v, v), d_bias, d_sinks, None, None
+
+
+def _forward(
+    q: Tensor, k: Tensor, v: Tensor, plan: Plan, scores: Scores, softmax: Tensor | None
+) -> Tensor:
+    tensors = _inputs(q, k, v, scores)
+    items, heads, rows, _ = q.shape
+    width = tensors["v"].shape[3]
+    # Stored as [B, L, H, D], so that a model joins the heads without a copy.
+    strides = rows * heads * width, width, heads * width, 1
+    out: Tensor = tensors["v"].new_empty_strided((items, heads, rows, width), strides)
+    tensors |= {"out": out, "softmax": softmax}
+    _run(Job.FORWARD, plan, forward_tasks(plan, k.shape[1]), tensors, scores)
+    return out
+
+
+def _run(job: Job, plan: Plan, tasks: Array, tensors: dict[str, Any], scores: Scores) -> None:
+    strided: dict[str, Any] = {
+        name: Strided(tensor.data_ptr(), *tensor.stride())
+        for name, tensor in tensors.items()
+        if tensor is not None
+    }
+    call = Call(
+        job,
+        plan.mask(),
+        key_width=tensors["k"].shape[3],
+        value_width=tensors["v"].shape[3],
+        scale=float(scores.scale),
+        softcap=float(scores.softcap or 0),
+        dropout_p=float(scores.dropout_p),
+        seed=scores.seed % 2**63,
+        **strided,
+    )
+    if not threads.run(call, tasks):
+        # A weight of zero hides a key only while the key's numbers are finite.
+        threads.run(call._replace(careful=1), tasks)
+
+
+def _inputs(q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> dict[str, Any]:
+    tensors = {"q": _widened(q), "k": _widened(k), "v": _widened(v)}
+    if scores.bias is not None:
+        tensors["bias"] = scores.bias.float().expand(*q.shape[:3], k.shape[2])
+    if scores.sinks is not None:
+        tensors["sinks"] = scores.sinks.float()[:, None, None].expand(*q.shape[:3], 1)
+    return tensors
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    """In float32, with each row in one piece and of whole vectors."""
+    tensor = tensor.float()
+    if missing := -tensor.shape[3] % VECTOR:
+        tensor = pad(tensor, (0, missing))
+    return tensor if tensor.stride(3) == 1 else tensor.contiguous()
+
+
+def _narrowed(tensor: Tensor, like: Tensor) -> Tensor:
+    if tensor.shape[3] == like.shape[3]:
+        return tensor.to(like.dtype)
+    return tensor[..., : like.shape[3]].to(like.dtype, copy=True)
+
+
+def _sinks_gradient(sinks: Tensor, softmax: Tensor) -> Tensor:
+    top, inverse_total, mean = softmax.unbind(3)
+    weights = (sinks.float()[:, None] - top).exp() * inverse_total
+    return -(weights * mean).where(inverse_total != 0, 0).sum((0, 2))

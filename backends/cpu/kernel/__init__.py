@@ -1,0 +1,1 @@
+"""The kernel's source, in Numba. A child process compiles it; others import only `call`."""

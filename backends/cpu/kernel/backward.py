@@ -1,0 +1,145 @@
+"""The backward pass of one tile. It computes the weights again, from each row's top and total."""
+
+from perceive_graph.backends.cpu.kernel.call import TILE, VECTOR, Call, Task
+from perceive_graph.backends.cpu.kernel.products import Matrix, add_transposed, multiply
+from perceive_graph.backends.cpu.kernel.scores import (
+    columns_of,
+    draw_dropout,
+    exp,
+    multiply_each,
+    score,
+)
+from perceive_graph.backends.cpu.kernel.tiles import (
+    Scratch,
+    Tile,
+    clear,
+    columns_to_rows,
+    head_of,
+    read_rows,
+    row_of,
+    rows_to_columns,
+    write_rows,
+)
+from perceive_graph.backends.cpu.kernel.vectors import (
+    compiled,
+    if_bit,
+    load,
+    multiply_add,
+    present,
+    splat,
+    store,
+)
+from perceive_graph.backends.cpu.kernel.visible import Chunk, chunk_at, list_keys
+
+
+@compiled
+def clear_key_gradients(call: Call, task: Task) -> None:
+    for key in range(task.first_key, task.stop_key):
+        clear(head_of(call.d_k, task) + key * call.d_k.row, call.key_width)
+        clear(head_of(call.d_v, task) + key * call.d_v.row, call.value_width)
+
+
+@compiled
+def _read_tile(call: Call, tile: Tile, scratch: Scratch, seeing: int) -> bool:
+    """Reads q, the output's gradient and `softmax`. Tells whether the first two are finite."""
+    key_width, value_width = call.key_width, call.value_width
+    finite = read_rows(scratch.q_rows, call.q, tile, key_width, call.scale, seeing)
+    finite &= read_rows(scratch.out_rows, call.d_out, tile, value_width, 1.0, seeing)
+    read_rows(scratch.result_rows, call.out, tile, value_width, 1.0, seeing)
+    rows_to_columns(scratch.q, scratch.q_rows, tile, key_width)
+    rows_to_columns(scratch.d_out, scratch.out_rows, tile, value_width)
+    rows_to_columns(scratch.result, scratch.result_rows, tile, value_width)
+    for query in range(0, tile.width, VECTOR):
+        mean = splat(0.0)  # of the weights' gradients, under the weights
+        for at in range(query, value_width * TILE, TILE):
+            mean = multiply_add(load(scratch.result + at), load(scratch.d_out + at), mean)
+        store(scratch.softmax + (2 * TILE + query), mean)
+    for query in range(tile.queries):
+        saved = row_of(call.softmax, tile, query)
+        scratch.softmax[query], scratch.softmax[TILE + query] = saved[0], saved[1]
+    return finite
+
+
+@compiled
+def _through_softmax(chunk: Chunk, scratch: Scratch) -> None:
+    """Turns scores into weights, and the weights' gradients into those of the scores."""
+    zero = splat(0.0)
+    for query in range(chunk.first_query, chunk.stop_query, VECTOR):
+        saved = scratch.softmax + query
+        top, inverse_total, mean = load(saved), load(saved + TILE), load(saved + 2 * TILE)
+        for key in range(chunk.count):
+            at, word = key * TILE + query, chunk.words[key] >> query
+            weight = exp(load(scratch.scores + at) - top) * inverse_total
+            d_score = weight * (load(scratch.d_scores + at) - mean)
+            store(scratch.scores + at, if_bit(word, weight, zero))
+            store(scratch.d_scores + at, if_bit(word, d_score, zero))
+
+
+@compiled
+def _through_softcap(chunk: Chunk, scratch: Scratch) -> None:
+    for key in range(chunk.count):
+        for query in range(chunk.first_query, chunk.stop_query, VECTOR):
+            at = key * TILE + query
+            d_score = load(scratch.d_scores + at) * load(scratch.slopes + at)
+            store(scratch.d_scores + at, if_bit(chunk.words[key] >> query, d_score, splat(0.0)))
+
+
+@compiled
+def _add_chunk(call: Call, task: Task, tile: Tile, chunk: Chunk, scratch: Scratch) -> None:
+    key_width, value_width, careful = call.key_width, call.value_width, call.careful
+    first, queries = chunk.first_query, chunk.stop_query - chunk.first_query
+    weights = columns_of(scratch.scores, chunk, scratch)
+    d_scores = columns_of(scratch.d_scores, chunk, scratch)
+
+    score(call, task, tile, chunk, scratch)
+    v = Matrix(head_of(call.v, task), chunk.keys, call.v.row)
+    d_out = columns_of(scratch.d_out, chunk, scratch)
+    multiply(d_scores, v, d_out, (chunk.count, value_width, queries), False, 0)
+    if call.dropout_p:
+        draw_dropout(call, tile, chunk, scratch)
+        multiply_each(scratch.d_scores, scratch.kept, chunk)
+    _through_softmax(chunk, scratch)
+    if call.dropout_p:
+        multiply_each(scratch.scores, scratch.kept, chunk)
+    if task.writes_queries and present(call.d_bias.data):
+        for query in range(first, min(chunk.stop_query, tile.queries)):
+            d_bias = row_of(call.d_bias, tile, query)
+            for key in range(chunk.count):
+                d_bias[chunk.keys[key]] = scratch.d_scores[key * TILE + query]
+    if call.softcap:
+        _through_softcap(chunk, scratch)
+
+    if task.writes_queries:
+        k = Matrix(head_of(call.k, task), chunk.keys, call.k.row)
+        d_q = columns_of(scratch.result, chunk, scratch)
+        add_transposed(d_q, k, d_scores, (key_width, chunk.count, queries), careful)
+    if task.writes_keys:
+        d_k = Matrix(head_of(call.d_k, task), chunk.keys, call.d_k.row)
+        q_rows = Matrix(scratch.q_rows, scratch.counting + first, key_width)
+        multiply(d_k, d_scores, q_rows, (chunk.count, queries, key_width), True, careful)
+        d_v = Matrix(head_of(call.d_v, task), chunk.keys, call.d_v.row)
+        d_out_rows = Matrix(scratch.out_rows, scratch.counting + first, value_width)
+        multiply(d_v, weights, d_out_rows, (chunk.count, queries, value_width), True, careful)
+
+
+@compiled
+def backward(call: Call, task: Task, tile: Tile, scratch: Scratch) -> bool:
+    """Writes the tile's rows of `d_q`, and adds to `d_k` and `d_v`. Tells whether all is finite."""
+    listed, seeing = list_keys(call.mask, task, tile, scratch)
+    if not listed and not task.writes_queries:
+        return True
+    finite = _read_tile(call, tile, scratch, seeing)
+    clear(scratch.result, call.key_width * TILE)
+    done = 0
+    while done < listed:
+        chunk = chunk_at(scratch, done, listed)
+        done += chunk.count
+        _add_chunk(call, task, tile, chunk, scratch)
+    if task.writes_queries:
+        factors = scratch.softmax
+        for query in range(tile.queries):
+            row_of(call.softmax, tile, query)[2] = scratch.softmax[2 * TILE + query]
+            factors[query] = call.scale
+        columns_to_rows(scratch.result_rows, scratch.result, tile, call.key_width)
+        finite &= write_rows(call.d_q, tile, scratch.result_rows, call.key_width, factors)
+    return finite

@@ -1,0 +1,114 @@
+"""What Python hands to the kernel. Every field takes 8 bytes, and strides count elements.
+
+A tile is up to 64 queries that share a key head: consecutive rows of the plan's order, each with
+all the heads of its group. They are the columns of the tile's matrices, so a vector holds 16 of
+them, softmax needs no sum across a vector, and one 64-bit word says which of them see a key.
+"""
+
+from enum import IntEnum
+from typing import Annotated, Any, NamedTuple, TypeAlias
+
+ENTRY = "perceive_graph_attention"  # the compiled function
+TILE = 64
+VECTOR = 16
+CHUNK = 96  # the most keys whose scores are held at once
+
+# Addresses in Python, and pointers in the kernel.
+Floats: TypeAlias = Annotated[Any, "float32"]
+Ints: TypeAlias = Annotated[Any, "int32"]
+Longs: TypeAlias = Annotated[Any, "int64"]
+
+
+class Job(IntEnum):
+    COUNT = 0
+    FORWARD = 1
+    BACKWARD = 2
+
+
+class Strided(NamedTuple):
+    """A tensor [items, heads, rows, columns], and its strides. All zero if there is none."""
+
+    data: Floats = 0
+    item: int = 0
+    head: int = 0
+    row: int = 0
+    column: int = 0
+
+
+class Mask(NamedTuple):
+    """The lanes, tile by tile.
+
+    A tile's query fields are the row, the head within its group and `own`, then for each lane
+    `wants`, `start`, `stop`, and each band's `low` and `high`. The key fields are each lane's
+    `bits`, followed by its bands' values.
+    """
+
+    of_queries: Ints  # [items, tiles, query_fields, TILE]
+    of_keys: Ints  # [items, key_fields, keys]
+    bands: Ints  # how many each lane has
+    lanes: int
+    query_fields: int
+    key_fields: int
+    tiles: int
+    queries: int  # of one key head: rows times group
+    group: int
+    keys: int
+
+
+class Task(NamedTuple):
+    """What one thread does at a time. No two tasks write the same memory."""
+
+    item: int
+    key_head: int
+    first_tile: int
+    stop_tile: int
+    first_key: int
+    stop_key: int
+    writes_queries: int  # the backward pass: whether it gives the gradients of q and the bias
+    writes_keys: int  # and whether those of k and v
+
+
+class Team(NamedTuple):
+    """What the threads share."""
+
+    tasks: Longs  # [task_count] of Task
+    task_count: int
+    counters: Longs  # see Counter
+    scratch: Floats  # for each thread, MATRICES of `height` x TILE, then LISTS of `length` longs
+    height: int
+    length: int
+
+
+MATRICES = 13
+LISTS = 4
+
+
+class Counter(IntEnum):
+    THREADS = 0  # how many have started
+    TASKS = 1  # how many have been taken
+    NOT_FINITE = 2  # how many tiles met NaN or infinity
+
+
+class Call(NamedTuple):
+    job: int
+    mask: Mask
+    costs: Longs = 0  # what COUNT writes: [items, tiles]
+    key_width: int = 0  # head sizes, as multiples of VECTOR
+    value_width: int = 0
+    q: Strided = Strided()
+    k: Strided = Strided()
+    v: Strided = Strided()
+    out: Strided = Strided()
+    softmax: Strided = Strided()  # for each row: the top score, 1 / total, and out . d_out
+    bias: Strided = Strided()
+    sinks: Strided = Strided()
+    d_out: Strided = Strided()
+    d_q: Strided = Strided()
+    d_k: Strided = Strided()
+    d_v: Strided = Strided()
+    d_bias: Strided = Strided()
+    scale: float = 1.0
+    softcap: float = 0.0
+    dropout_p: float = 0.0
+    seed: int = 0
+    careful: int = 0  # whether zero times NaN or infinity must be zero

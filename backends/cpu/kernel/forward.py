@@ -1,0 +1,108 @@
+"""The forward pass of one tile: softmax is updated chunk by chunk, as in FlashAttention."""
+
+import math
+
+import numpy as np
+
+from perceive_graph.backends.cpu.kernel.call import TILE, VECTOR, Call, Task
+from perceive_graph.backends.cpu.kernel.products import Matrix, add_transposed
+from perceive_graph.backends.cpu.kernel.scores import (
+    columns_of,
+    draw_dropout,
+    exp,
+    multiply_each,
+    score,
+)
+from perceive_graph.backends.cpu.kernel.tiles import (
+    Scratch,
+    Tile,
+    clear,
+    columns_to_rows,
+    head_of,
+    read_rows,
+    row_of,
+    rows_to_columns,
+    write_rows,
+)
+from perceive_graph.backends.cpu.kernel.vectors import (
+    compiled,
+    differ,
+    if_bit,
+    if_less,
+    load,
+    present,
+    splat,
+    store,
+)
+from perceive_graph.backends.cpu.kernel.visible import Chunk, chunk_at, list_keys
+
+_LOWEST = float(np.finfo(np.float32).min)
+
+
+@compiled
+def _update_softmax(chunk: Chunk, scratch: Scratch, value_width: int) -> None:
+    """Turns scores into weights relative to each query's top score so far."""
+    tops, totals = scratch.softmax, scratch.softmax + TILE
+    for query in range(chunk.first_query, chunk.stop_query, VECTOR):
+        scores = scratch.scores + query
+        top = old_top = load(tops + query)
+        for key in range(chunk.count):
+            value = if_bit(chunk.words[key] >> query, load(scores + key * TILE), splat(-math.inf))
+            store(scores + key * TILE, value)
+            top = if_less(top, value, value, top)
+        total = splat(0.0)
+        for key in range(chunk.count):
+            weight = exp(load(scores + key * TILE) - top)
+            store(scores + key * TILE, weight)
+            total = total + weight
+        old_total = load(totals + query)
+        if differ(top, old_top):
+            shrink = exp(old_top - top)
+            old_total = old_total * shrink
+            for at in range(query, value_width * TILE, TILE):
+                store(scratch.result + at, load(scratch.result + at) * shrink)
+        store(tops + query, top)
+        store(totals + query, old_total + total)
+
+
+@compiled
+def forward(call: Call, task: Task, tile: Tile, scratch: Scratch) -> bool:
+    """Writes the tile's rows of `out` and `softmax`. Tells whether they are finite."""
+    listed, seeing = list_keys(call.mask, task, tile, scratch)
+    read_rows(scratch.q_rows, call.q, tile, call.key_width, call.scale, seeing)
+    rows_to_columns(scratch.q, scratch.q_rows, tile, call.key_width)
+    clear(scratch.result, call.value_width * TILE)
+    tops, totals = scratch.softmax, scratch.softmax + TILE
+    for query in range(TILE):
+        tops[query], totals[query] = _LOWEST, 0.0
+    if present(call.sinks.data):
+        for query in range(tile.queries):
+            sink = row_of(call.sinks, tile, query)[0]
+            if seeing >> query & 1 and sink != -math.inf:
+                tops[query], totals[query] = sink, 1.0
+
+    done = 0
+    while done < listed:
+        chunk = chunk_at(scratch, done, listed)
+        done += chunk.count
+        score(call, task, tile, chunk, scratch)
+        _update_softmax(chunk, scratch, call.value_width)
+        if call.dropout_p:
+            draw_dropout(call, tile, chunk, scratch)
+            multiply_each(scratch.scores, scratch.kept, chunk)
+        add_transposed(
+            columns_of(scratch.result, chunk, scratch),
+            Matrix(head_of(call.v, task), chunk.keys, call.v.row),
+            columns_of(scratch.scores, chunk, scratch),
+            (call.value_width, chunk.count, chunk.stop_query - chunk.first_query),
+            call.careful,
+        )
+
+    for query in range(tile.queries):
+        if totals[query] != 0:
+            totals[query] = np.float32(1) / totals[query]
+        if present(call.softmax.data):
+            saved = row_of(call.softmax, tile, query)
+            saved[0], saved[1] = tops[query], totals[query]
+    columns_to_rows(scratch.result_rows, scratch.result, tile, call.value_width)
+    return write_rows(call.out, tile, scratch.result_rows, call.value_width, totals)

@@ -1,0 +1,119 @@
+"""A chunk's scores, with the soft cap and the bias; dropout; and the exponential."""
+
+import math
+
+import numpy as np
+
+from perceive_graph.backends.cpu.kernel.call import TILE, VECTOR, Call, Floats, Task
+from perceive_graph.backends.cpu.kernel.products import Matrix, multiply
+from perceive_graph.backends.cpu.kernel.tiles import Scratch, Tile, head_and_row, head_of, row_of
+from perceive_graph.backends.cpu.kernel.vectors import (
+    Vector,
+    compiled,
+    if_less,
+    load,
+    low_bits_as_exponent,
+    multiply_add,
+    present,
+    splat,
+    store,
+)
+from perceive_graph.backends.cpu.kernel.visible import Chunk
+
+_LN2 = math.log(2)
+_UNDERFLOW = -87.0  # exp of less is no normal float32
+_ROUNDING = 1.5 * 2**23 + 127  # added to a float32, leaves its integer + 127 in the lowest bits
+# expm1(x) / x for |x| <= ln(2) / 2, highest power first. It gives exp to 2 parts in 10 million.
+_NODES = np.polynomial.chebyshev.chebpts1(64) * _LN2 / 2
+_C4, _C3, _C2, _C1, _C0 = np.polyfit(_NODES, np.expm1(_NODES) / _NODES, 4, w=abs(_NODES)).round(9)
+
+
+@compiled
+def _split_exp(x: Vector) -> tuple[Vector, Vector]:
+    """A power of two and a rest, such that `exp(x) = power * (1 + rest)`, for x <= 0."""
+    rounded = multiply_add(x, splat(1 / _LN2), splat(_ROUNDING))
+    small = multiply_add(rounded - splat(_ROUNDING), splat(-_LN2), x)
+    series = multiply_add(splat(_C4), small, splat(_C3))
+    series = multiply_add(series, small, splat(_C2))
+    series = multiply_add(series, small, splat(_C1))
+    series = multiply_add(series, small, splat(_C0))
+    return low_bits_as_exponent(rounded), series * small
+
+
+@compiled
+def exp(x: Vector) -> Vector:
+    """For x <= 0. It keeps NaN."""
+    power, rest = _split_exp(x)
+    return if_less(x, splat(_UNDERFLOW), splat(0.0), multiply_add(power, rest, power))
+
+
+@compiled
+def _tanh(x: Vector) -> Vector:
+    zero, one = splat(0.0), splat(1.0)
+    exponent = if_less(x, zero, x, zero - x) * splat(2.0)
+    power, rest = _split_exp(if_less(exponent, splat(_UNDERFLOW), splat(_UNDERFLOW), exponent))
+    expm1 = multiply_add(power, rest, power - one)
+    negative = expm1 / (expm1 + splat(2.0))
+    return if_less(x, zero, negative, zero - negative)
+
+
+@compiled
+def columns_of(matrix: Floats, chunk: Chunk, scratch: Scratch) -> Matrix:
+    """The part of one of the tile's matrices that belongs to the chunk's queries."""
+    return Matrix(matrix + chunk.first_query, scratch.counting, TILE)
+
+
+@compiled
+def score(call: Call, task: Task, tile: Tile, chunk: Chunk, scratch: Scratch) -> None:
+    """Fills `scores`, those of hidden pairs too, and under a soft cap `slopes`."""
+    keys = Matrix(head_of(call.k, task), chunk.keys, call.k.row)
+    scores, q = columns_of(scratch.scores, chunk, scratch), columns_of(scratch.q, chunk, scratch)
+    shape = chunk.count, call.key_width, chunk.stop_query - chunk.first_query
+    multiply(scores, keys, q, shape, False, 0)
+    if call.softcap:
+        cap, inverse = splat(call.softcap), splat(1 / call.softcap)
+        for key in range(chunk.count):
+            for query in range(chunk.first_query, chunk.stop_query, VECTOR):
+                at = key * TILE + query
+                squashed = _tanh(load(scratch.scores + at) * inverse)
+                store(scratch.scores + at, squashed * cap)
+                store(scratch.slopes + at, splat(1.0) - squashed * squashed)
+    if present(call.bias.data):
+        for query in range(chunk.first_query, min(chunk.stop_query, tile.queries)):
+            bias = row_of(call.bias, tile, query)
+            for key in range(chunk.count):
+                scratch.scores[key * TILE + query] += bias[chunk.keys[key] * call.bias.column]
+
+
+@compiled
+def _mix(number: int) -> int:
+    """Scrambles the lowest 32 bits, by MurmurHash3's finalizer."""
+    bits = np.uint32(number)
+    bits = np.uint32(np.uint32(bits ^ bits >> np.uint32(16)) * np.uint32(0x85EBCA6B))
+    bits = np.uint32(np.uint32(bits ^ bits >> np.uint32(13)) * np.uint32(0xC2B2AE35))
+    return np.int64(np.uint32(bits ^ bits >> np.uint32(16)))  # type: ignore[return-value]
+
+
+@compiled
+def draw_dropout(call: Call, tile: Tile, chunk: Chunk, scratch: Scratch) -> None:
+    """Fills `kept` by a hash of the seed, item, head, row and key, so both passes agree."""
+    threshold = np.uint32(min(call.dropout_p * 2**32, 2**32 - 1))
+    factor = np.float32(1 / (1 - call.dropout_p) if call.dropout_p < 1 else 0.0)
+    of_item = _mix(_mix(_mix(call.seed) + (call.seed >> 32)) + tile.item)
+    of_queries = scratch.query_hashes
+    for query in range(chunk.first_query, chunk.stop_query):
+        head, row = head_and_row(tile, query)
+        of_queries[query] = _mix(_mix(of_item + head) + row)
+    for key in range(chunk.count):
+        of_key, kept = _mix(of_item ^ _mix(chunk.keys[key])), scratch.kept + key * TILE
+        for query in range(TILE):
+            draw = np.uint32(_mix(of_queries[query] + of_key))
+            kept[query] = factor if draw >= threshold else np.float32(0)
+
+
+@compiled
+def multiply_each(matrix: Floats, factors: Floats, chunk: Chunk) -> None:
+    for key in range(chunk.count):
+        for query in range(chunk.first_query, chunk.stop_query, VECTOR):
+            at = key * TILE + query
+            store(matrix + at, load(matrix + at) * load(factors + at))

@@ -1,0 +1,173 @@
+"""Puts a mask's rows into tiles, and divides the tiles into tasks for the threads.
+
+A tile computes every key that any of its rows sees, so rows that see alike belong together.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from perceive_graph.backends.cpu import threads
+from perceive_graph.backends.cpu.kernel.call import TILE, Call, Job, Mask, Task
+from perceive_graph.plugins import Array, Visibility
+
+_NEVER = np.iinfo(np.int32).max  # as a low bound; its negative, as a high one
+_SORTING_MUST_SAVE = 0.05  # rows in their own order are read faster
+_SPLIT_COST = 1.4  # a head that is split takes seven products, not five
+
+
+class Plan(NamedTuple):
+    """The arrays of a `Mask`, and each tile's cost."""
+
+    of_queries: Array
+    of_keys: Array
+    bands: Array
+    rows: int
+    group: int
+    costs: Array  # [items, tiles]
+
+    def mask(self) -> Mask:
+        """It points into this plan, which must outlive it."""
+        _, tiles, query_fields, _ = self.of_queries.shape
+        _, key_fields, keys = self.of_keys.shape
+        addresses = self.of_queries.ctypes.data, self.of_keys.ctypes.data, self.bands.ctypes.data
+        queries = self.rows * self.group
+        return Mask(
+            *addresses, len(self.bands), query_fields, key_fields, tiles, queries, self.group, keys
+        )
+
+
+def make_plan(visibility: Visibility, group: int) -> Plan:
+    """For `group` query heads to each key head. Each item takes its cheapest order of rows."""
+    items, rows, _ = visibility.shape
+    fields, blank = _query_fields(visibility)
+    of_keys = _key_fields(visibility)
+    bands = np.array([len(lane.bands) for lane in visibility.lanes], np.int32)
+
+    def in_order(order: Array) -> Plan:
+        of_queries = _tiled(fields, blank, order, group)
+        costs = np.zeros(of_queries.shape[:2], np.int64)
+        plan = Plan(of_queries, of_keys, bands, rows, group, costs)
+        threads.run(Call(Job.COUNT, plan.mask(), costs.ctypes.data), forward_tasks(plan, 1))
+        return plan
+
+    tried = [np.argsort(~visibility.valid, kind="stable")]
+    best = in_order(tried[0])
+    for order in _other_orders(visibility) if rows * group > TILE else ():
+        if any(np.array_equal(order, earlier) for earlier in tried):
+            continue
+        tried.append(order)
+        other = in_order(order)
+        cheaper = other.costs.sum(1) < best.costs.sum(1) * (1 - _SORTING_MUST_SAVE)
+        best.of_queries[cheaper] = other.of_queries[cheaper]
+        best.costs[cheaper] = other.costs[cheaper]
+    return best
+
+
+def _query_fields(visibility: Visibility) -> tuple[Array, Array]:
+    """The fields [items, fields, rows], and their values for a query that sees nothing.
+
+    Those values also stand where a row takes no part in a lane, so it widens no tile's bounds.
+    """
+    items, rows, _ = visibility.shape
+    valid = visibility.valid
+    columns = [(np.arange(rows), True, 0), (0, True, 0), (visibility.own, valid, -1)]
+    for lane in visibility.lanes:
+        active = valid & (lane.wants != 0) & (lane.start < lane.stop)
+        columns.append((lane.wants, active, 0))
+        for _, low, high in (None, lane.start, lane.stop), *lane.bands:
+            columns += [(low, active, _NEVER), (high, active, -_NEVER - 1)]
+    blank = np.array([otherwise for _, _, otherwise in columns], np.int32)
+    fields = np.empty((items, len(columns), rows), np.int32)
+    for number, (column, where, otherwise) in enumerate(columns):
+        fields[:, number] = np.where(where, column, otherwise)
+    return fields, blank
+
+
+def _key_fields(visibility: Visibility) -> Array:
+    items, _, keys = visibility.shape
+    columns = []
+    for lane in visibility.lanes:
+        columns += [lane.bits, *(band.value for band in lane.bands)]
+    fields = np.empty((items, len(columns), keys), np.int32)
+    for number, column in enumerate(columns):
+        fields[:, number] = column
+    return fields
+
+
+def _tiled(fields: Array, blank: Array, order: Array, group: int) -> Array:
+    items, count, rows = fields.shape
+    queries = rows * group
+    tiled = np.empty((items, count, -(-queries // TILE) * TILE), np.int32)
+    for item in range(items):
+        tiled[item, :, :queries] = fields[item].take(order[item].repeat(group), axis=1)
+    tiled[:, 1, :queries] = np.arange(queries) % group
+    tiled[:, :, queries:] = blank[:, None]
+    return np.ascontiguousarray(tiled.reshape(items, count, -1, TILE).swapaxes(1, 2))
+
+
+def _other_orders(visibility: Visibility) -> Iterator[Array]:
+    """Rows sorted by the sets of keys that they want, and by each band's lower bound."""
+    valid = visibility.valid
+
+    def sorted_by(*columns: Array) -> Array:
+        order: Array = np.lexsort(np.broadcast_arrays(*columns, ~valid))  # the last counts most
+        return order
+
+    wants = [np.where(lane.start < lane.stop, lane.wants, 0) for lane in visibility.lanes]
+    yield sorted_by(*wants)
+    for lane, wanted in zip(visibility.lanes, wants, strict=True):
+        if lane.bands:
+            lows = [np.where(wanted, band.low, _NEVER) for band in lane.bands]
+            yield sorted_by(*lows)
+            yield sorted_by(*lows[::-1], wanted)
+
+
+def forward_tasks(plan: Plan, key_heads: int) -> Array:
+    """One for each tile. A head's tiles stay together, for the caches, the last ones first."""
+    items, tiles = plan.costs.shape
+    item, head, tile = np.indices((items, key_heads, tiles)).reshape(3, -1)
+    tile = tiles - 1 - tile
+    return _table(Task(item, head, tile, tile + 1, 0, plan.of_keys.shape[2], 0, 0))
+
+
+def backward_tasks(plan: Plan, key_heads: int, thread_count: int) -> Array:
+    """One for each key head, the costliest first, but for those that would leave threads idle.
+
+    Such a head is split into tasks for the gradient of q, by tile, and for those of k and v, by
+    range of keys. Each sum keeps its order, so the results do not depend on the split.
+    """
+    items, tiles = plan.costs.shape
+    keys = plan.of_keys.shape[2]
+    item_costs = plan.costs.sum(1)
+    item = np.argsort(-item_costs, kind="stable").repeat(key_heads)
+    head = np.tile(np.arange(key_heads), items)
+    whole = _heads_left_whole(item_costs[item].tolist(), thread_count)
+    tables = [_table(Task(item[:whole], head[:whole], 0, tiles, 0, keys, 1, 1))]
+    item, head = item[whole:, None], head[whole:, None]
+    if len(item):
+        ranges = min(-(-keys // TILE), -(-4 * thread_count // len(item)))
+        edges = np.arange(ranges + 1) * keys // ranges
+        tile = np.arange(tiles)[::-1]
+        tables.append(_table(Task(item, head, 0, tiles, edges[:-1], edges[1:], 0, 1)))
+        tables.append(_table(Task(item, head, tile, tile + 1, 0, keys, 1, 0)))
+    return np.concatenate(tables)
+
+
+def _heads_left_whole(costs: list[int], thread_count: int) -> int:
+    """The number with which the last thread should finish soonest. Costs are descending."""
+    loads, rest = [0] * thread_count, sum(costs)
+    times = [rest * _SPLIT_COST / thread_count]
+    for cost in costs:
+        loads[loads.index(min(loads))] += cost
+        rest -= cost
+        times.append(max(*loads, (sum(loads) + rest * _SPLIT_COST) / thread_count))
+    return times.index(min(times))
+
+
+def _table(columns: Task) -> Array:
+    table = np.empty((*np.broadcast(*columns).shape, len(columns)), np.int64)
+    for number, column in enumerate(columns):
+        table[..., number] = column
+    return table.reshape(-1, len(columns))

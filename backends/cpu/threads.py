@@ -1,0 +1,73 @@
+"""Runs the kernel's tasks on `torch.get_num_threads()` threads."""
+
+import ctypes
+import os
+import struct
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from perceive_graph.backends.cpu import machine_code
+from perceive_graph.backends.cpu.kernel.call import (
+    CHUNK,
+    LISTS,
+    MATRICES,
+    TILE,
+    Call,
+    Counter,
+    Team,
+)
+from perceive_graph.plugins import Array
+
+_Worker = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
+_FIRST_PROCESS = os.getpid()
+
+
+def run(call: Call, tasks: Array) -> bool:
+    """Does the tasks, which are rows of `Task`. Tells whether all results were finite."""
+    threads = max(1, min(torch.get_num_threads(), len(tasks)))
+    height = max(CHUNK, call.key_width, call.value_width)
+    length = (call.mask.keys // TILE + 2) * TILE
+    shape = threads, MATRICES * height * TILE + 2 * LISTS * length
+    scratch = torch.empty(shape, dtype=torch.float32, device="cpu")  # aligned, unlike NumPy's
+    counters = np.zeros(len(Counter), np.int64)
+    team = Team(
+        tasks.ctypes.data, len(tasks), counters.ctypes.data, scratch.data_ptr(), height, length
+    )
+    _in_parallel(machine_code.entry_point(machine_code.processor()), _pack(team, call), threads)
+    return not counters[Counter.NOT_FINITE]
+
+
+def _pack(team: Team, call: Call) -> bytes:
+    fields: list[Any] = [*team]
+    for field in call:
+        fields += field if isinstance(field, tuple) else [field]
+    return struct.pack("".join(["d" if type(f) is float else "q" for f in fields]), *fields)
+
+
+def _in_parallel(address: int, arguments: bytes, threads: int) -> None:
+    # Torch's own threads spin for milliseconds after each operation, so others would have to
+    # fight them for the cores. They do not survive a fork, though.
+    if threads > 1 and os.getpid() == _FIRST_PROCESS and (parallel := _torch_openmp()):
+        parallel(address, arguments, threads, 0)
+        return
+    work = _Worker(address)
+    with ThreadPoolExecutor(threads) as pool:
+        for _ in range(threads - 1):
+            pool.submit(work, arguments)
+        work(arguments)
+
+
+@cache
+def _torch_openmp() -> Any:
+    """`GOMP_parallel` of the OpenMP library that torch is linked with, if there is one."""
+    try:
+        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+    except (AttributeError, OSError):
+        return None
+    parallel.argtypes = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint
+    parallel.restype = None
+    return parallel
