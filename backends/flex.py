@@ -1,118 +1,125 @@
 """The mask as FlexAttention's `BlockMask`."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask
 
 from perceive_graph.backends.blocks import block_counts, block_shape, classify, require_lists_fit
 from perceive_graph.backends.columns import HEADER, OWN, Columns, pack
-from perceive_graph.compiler.binding.inputs import as_tensor
 from perceive_graph.plugins import Array, Batch, Lane
 
-if TYPE_CHECKING:
-    from torch.nn.attention.flex_attention import BlockMask
+# torch names the two tensors of each list NAME_num_blocks and NAME_indices.
+LISTS = "full_kv", "kv", "full_q", "q"
 
-_CELLS_AT_ONCE = 2**20  # keeps temporaries small beside the result
+# The buffer starts with its last index. Then come three numbers for the query columns and three
+# for the key columns: where they start, and the steps to the next slot and to the next item.
+# Sizes travel as data, so that one compiled kernel serves every batch of a spec.
+LAST_INDEX, QUERY_STEPS, KEY_STEPS = 0, 1, 4
 
 
-def block_mask(batch: Batch, *, block_size: int | tuple[int, int] = 128) -> "BlockMask":
-    from torch.nn.attention.flex_attention import BlockMask  # slow to import
+class MovableBlockMask(BlockMask):
+    """A `BlockMask` whose `to` also moves the tensor that its `mask_mod` reads."""
 
+    def to(self, device: torch.device | str) -> "MovableBlockMask":
+        moved = MovableBlockMask(**vars(super().to(device)))
+        if columns := columns_behind(self.mask_mod):
+            buffer, lanes = columns
+            moved.mask_mod = mask_mod_over(buffer.to(device), lanes)
+        return moved
+
+
+def block_mask(batch: Batch, *, block_size: int | tuple[int, int] = 128) -> BlockMask:
     block = block_shape(block_size)
     size, queries, keys = shape = batch.visibility.shape
     height, width = block_counts(shape, block)
     require_lists_fit(16 * size * height * width, "use larger blocks, or sparsity_map")
     columns = pack(batch.visibility)
-    grids = np.zeros((4, size, 1, height, width), bool)
-    ahead, back = grids[:2], grids[2:].reshape(2, size, 1, width, height)
-    for rows, key_blocks, kinds in classify(columns, block, batch.visibility.by_shape):
-        at = slice(None) if len(key_blocks) == width else key_blocks
-        ahead[..., rows, at] = kinds[:, :, None]
-        back[..., at, rows] = kinds.swapaxes(2, 3)[:, :, None]
 
-    counts: list[torch.Tensor] = []
-    indices: list[torch.Tensor] = []
-    for alike in [grids] if height == width else [ahead, back]:
-        for tensors, arrays in zip((counts, indices), _lists(alike), strict=True):
-            tensors += [as_tensor(arrays[n], batch.device) for n in range(len(alike))]
-    buffer = as_tensor(_with_header(columns), batch.device)
-    return BlockMask(
-        seq_lengths=(queries, keys),
-        full_kv_num_blocks=counts[0],
-        full_kv_indices=indices[0],
-        kv_num_blocks=counts[1],
-        kv_indices=indices[1],
-        full_q_num_blocks=counts[2],
-        full_q_indices=indices[2],
-        q_num_blocks=counts[3],
-        q_indices=indices[3],
-        BLOCK_SIZE=block,
-        mask_mod=partial(_sees, buffer, columns.lanes),
-    )
+    # Which blocks are full, and which partial: a line for each query block, and for each key block.
+    by_query = np.zeros((2, size, height, width), bool)
+    by_key = np.zeros((2, size, width, height), bool)
+    for rows, key_blocks, kinds in classify(columns, block):
+        at = slice(None) if len(key_blocks) == width else key_blocks  # a slice copies faster
+        by_query[:, :, rows, at] = kinds
+        by_key[:, :, at, rows] = kinds.swapaxes(2, 3)
+
+    def on_device(array: Array) -> Tensor:
+        return torch.from_numpy(array).to(batch.device)
+
+    lists = {}
+    for (full, masked), grids in (LISTS[:2], by_query), (LISTS[2:], by_key):
+        counts, indices = _listed(grids[:, :, None])  # one head stands for all
+        for kind, name in enumerate((full, masked)):
+            lists[f"{name}_num_blocks"] = on_device(counts[kind])
+            lists[f"{name}_indices"] = on_device(indices[kind])
+    mask_mod = mask_mod_over(on_device(_with_header(columns)), columns.lanes)
+    return MovableBlockMask((queries, keys), BLOCK_SIZE=block, mask_mod=mask_mod, **lists)
 
 
-def _lists(grids: Array) -> tuple[Array, Array]:
+def mask_mod_over(buffer: Tensor, lanes: tuple[Lane, ...]) -> Callable[..., Tensor]:
+    return partial(_sees, buffer, lanes)
+
+
+def columns_behind(mask_mod: object) -> tuple[Tensor, tuple[Lane, ...]] | None:
+    """What `mask_mod_over` was given, or None for a function from elsewhere."""
+    if isinstance(mask_mod, partial) and mask_mod.func is _sees:
+        buffer, lanes = mask_mod.args
+        return buffer, lanes
+    return None
+
+
+def _listed(grids: Array) -> tuple[Array, Array]:
     """How many blocks each line holds, and their numbers followed by zeros."""
     width = grids.shape[-1]
-    numbers = np.arange(width, dtype=np.min_scalar_type(width))
-    counts = np.add.reduce(grids.view(np.uint8), axis=-1, dtype=numbers.dtype)
+    numbers = np.arange(width, dtype=np.min_scalar_type(width))  # narrow integers are faster
+    counts = grids.view(np.uint8).sum(axis=-1, dtype=numbers.dtype)
     indices = np.zeros(grids.shape, np.int32)
-    step = 1 + _CELLS_AT_ONCE * grids.shape[-2] // max(1, grids.size)
-    for top in range(0, grids.shape[-2], step):
-        lines = np.s_[..., top : top + step, :]
-        listed = grids[lines]
-        strides = 0, 0, 0, 0, numbers.itemsize
-        in_every_line = np.ndarray(listed.shape, numbers.dtype, numbers, strides=strides)
-        indices[lines][numbers < counts[..., None][lines]] = in_every_line[listed]
+    indices[numbers < counts[..., None]] = np.broadcast_to(numbers, grids.shape)[grids]
     return counts.astype(np.int32), indices
 
 
 def _with_header(columns: Columns) -> Array:
-    """Sizes travel as data, so that one compiled kernel serves every batch of a spec."""
-    buffer, queries, keys, _ = columns
-    buffer[:7] = (
-        len(buffer) - 1,
-        *_addressing(HEADER, queries),
-        *_addressing(HEADER + queries.size, keys),
-    )
+    """All of these numbers fit in int32, since `pack` refuses a longer buffer."""
+    buffer = columns.buffer
+    buffer[LAST_INDEX] = len(buffer) - 1
+    origin = HEADER
+    for at, table in (QUERY_STEPS, columns.queries), (KEY_STEPS, columns.keys):
+        _, items, length = table.shape
+        buffer[at : at + 3] = origin, items * length, length if items > 1 else 0
+        origin += table.size
     return buffer
 
 
-def _addressing(origin: int, table: Array) -> tuple[int, int, int]:
-    _, rows, length = table.shape
-    return origin, rows * length, length if rows > 1 else 0
-
-
 def _sees(
-    buffer: torch.Tensor,
-    lanes: tuple[Lane, ...],
-    item: torch.Tensor,
-    head: torch.Tensor,
-    query: torch.Tensor,
-    key: torch.Tensor,
-) -> torch.Tensor:
-    """The `mask_mod`. Slots that no lane reads drop out of the compiled kernel."""
+    buffer: Tensor, lanes: tuple[Lane, ...], item: Tensor, head: Tensor, query: Tensor, key: Tensor
+) -> Tensor:
+    """The `mask_mod`. Kernels also call it past the last token, and discard what it says there."""
 
-    def read(at: torch.Tensor) -> torch.Tensor:
+    def read(index: Tensor) -> Tensor:
         # Indices are clamped, not checked: a check would name the buffer's size in the kernel,
         # and torch's CPU template can fail to compile once such a size is dynamic.
-        entry: torch.Tensor = torch.ops.aten._unsafe_index(buffer, [at.clamp(min=0)])
+        entry: Tensor = torch.ops.aten._unsafe_index(buffer, [index.clamp(min=0)])
         return entry
 
     zero = torch.zeros_like(item)
-    last = read(zero)
+    last = read(zero + LAST_INDEX)
 
-    def column(header: int, slots: int, token: torch.Tensor) -> list[torch.Tensor]:
-        origin, per_slot, per_item = (read(zero + header + n) for n in range(3))
+    def read_slots(steps: int, slots: int, token: Tensor) -> list[Tensor]:
+        origin, per_slot, per_item = (read(zero + steps + n) for n in range(3))
         base = origin + item * per_item
         return [read(torch.minimum(base + slot * per_slot + token, last)) for slot in range(slots)]
 
+    # Indexing these lists makes the lanes' slot numbers constants of the kernel. In arithmetic they
+    # would be symbols under dynamic=True, which torch's CPU template confuses with its own sizes.
+    # Slots that no lane reads drop out of the kernel.
     bands = sum(len(lane.bands) for lane in lanes)
-    at_query = column(1, 1 + 3 * len(lanes) + 2 * bands, query)
-    at_key = column(4, len(lanes) + bands, key)
+    at_query = read_slots(QUERY_STEPS, 1 + 3 * len(lanes) + 2 * bands, query)
+    at_key = read_slots(KEY_STEPS, len(lanes) + bands, key)
     seen = at_query[OWN] == key
     for lane in lanes:
-        seen = seen | lane.allows(lambda n: at_query[n], lambda n: at_key[n], key)
+        seen = seen | lane.allows(lambda slot: at_query[slot], lambda slot: at_key[slot], key)
     return seen

@@ -29,5 +29,7 @@ from .runtime.decoding import decode_positions as decode_positions
 from .runtime.masks import block_mask as block_mask
 from .runtime.masks import dense as dense
 from .runtime.masks import sparsity_map as sparsity_map
+from .runtime.saving.files import load_masks as load_masks
+from .runtime.saving.files import save_masks as save_masks
 
 __version__: str

@@ -20,14 +20,14 @@ from perceive_graph.compiler.binding.lower import lower
 from perceive_graph.compiler.registry import BACKENDS, load_entry
 from perceive_graph.compiler.spec import load
 from perceive_graph.compiler.support.errors import BindError, unknown
-from perceive_graph.compiler.support.files import replacing, require_replaceable
+from perceive_graph.compiler.support.files import require_replaceable
 
 
 def build(
     spec: SpecArgument,
     inputs: Inputs = None,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Where torch.save puts the result.")
+        Path | None, typer.Option("--output", "-o", help="The file, which pg.load_masks reads.")
     ] = None,
     backends: Annotated[
         list[str] | None,
@@ -58,8 +58,6 @@ def build(
     if not report.ok:
         raise typer.Exit(1)
 
-    import torch
-
     built = {}
     for name, own in _options_by_backend(backends or ["dense"], options or []).items():
         start = time.perf_counter()
@@ -70,8 +68,9 @@ def build(
         kind = type(built[name]).__name__
         say(f"built   {name}: a {kind} for {size} x {length} tokens, in {elapsed:.1f} ms")
     if output:
-        with replacing(output) as scratch:
-            torch.save(built if len(built) > 1 else next(iter(built.values())), scratch)
+        from perceive_graph.runtime.saving.files import save_masks
+
+        save_masks(built if len(built) > 1 else next(iter(built.values())), output)
         say(f"saved   {output}")
 
 

@@ -5,7 +5,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.nn.attention.flex_attention import create_block_mask, create_mask, flex_attention
+from torch.nn.attention.flex_attention import (
+    create_block_mask,
+    create_mask,
+    flex_attention,
+    noop_mask,
+)
 
 import perceive_graph as pg
 from tests.support.block_lists import grid_of, look_think, random_rectangle
@@ -79,10 +84,10 @@ def test_compiled_attention_on_a_saved_rectangle_with_dynamic_shapes(device):
     torch.compiler.reset()
     attend = torch.compile(flex_attention, fullgraph=True, dynamic=True)
     for image, text in (300, 200), (140, 411):
-        batch = pg.loads(STRIDED).bind(image=image, text=text).select(queries="text").to(device)
+        batch = pg.loads(STRIDED).bind(image=image, text=text).select(queries="text")
         torch.save(pg.block_mask(batch), file := io.BytesIO())
         loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
-        assert_equals_sdpa(attend, batch, loaded)
+        assert_equals_sdpa(attend, batch.to(device), loaded.to(device))
 
 
 def test_a_pickled_mask_is_the_same_mask():
@@ -99,7 +104,43 @@ def test_a_mask_of_one_item_serves_any_batch_size():
     assert torch.equal(seen, pg.dense(batch).expand(3, -1, -1, -1))
 
 
+def on_meta(mask):
+    parts = (*mask.as_tuple(), *mask.mask_mod.args)
+    return [part.is_meta for part in parts if torch.is_tensor(part)]
+
+
 def test_the_mask_is_on_the_batch_device():
-    mask = pg.block_mask(look_think(2, 30, 4, 6).to("meta"))
-    tensors = [part for part in (*mask.as_tuple(), *mask.mask_mod.args) if torch.is_tensor(part)]
-    assert [tensor.is_meta for tensor in tensors] == [True] * 9
+    assert on_meta(pg.block_mask(look_think(2, 30, 4, 6).to("meta"))) == [True] * 9
+
+
+def test_to_moves_all_that_the_mask_reads_and_leaves_the_original():
+    batch = look_think(2, 30, 4, 6)
+    mask = pg.block_mask(batch)
+    copy = pickle.loads(pickle.dumps(mask.to("cpu")))
+    assert on_meta(copy.to("meta")) == [True] * 9
+    assert on_meta(copy) == [False] * 9
+    assert torch.equal(cells(copy), pg.dense(batch)[:, 0])
+
+
+def test_to_keeps_a_mask_mod_that_the_user_put_in():
+    mask = pg.block_mask(look_think(2, 30, 4, 6))
+    mask.mask_mod = noop_mask
+    assert mask.to("meta").mask_mod is noop_mask
+
+
+def test_a_moved_mask_slices():
+    mask = pg.block_mask(look_think(2, 200, 12, 20), 32)
+    assert torch.equal(mask.to("cpu")[1, :, 2:4].to_dense(), mask.to_dense()[1:, :, 2:4])
+
+
+@pytest.mark.parametrize("blocks", [255, 256, 257])
+def test_lists_as_long_as_a_narrow_integer_can_count(blocks):
+    mask = pg.block_mask(pg.load("causal").bind(text=blocks), 1)
+    assert mask.full_kv_num_blocks.flatten().tolist() == list(range(1, blocks + 1))
+    assert mask.full_kv_indices[0, 0, -1].tolist() == list(range(blocks))
+
+
+def test_int32_indices_past_the_mask_read_within_the_buffer():
+    mask = pg.block_mask(look_think(2, 30, 4, 6))
+    far = torch.tensor([2**31 - 1, 2**30], dtype=torch.int32)
+    assert not mask.mask_mod(far, far, far, far).any()

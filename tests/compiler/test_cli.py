@@ -135,7 +135,7 @@ def test_every_bundled_spec_shows(name):
 def test_build_saves_each_back_end(folder):
     backends = "-b", "dense", "-b", "flex", "-b", "triton", "--option", "block_size=16"
     assert run("build", "perceive_deliberate", *LENGTHS, *backends, "-o", "out/masks.pt")[0] == 0
-    saved = torch.load("out/masks.pt", weights_only=False)
+    saved = pg.load_masks("out/masks.pt")
     prompt, answer = (pg.from_lengths(torch.tensor(n)) for n in ([40, 30], [5, 7]))
     batch = pg.load("perceive_deliberate").bind(prompt=prompt, question=8, answer=answer)
     assert torch.equal(saved["dense"], pg.dense(batch))

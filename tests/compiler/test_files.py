@@ -158,7 +158,9 @@ def test_a_replaced_file_keeps_its_permissions_and_links():
     assert os.stat("old.dot").st_mode & 0o777 == 0o600
 
 
-@pytest.mark.parametrize("command", ["show gist -o new/folder/gist.dot"])
+@pytest.mark.parametrize(
+    "command", ["show gist -o new/folder/gist.dot", "build causal text=300 -o mask.pt"]
+)
 def test_a_failed_write_exits_2_and_leaves_nothing(command):
     def limit_files():
         resource.setrlimit(resource.RLIMIT_FSIZE, (50, 50))

@@ -1,0 +1,1 @@
+"""Masks in files that hold only data."""

@@ -1,0 +1,191 @@
+"""Masks as plain data, which `torch.load(weights_only=True)` reads, and back.
+
+A tensor stays a tensor. Any other mask becomes a record: a dict of its fields, with its kind and
+the format's version. Kernels index with these fields unchecked, so they are checked here.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from perceive_graph.backends.blocks import block_counts, block_shape
+from perceive_graph.backends.columns import OWN
+from perceive_graph.backends.triton.sparsity import BlockLists, SparsityMap
+from perceive_graph.compiler.lowering.visibility import Band, Lane
+from perceive_graph.compiler.support.errors import BindError
+
+KIND = "perceive_graph_kind"  # the key that marks a record
+VERSION = 1
+
+Record = dict[str, Any]
+_SCALARS = type(None), bool, int, float, str
+
+
+def record(kind: str, **fields: Any) -> Record:
+    return {KIND: kind, "version": VERSION, **fields}
+
+
+def to_data(value: Any) -> Any:
+    if type(value) in (Tensor, *_SCALARS):
+        return value
+    if type(value) in (list, tuple):
+        return type(value)(map(to_data, value))
+    if type(value) is dict and KIND not in value:
+        return {to_data(name): to_data(each) for name, each in value.items()}
+    if type(value) is np.ndarray and value.dtype.kind in "biuf":
+        return record("ndarray", values=torch.from_numpy(value.copy()))
+    if isinstance(value, SparsityMap):
+        fields = value._asdict() | {
+            "forward": tuple(value.forward),
+            "backward": tuple(value.backward),
+            "lanes": _plain_lanes(value.lanes),
+        }
+        return record("SparsityMap", **fields)
+    return _block_mask_record(value)
+
+
+def from_data(data: Any, device: torch.device) -> Any:
+    if isinstance(data, Tensor):
+        return data.to(device)
+    if type(data) in _SCALARS:
+        return data
+    if type(data) in (list, tuple):
+        return type(data)(from_data(each, device) for each in data)
+    if not isinstance(data, dict):
+        raise BindError(f"it holds a {type(data).__name__}, which is no mask")
+    if KIND not in data:
+        return {name: from_data(each, device) for name, each in data.items()}
+    readers = {"ndarray": _read_array, "BlockMask": _read_block_mask, "SparsityMap": _read_map}
+    if data["version"] != VERSION:
+        raise BindError(
+            f"its format has version {data['version']}, and this perceive-graph reads {VERSION}; "
+            "upgrade it"
+        )
+    return readers[data[KIND]](data, device)
+
+
+def _block_mask_record(mask: Any) -> Record:
+    from perceive_graph.backends import flex  # slow to import
+
+    columns = flex.columns_behind(getattr(mask, "mask_mod", None))
+    if columns is None:
+        raise BindError(
+            f"a result of type {type(mask).__name__} is not data, so it cannot be saved; make it "
+            "where it is used, with pg.lower"
+        )
+    buffer, lanes = columns
+    parts = [f"{name}_{part}" for name in flex.LISTS for part in ("num_blocks", "indices")]
+    return record(
+        "BlockMask",
+        seq_lengths=mask.seq_lengths,
+        block_size=mask.BLOCK_SIZE,
+        columns=buffer,
+        lanes=_plain_lanes(lanes),
+        **{part: getattr(mask, part) for part in parts},
+    )
+
+
+def _plain_lanes(lanes: tuple[Lane, ...]) -> tuple[Any, ...]:
+    return tuple((*lane[:4], tuple(map(tuple, lane.bands))) for lane in lanes)
+
+
+def _read_array(fields: Record, device: torch.device) -> Any:
+    return fields["values"].numpy()
+
+
+def _read_block_mask(fields: Record, device: torch.device) -> Any:
+    from perceive_graph.backends import flex  # slow to import
+
+    size = len(fields["kv_indices"])
+    queries, keys = fields["seq_lengths"]
+    _require_sizes("seq_lengths", queries, keys)
+    block = block_shape(fields["block_size"])
+    height, width = block_counts((size, queries, keys), block)
+    lists = {}
+    for name in flex.LISTS:
+        lines, blocks = (height, width) if name.endswith("kv") else (width, height)
+        counts, indices = f"{name}_num_blocks", f"{name}_indices"
+        _require_int32(counts, fields[counts], (size, 1, lines), below=blocks + 1)
+        _require_int32(indices, fields[indices], (size, 1, lines, blocks), below=blocks)
+        lists |= {part: fields[part].to(device) for part in (counts, indices)}
+
+    buffer = fields["columns"]
+    lanes, query_slots, key_slots = _read_lanes(fields["lanes"])
+    _require_int32("columns", buffer, (len(buffer),))
+    _require("columns", int(buffer[flex.LAST_INDEX]) == len(buffer) - 1)
+    sides = (flex.QUERY_STEPS, query_slots, queries), (flex.KEY_STEPS, key_slots, keys)
+    for at, slots, length in sides:
+        origin, per_slot, per_item = buffer[at : at + 3].tolist()
+        _require("columns", (per_slot, per_item) in ((length, 0), (size * length, length)))
+        _require("columns", 0 <= origin <= len(buffer) - slots * per_slot)
+    mask_mod = flex.mask_mod_over(buffer.to(device), lanes)
+    return flex.MovableBlockMask((queries, keys), BLOCK_SIZE=block, mask_mod=mask_mod, **lists)
+
+
+def _read_map(fields: Record, device: torch.device) -> SparsityMap:
+    size, queries, keys = fields["shape"]
+    _require_sizes("shape", size, queries, keys)
+    block = block_shape(fields["block_size"])
+    height, width = block_counts((size, queries, keys), block)
+    lanes, query_slots, key_slots = _read_lanes(fields["lanes"])
+    by_query, by_key = fields["query_columns"], fields["key_columns"]
+    items = 1 if by_query.shape[1] == 1 else size
+    _require_int32("query_columns", by_query, (max(query_slots, len(by_query)), items, queries))
+    _require_int32("key_columns", by_key, (max(key_slots, len(by_key)), size, keys))
+    return SparsityMap(
+        (size, queries, keys),
+        block,
+        _read_lists("forward", fields["forward"], size * height, width, device),
+        _read_lists("backward", fields["backward"], size * width, height, device),
+        by_query.to(device),
+        by_key.to(device),
+        lanes,
+    )
+
+
+def _read_lists(
+    name: str, tensors: Any, lines: int, blocks: int, device: torch.device
+) -> BlockLists:
+    offsets, indices, order = tensors
+    _require_int32(name, offsets, (2 * lines + 1,), below=len(indices) + 1)
+    _require(name, offsets[0] == 0 and offsets[-1] == len(indices) and (offsets.diff() >= 0).all())
+    _require_int32(name, indices, (len(indices),), below=blocks)
+    _require_int32(name, order, (lines,), below=lines)
+    _require(name, len(order.unique()) == lines)
+    return BlockLists(offsets.to(device), indices.to(device), order.to(device))
+
+
+def _read_lanes(saved: Any) -> tuple[tuple[Lane, ...], int, int]:
+    """The lanes, and how many query slots and key slots they need."""
+    lanes = tuple(
+        Lane(start, stop, wants, bits, tuple(Band(*band) for band in bands))
+        for start, stop, wants, bits, bands in saved
+    )
+    query_slots, key_slots = [OWN], []
+    for lane in lanes:
+        query_slots += [lane.start, lane.stop, lane.wants]
+        key_slots.append(lane.bits)
+        for band in lane.bands:
+            query_slots += [band.low, band.high]
+            key_slots.append(band.value)
+    _require_sizes("lanes", *query_slots, *key_slots)
+    return lanes, max(query_slots) + 1, max(key_slots, default=-1) + 1
+
+
+def _require_sizes(name: str, *numbers: Any) -> None:
+    _require(name, all(type(number) is int and 0 <= number < 2**31 for number in numbers))
+
+
+def _require_int32(
+    name: str, tensor: Tensor, shape: tuple[int, ...], below: int | None = None
+) -> None:
+    _require(name, tensor.dtype == torch.int32 and tensor.shape == shape and tensor.is_contiguous())
+    if below is not None and tensor.numel():
+        _require(name, int(tensor.min()) >= 0 and int(tensor.max()) < below)
+
+
+def _require(name: str, holds: object) -> None:
+    if not holds:
+        raise BindError(f"the field '{name}' does not fit the rest of its mask")
