@@ -40,7 +40,7 @@ class Plan(NamedTuple):
 
 def make_plan(visibility: Visibility, group: int) -> Plan:
     """For `group` query heads to each key head. Each item takes its cheapest order of rows."""
-    items, rows, _ = visibility.shape
+    rows = visibility.shape[1]
     fields, blank = _query_fields(visibility)
     of_keys = _key_fields(visibility)
     bands = np.array([len(lane.bands) for lane in visibility.lanes], np.int32)
