@@ -1,9 +1,9 @@
 """Context parallelism: each rank holds some rows of every item, and gathers all the keys."""
 
 import heapq
+import math
 import zlib
 from collections.abc import Iterator
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,17 @@ class Shard:
 
     `columns` are the rows' places in the sequence, with -1 for fillers that make all shards equally
     long, and `batch` is the batch cut to them.
+
+    Args:
+        batch: The whole batch, the same on every rank.
+        group: The ranks that share it; all by default. The examples make a group of one process.
+
+    >>> import torch.distributed as dist
+    >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    >>> shard = pg.Shard(pg.load("causal").bind(text=4))
+    >>> shard.ranks, shard.columns.tolist()
+    (1, [0, 1, 2, 3])
+    >>> dist.destroy_process_group()
     """
 
     def __init__(self, batch: Batch, group: "dist.ProcessGroup | None" = None) -> None:
@@ -45,7 +56,20 @@ class Shard:
         self._places = rows.flatten().argsort()[rows.numel() - self.length :]
 
     def take(self, tensor: Tensor, dim: int = 1, fill: float = 0) -> Tensor:
-        """This rank's rows of a tensor that holds the whole sequence along `dim`."""
+        """This rank's rows of a tensor.
+
+        Args:
+            tensor: Values for the whole sequence, such as token ids.
+            dim: The dimension that holds the sequence.
+            fill: The value of fillers, such as -100 for labels.
+
+        >>> import torch.distributed as dist
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        >>> shard = pg.Shard(pg.load("causal").bind(text=4))
+        >>> shard.take(torch.tensor([[5, 6, 7, 8]]), fill=-100).tolist()
+        [[5, 6, 7, 8]]
+        >>> dist.destroy_process_group()
+        """
         _require_length(tensor, dim, self.length, "the whole sequence")
         rows = tensor.index_select(dim, self.columns[: self._count].to(tensor.device))
         shape = list(rows.shape)
@@ -53,13 +77,38 @@ class Shard:
         return torch.cat([rows, rows.new_full(shape, fill)], dim) if shape[dim] else rows
 
     def gather(self, tensor: Tensor, dim: int = 1) -> Tensor:
-        """The whole sequence, from each rank's rows. Gradients return to their rank, summed."""
+        """The whole sequence, from each rank's rows. Gradients return to their rank, summed.
+
+        Args:
+            tensor: Values for this rank's rows, fillers included.
+            dim: The dimension that holds the rows.
+
+        >>> import torch.distributed as dist
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        >>> shard = pg.Shard(pg.load("causal").bind(text=4))
+        >>> shard.gather(shard.take(torch.tensor([[5, 6, 7, 8]]))).tolist()
+        [[5, 6, 7, 8]]
+        >>> dist.destroy_process_group()
+        """
         _require_length(tensor, dim, len(self.columns), "this rank's rows")
         joined: Tensor = _Gather.apply(tensor.movedim(dim, 0), self.group)
         return joined.index_select(0, self._places.to(tensor.device)).movedim(0, dim)
 
     def gather_keys(self, k: Tensor, v: Tensor) -> list[Tensor]:
-        """All keys and values, as [B, H, L, D], in one exchange."""
+        """All keys and values, as [B, H, L, D], in one exchange.
+
+        Args:
+            k: This rank's keys, as [B, H, rows, D].
+            v: Its values, whose D may differ.
+
+        >>> import torch.distributed as dist
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        >>> shard = pg.Shard(pg.load("causal").bind(text=4))
+        >>> k, v = shard.gather_keys(torch.ones(1, 2, 4, 8), torch.ones(1, 2, 4, 16))
+        >>> k.shape, v.shape
+        (torch.Size([1, 2, 4, 8]), torch.Size([1, 2, 4, 16]))
+        >>> dist.destroy_process_group()
+        """
         if k.ndim != 4 or k.shape[:3] != v.shape[:3]:
             shapes = f"{list(k.shape)} and {list(v.shape)}"
             raise BindError(f"k and v must be [B, H, rows, D] with equal B, H and rows: {shapes}")
@@ -69,7 +118,22 @@ class Shard:
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, backend: str = "auto", **options: Any
     ) -> Tensor:
-        """As `pg.attend`, on this rank's rows of q, k and v."""
+        """As `pg.attend`, on this rank's rows. It gathers the keys and values of the others.
+
+        Args:
+            q: This rank's queries, as [B, H, rows, D].
+            k: Its keys, likewise.
+            v: Its values, likewise.
+            backend: The path, as in `pg.attend`, which also gets the other `options`.
+
+        >>> import torch.distributed as dist
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        >>> shard = pg.Shard(pg.load("causal").bind(text=4))
+        >>> q = k = v = shard.take(torch.randn(1, 2, 4, 8), dim=2)
+        >>> shard.attend(q, k, v).shape
+        torch.Size([1, 2, 4, 8])
+        >>> dist.destroy_process_group()
+        """
         k, v = self.gather_keys(k, v)
         return attend(q, k, v, self.batch, backend, **options)
 
@@ -91,34 +155,51 @@ def split_rows(batch: Batch, ranks: int) -> Tensor:
     """[ranks, n]: the columns of each rank, balanced by visible pairs, and then -1 for fillers.
 
     Rows go in runs, as long as the balance allows, since attention is fastest on rectangles.
+
+    Args:
+        batch: The whole batch.
+        ranks: How many ranks share it. No process group is needed.
+
+    >>> from perceive_graph.distributed import split_rows
+    >>> split_rows(pg.load("causal").bind(text=8), 2).tolist()
+    [[0, 1, 6, 7], [2, 3, 4, 5]]
     """
     batch.require_whole("splitting over ranks")
     if not isinstance(ranks, int) or ranks < 1:
         raise BindError(f"the number of ranks must be at least 1, not {ranks!r}")
     work = sum(share * _visible_keys(each) for each, share in _by_layer(batch))
-    width = -(-batch.shape[1] // ranks)
-    # Fillers stand in a last stretch of rows that cost nothing.
-    before = np.append(0, np.pad(work, (0, ranks * width - batch.shape[1])).cumsum())
-    tried = [_dealt(before, ranks, 1)]
-    while tried[-1][0] > _TOLERANCE * before[-1] / ranks:
-        if (runs := 2 ** len(tried)) > min(_MOST_RUNS, 2 * width):
-            break
-        tried.append(_dealt(before, ranks, runs))
-    rows = min(tried, key=lambda entry: entry[0])[1]
-    return torch.from_numpy(np.where(rows < batch.shape[1], rows, -1))
+    length = batch.shape[1]
+    width = math.ceil(length / ranks)
+    work = np.pad(work, (0, ranks * width - length))  # fillers are last rows that cost nothing
+    work_before = np.append(0, work.cumsum())
+    good_enough = _TOLERANCE * work.sum() / ranks
+
+    busiest, rows = _deal_runs(work_before, ranks, runs=1)
+    runs = 2
+    while busiest > good_enough and runs <= min(_MOST_RUNS, 2 * width):
+        finer_busiest, finer_rows = _deal_runs(work_before, ranks, runs)
+        if finer_busiest < busiest:
+            busiest, rows = finer_busiest, finer_rows
+        runs *= 2
+    return torch.from_numpy(np.where(rows < length, rows, -1))
 
 
-def _dealt(before: Array, ranks: int, runs: int) -> tuple[int, Array]:
-    """The busiest rank's work and all ranks' rows, if each gets this many runs."""
-    width = (len(before) - 1) // ranks
+def _deal_runs(work_before: Array, ranks: int, runs: int) -> tuple[int, Array]:
+    """The busiest rank's work and all ranks' rows, if each gets this many runs.
+
+    The costliest run left goes to the least busy rank that has room for it.
+    """
+    width = (len(work_before) - 1) // ranks
     # Runs come in two lengths, and every rank gets as many of each.
-    lengths = width // runs + (np.arange(runs) < width % runs).repeat(ranks)
+    short, long_runs = divmod(width, runs)
+    lengths = np.full(runs * ranks, short)
+    lengths[: long_runs * ranks] += 1
     starts = lengths.cumsum() - lengths
-    costs = before[starts + lengths] - before[starts]
+    costs = work_before[starts + lengths] - work_before[starts]
     loads = np.zeros(ranks, np.int64)
     owner = np.zeros(len(lengths), np.int64)
     for length in np.unique(lengths):
-        (alike,) = np.nonzero(lengths == length)
+        alike = np.flatnonzero(lengths == length)
         waiting = sorted((load, rank, len(alike) // ranks) for rank, load in enumerate(loads))
         for run in alike[np.argsort(-costs[alike], kind="stable")]:
             _, rank, room = heapq.heappop(waiting)
@@ -145,12 +226,15 @@ def _visible_keys(visibility: Visibility) -> Array:
     counts = np.zeros((size, queries), np.int64)
     before = np.zeros((size, keys + 1), np.int64)
     for lane in visibility.lanes:
-        start, stop, wants = (np.broadcast_to(column, counts.shape) for column in lane[:3])
+        start, stop, wants = (
+            np.broadcast_to(column, counts.shape) for column in (lane.start, lane.stop, lane.wants)
+        )
         for want in np.unique(lane.wants[lane.wants != 0]):
-            np.cumsum(lane.bits & want != 0, axis=1, out=before[:, 1:])
+            np.cumsum((lane.bits & want) != 0, axis=1, out=before[:, 1:])
             items, _ = at = np.nonzero((wants == want) & (start < stop))
             counts[at] += before[items, stop[at]] - before[items, start[at]]
-    total: Array = (np.maximum(counts, visibility.own >= 0) * visibility.valid).sum(axis=0)
+    self_edges = np.where(visibility.own >= 0, 1, 0)
+    total: Array = np.maximum(counts, self_edges).sum(axis=0, where=visibility.valid)
     return total
 
 
@@ -158,7 +242,9 @@ def _arrays(batch: Batch) -> Iterator[Array]:
     for visibility, share in _by_layer(batch):
         yield from (np.array([*visibility.shape, share]), visibility.valid, visibility.own)
         for lane in visibility.lanes:
-            yield from chain(lane[:4], *lane.bands)
+            yield from (lane.start, lane.stop, lane.wants, lane.bits)
+            for band in lane.bands:
+                yield from band
 
 
 def _require_length(tensor: Tensor, dim: int, length: int, what: str) -> None:

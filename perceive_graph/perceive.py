@@ -34,7 +34,25 @@ __all__ = [
 
 @dataclass(frozen=True)
 class PerceiveDeliberateLayout:
-    """The sizes of the prompt, the question, the LOOK/THINK pairs and the answer."""
+    """The sizes of the prompt, the question, the LOOK/THINK pairs and the answer.
+
+    They stand in that order. The properties say where each part lies in the sequence.
+
+    Args:
+        multimodal_length: The prompt's tokens, text and images alike, with padding.
+        question_length: The question's tokens, with padding.
+        num_pairs: How many times a LOOK token and a THINK token follow.
+        answer_input_length: The answer's tokens, with padding; 0 before any is generated.
+
+    >>> from perceive_graph.perceive import PerceiveDeliberateLayout
+    >>> layout = PerceiveDeliberateLayout(5, 3, num_pairs=2, answer_input_length=4)
+    >>> layout.question_start, layout.latent_start, layout.answer_start, layout.sequence_length
+    (5, 8, 12, 16)
+    >>> layout.num_latent_tokens, layout.look_indices, layout.think_indices
+    (4, (8, 10), (9, 11))
+    >>> layout.question_slice, layout.answer_slice
+    (slice(5, 8, None), slice(12, 16, None))
+    """
 
     multimodal_length: int
     question_length: int
@@ -43,7 +61,8 @@ class PerceiveDeliberateLayout:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if value < (least := int(name != "answer_input_length")):
+            least = 0 if name == "answer_input_length" else 1
+            if value < least:
                 raise BindError(f"{name} must be at least {least}, not {value}")
 
     @property
@@ -97,13 +116,35 @@ def build_perceive_deliberate_mask(
     disable_late_visual: bool = False,
     final_pair_only: bool = False,
 ) -> torch.Tensor:
-    """Bool [B, 1, L, L], True where visible."""
+    """The mask of the whole sequence, as bool [B, 1, L, L], True where visible.
+
+    Of `local_visual_chain`, `final_pair_only` and `transition_conditioned`, the first that is set
+    picks the bundled spec of its name. With none, it is `perceive_deliberate`.
+
+    Args:
+        layout: The lengths of the parts.
+        multimodal_attention_mask: [B, multimodal_length], 0 for padding.
+        question_attention_mask: [B, question_length], 0 for padding.
+        answer_input_attention_mask: [B, answer_input_length], if the layout has an answer.
+        multimodal_visual_mask: [B, multimodal_length], 1 for image tokens. `local_visual_chain`
+            and `transition_conditioned` need it.
+        question_visible_through_pair: The param `question_pairs` of `transition_conditioned`.
+        disable_chain_links: Turns off the param `chain_links`, in the specs that have it.
+        disable_late_visual: Turns off the param `late_visual`, likewise.
+
+    >>> from perceive_graph import perceive
+    >>> layout = perceive.PerceiveDeliberateLayout(2, 1, num_pairs=1, answer_input_length=1)
+    >>> prompt, question, answer = torch.ones(1, 2), torch.ones(1, 1), torch.ones(1, 1)
+    >>> mask = perceive.build_perceive_deliberate_mask(layout, prompt, question, answer)
+    >>> mask[0, 0, -1].int().tolist()  # the answer sees the question, THINK and itself
+    [0, 0, 1, 0, 1, 1]
+    """
     size = multimodal_attention_mask.shape[0] if multimodal_attention_mask.ndim else 1
     prompt_shape = size, layout.multimodal_length
     prompt = _mask("multimodal_attention_mask", multimodal_attention_mask, prompt_shape)
     question_shape = size, layout.question_length
     question = _mask("question_attention_mask", question_attention_mask, question_shape)
-    answer = prompt[:, :0]
+    answer = np.zeros((size, 0), bool)
     if layout.answer_input_length:
         answer_shape = size, layout.answer_input_length
         answer = _mask("answer_input_attention_mask", answer_input_attention_mask, answer_shape)
@@ -138,7 +179,22 @@ def build_perceive_deliberate_positions(
     question_attention_mask: torch.Tensor,
     answer_input_attention_mask: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """[3, B, L]: the prompt's M-RoPE ids, and text positions that count on from them."""
+    """[3, B, L]: the prompt's M-RoPE ids, and text positions that count on from them.
+
+    Args:
+        layout: The lengths of the parts.
+        multimodal_position_ids: The prompt's ids, as integers [3, B, multimodal_length].
+        multimodal_attention_mask: [B, multimodal_length], 0 for padding.
+        question_attention_mask: [B, question_length], 0 for padding.
+        answer_input_attention_mask: Required if the layout has an answer. Its values are not read.
+
+    >>> from perceive_graph import perceive
+    >>> layout = perceive.PerceiveDeliberateLayout(2, 1, num_pairs=1)
+    >>> ids = torch.tensor([0, 7]).expand(3, 1, 2)
+    >>> prompt, question = torch.ones(1, 2), torch.ones(1, 1)
+    >>> perceive.build_perceive_deliberate_positions(layout, ids, prompt, question)[0].tolist()
+    [[0, 7, 8, 9, 10]]
+    """
     size = multimodal_attention_mask.shape[0]
     prompt_shape = size, layout.multimodal_length
     _require_shape("multimodal_position_ids", multimodal_position_ids, (3, *prompt_shape))
@@ -162,7 +218,21 @@ def build_answer_decode_mask(
     final_pair_only: bool = False,
     transition_conditioned: bool = False,
 ) -> torch.Tensor:
-    """Bool [B, 1, 1, keys] for the newest answer token, which ends `generated_attention_mask`."""
+    """The row of the newest answer token, as bool [B, 1, 1, keys].
+
+    The flags pick a spec, as in `build_perceive_deliberate_mask`.
+
+    Args:
+        layout: The lengths of the parts. That of the answer is not read.
+        question_attention_mask: [B, question_length], 0 for padding.
+        generated_attention_mask: [B, n] for the answer so far, with the newest token last.
+
+    >>> from perceive_graph import perceive
+    >>> layout = perceive.PerceiveDeliberateLayout(2, 1, num_pairs=1)
+    >>> row = perceive.build_answer_decode_mask(layout, torch.ones(1, 1), torch.ones(1, 2))
+    >>> row.flatten().int().tolist()
+    [0, 0, 1, 0, 1, 1, 1]
+    """
     if generated_attention_mask.ndim != 2:
         shape = list(generated_attention_mask.shape)
         raise BindError(f"generated_attention_mask must have shape [B, n], not {shape}")
@@ -170,31 +240,13 @@ def build_answer_decode_mask(
     question_shape = size, layout.question_length
     question = _mask("question_attention_mask", question_attention_mask, question_shape)
     name = _variant(local_visual_chain, final_pair_only, transition_conditioned)
-    seen = _seen_by_answer(_instance(name, layout.num_pairs))
-    answer_start = layout.answer_start
-    row = np.empty((size, answer_start + generated), bool)
-    row[:, : layout.question_start] = seen[0]
-    row[:, layout.question_slice] = question & seen[1]
-    row[:, layout.latent_start : answer_start] = seen[2:-2]
-    if generated:
-        row[:, answer_start:] = (
-            _mask("generated_attention_mask", generated_attention_mask) & seen[-2]
-        )
-        row[:, -1] = seen[-1]
-    return as_tensor(row[:, None, None], question_attention_mask.device)
-
-
-@lru_cache(maxsize=256)
-def _seen_by_answer(instance: Instance) -> Array:
-    """What an answer token sees of each span, and last of itself.
-
-    Every step's row repeats these entries, and binding anew for each would cost more than the row.
-    """
-    tokens = _bind(instance, prompt=1, question=1, answer=2, visual=np.ones((1, 1), bool))
-    row: Array = dense(
-        Batch(instance, tokens, torch.device("cpu")), queries=slice(-1, None)
-    ).numpy()
-    return row.ravel()
+    instance = _instance(name, layout.num_pairs)
+    # Before any token is generated, the row is that of the first, less its own column.
+    answer = _mask("generated_attention_mask", generated_attention_mask) if generated else 1
+    prompt = np.ones((size, layout.multimodal_length), bool)
+    tokens = _bind(instance, prompt=prompt, question=question, answer=answer, visual=prompt)
+    row = dense(Batch(instance, tokens, question_attention_mask.device), queries=slice(-1, None))
+    return row[..., : layout.answer_start + generated]
 
 
 def _bind(instance: Instance, **inputs: Any) -> Tokens:

@@ -1,7 +1,10 @@
 import os
+import sys
 
 import pytest
 import torch
+
+pytest_plugins = ["tests.support.no_skips"]
 
 # Parallel workers that each used every core would only get in each other's way.
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -26,3 +29,16 @@ def pytest_runtest_setup(item):
 def _seeded():
     """No test's random data may depend on which tests ran before it."""
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def scratch_folder(tmp_path, monkeypatch):
+    """A working folder for an example. Another example may write a module of the same name."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    imported = set(sys.modules)
+    yield
+    for name in {path.stem for path in tmp_path.glob("*.py")} - imported:
+        sys.modules.pop(name, None)
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()

@@ -1,9 +1,6 @@
 """The examples in the README and the docs run, and what they link to exists."""
 
 import re
-import runpy
-import shlex
-import sys
 from pathlib import Path
 
 import pytest
@@ -12,45 +9,34 @@ from typer.testing import CliRunner
 import perceive_graph as pg
 from perceive_graph.cli import app
 from perceive_graph.compiler.support import limits
+from tests.support.examples import (
+    PAGES,
+    ROOT,
+    blocks,
+    commands,
+    named_files,
+    run_command,
+    run_python,
+)
 
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
-
-
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.stem)
-def test_python_examples_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", [*sys.path])
-    for text in blocks(page, "yaml"):
-        if named := re.match(r"# (\S+\.yaml)\n", text):
-            Path(named[1]).write_text(text)
-    Path("example.py").write_text("\n".join(blocks(page, "python")))
-    runpy.run_path("example.py", run_name="__main__")
+TEXTS = {page.stem: page.read_text() for page in PAGES}
 
 
-COMMANDS = [
-    line
-    for page in PAGES
-    for text in blocks(page, "sh")
-    for line in text.replace("\\\n", "").splitlines()
-    if line.startswith("perceive-graph ")
-]
+@pytest.mark.usefixtures("scratch_folder")
+@pytest.mark.parametrize("name", [name for name, text in TEXTS.items() if blocks(text, "python")])
+def test_python_examples_run(name):
+    run_python(blocks(TEXTS[name], "python"), named_files(TEXTS[name]))
 
 
-@pytest.mark.parametrize("command", COMMANDS)
-def test_commands_run(command, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    result = CliRunner().invoke(app, shlex.split(command)[1:])
-    assert result.exit_code == 0, result.output
+@pytest.mark.usefixtures("scratch_folder")
+@pytest.mark.parametrize("command", [each for text in TEXTS.values() for each in commands(text)])
+def test_commands_run(command):
+    run_command(command)
 
 
 def test_the_readme_shows_what_its_leak_prints(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    [spec], [shown] = blocks(PAGES[0], "yaml"), blocks(PAGES[0], "text")
+    [spec], [shown] = blocks(TEXTS["README"], "yaml"), blocks(TEXTS["README"], "text")
     Path("look_think.yaml").write_text(spec.replace("checks:", "  - answer sees look\nchecks:"))
     command, printed = shown.split("\n", 1)
     assert CliRunner().invoke(app, command.split()[2:]).output == printed
@@ -60,7 +46,7 @@ def test_the_readme_shows_what_its_leak_prints(tmp_path, monkeypatch):
 def test_links_lead_somewhere_and_whole_specs_load(page):
     for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
         assert (page.parent / target).exists(), target
-    for text in blocks(page, "yaml"):
+    for text in blocks(page.read_text(), "yaml"):
         if re.search("^layout:", text, re.MULTILINE) and re.search("^rules:", text, re.MULTILINE):
             pg.loads(text)
 

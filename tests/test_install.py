@@ -9,6 +9,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 
 ROOT = Path(__file__).parents[1]
@@ -71,7 +72,9 @@ def test_an_installed_copy_checks_and_builds(origin, wheel, repository, tmp_path
     output = run(tmp_path / "site" / "bin" / command[0], *command[1:], **options).stdout
     assert "proved  bottleneck: answer never reaches image except via think" in output
     assert all(f"built   {name}" in output for name in ("dense", "flex", "triton"))
-    assert (tmp_path / "masks.pt").stat().st_size > 8 * 1_200**2
+    saved = torch.load(tmp_path / "masks.pt", weights_only=True)
+    assert list(saved) == ["dense", "flex", "triton"]
+    assert saved["dense"].numel() > 8 * 1_200**2
 
     program = "import perceive_graph.backends.dense as d, perceive_graph.specs as s; print(d, s)"
     assert run(sys.executable, "-c", program, **options).stdout.count(str(tmp_path / "site")) == 2

@@ -20,7 +20,21 @@ def dense(
     queries: "Columns | None" = None,
     keys: "Columns | None" = None,
 ) -> "torch.Tensor":
-    """The mask as [B, 1, L, L]: True where visible, or additive with a floating `dtype`."""
+    """The mask as a [B, 1, queries, keys] tensor on the batch's device, True where visible.
+
+    Args:
+        batch: What `bind` or `bind_tokens` gave.
+        dtype: With a floating one, the mask is additive: 0 where visible, else its minimum.
+        layer: A layer's number or kind, if the spec has several kinds.
+        queries: The rows to keep: a selector, a slice, or column numbers as [n] or [B, n].
+        keys: The columns to keep, likewise. Numbers must increase, and -1 is a filler.
+
+    >>> batch = pg.load("causal").bind(text=3)
+    >>> pg.dense(batch)[0, 0].int().tolist()
+    [[1, 0, 0], [1, 1, 0], [1, 1, 1]]
+    >>> pg.dense(batch, dtype=torch.float16, queries=slice(1, 2)).flatten().tolist()
+    [0.0, 0.0, -65504.0]
+    """
     mask: torch.Tensor = lower(batch, "dense", dtype=dtype, layer=layer, queries=queries, keys=keys)
     return mask
 
@@ -33,7 +47,19 @@ def block_mask(
     queries: "Columns | None" = None,
     keys: "Columns | None" = None,
 ) -> "BlockMask":
-    """The mask for FlexAttention. `block_size` may be a pair, for queries and keys."""
+    """The mask as FlexAttention's `BlockMask`, for any number of heads, on the batch's device.
+
+    Args:
+        batch: What `bind` or `bind_tokens` gave.
+        block_size: Tokens along a block's side, or a pair of those for queries and keys.
+        layer: A layer's number or kind, if the spec has several kinds.
+        queries: The rows to keep: a selector, a slice, or column numbers as [n] or [B, n].
+        keys: The columns to keep, likewise. Numbers must increase, and -1 is a filler.
+
+    >>> mask = pg.block_mask(pg.load("causal").bind(text=384))
+    >>> mask.full_kv_num_blocks.flatten().tolist(), mask.kv_num_blocks.flatten().tolist()
+    ([0, 1, 2], [1, 1, 1])
+    """
     mask: BlockMask = lower(
         batch, "flex", block_size=block_size, layer=layer, queries=queries, keys=keys
     )
@@ -48,7 +74,23 @@ def sparsity_map(
     queries: "Columns | None" = None,
     keys: "Columns | None" = None,
 ) -> "SparsityMap":
-    """Compressed lists of full and partial blocks in both directions, for Triton kernels."""
+    """Compressed lists of full and partial blocks in both directions, for Triton kernels.
+
+    It is the mask as attention applies it: a padding query sees nothing.
+
+    Args:
+        batch: What `bind` or `bind_tokens` gave.
+        block_size: Tokens along a block's side, or a pair of those for queries and keys.
+        layer: A layer's number or kind, if the spec has several kinds.
+        queries: The rows to keep: a selector, a slice, or column numbers as [n] or [B, n].
+        keys: The columns to keep, likewise. Numbers must increase, and -1 is a filler.
+
+    >>> sparsity = pg.sparsity_map(pg.load("causal").bind(text=384))
+    >>> offsets, indices, _ = sparsity.forward
+    >>> full, partial, end = offsets[4:7]  # of the third block of queries
+    >>> indices[full:partial].tolist(), indices[partial:end].tolist()
+    ([0, 1], [2])
+    """
     mask: SparsityMap = lower(
         batch, "triton", block_size=block_size, layer=layer, queries=queries, keys=keys
     )

@@ -2,7 +2,6 @@ import html
 import random
 import re
 import runpy
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -214,10 +213,11 @@ def test_users_text_stays_text(odd_spec):
     assert html.unescape(quoted[1].replace("\\\\", "\\")) == name
 
 
-@pytest.mark.skipif(not shutil.which("dot"), reason="needs Graphviz")
 def test_graphviz_reads_the_dot(odd_spec):
-    drawn = subprocess.run(["dot", "-Tsvg"], input=dot(odd_spec), text=True, capture_output=True)
-    assert texts(drawn.stdout) == ["a", "b", "b sees a where key.pos < query.pos"]
+    import pygraphviz  # whose wheels carry Graphviz
+
+    drawn = pygraphviz.AGraph(string=dot(odd_spec)).draw(format="svg", prog="dot")
+    assert texts(drawn.decode()) == ["a", "b", "b sees a where key.pos < query.pos"]
 
 
 def test_mermaid_and_dot_hold_the_graph(tmp_path):

@@ -5,7 +5,7 @@ from torch.testing import assert_close
 
 import perceive_graph as pg
 from perceive_graph.models import MaskedModel
-from tests.models.tiny import IMAGE, VOCABULARY, downloaded, ids, padded, pictures, tiny
+from tests.models.tiny import IMAGE, VOCABULARY, ids, padded, pictures, tiny
 
 LOOK_THINK = pg.load("perceive_deliberate", pairs=2)
 LATENTS = ["look", "think"]
@@ -186,8 +186,8 @@ def test_the_causal_spec_generates_what_transformers_does(kind, options):
 
 def test_smollm2_with_a_streamer_and_stop_strings():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    tokenizer = downloaded(hf.AutoTokenizer, name)
-    model = downloaded(hf.AutoModelForCausalLM, name, dtype=torch.float32)
+    tokenizer = hf.AutoTokenizer.from_pretrained(name)
+    model = hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     masked = MaskedModel(model, pg.load("attention_sinks", window=8, sinks=2))
     text = tokenizer(["one, two, three, four, five, six,"], return_tensors="pt")
     streamer = hf.TextIteratorStreamer(tokenizer, skip_prompt=True, timeout=1)

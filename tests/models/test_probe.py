@@ -2,7 +2,6 @@ import json
 
 import pytest
 import torch
-import transformers as hf
 import typer
 from typer.testing import CliRunner
 
@@ -12,7 +11,7 @@ from perceive_graph.cli.probe import probe as verb
 from perceive_graph.models import MaskedModel
 from perceive_graph.probing.pretrained import probe_pretrained
 from perceive_graph.probing.run import probe
-from tests.models.tiny import IMAGE, downloaded, ids, pictures, tiny
+from tests.models.tiny import IMAGE, ids, pictures, tiny
 
 app = typer.Typer()
 app.command()(refusing(verb))
@@ -44,7 +43,6 @@ def llama(tmp_path_factory):
     ("name", "layers"), [("HuggingFaceTB/SmolLM2-135M-Instruct", 30), ("distilbert/distilgpt2", 6)]
 )
 def test_real_models_pass(name, layers):
-    downloaded(hf.AutoConfig, name)
     result = run(
         "perceive_deliberate", name, "--set", "pairs=2", "prompt=2", "question=2", "answer=2"
     )

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import perceive_graph as pg
 from perceive_graph.models import MaskedModel, shift_labels
-from tests.models.tiny import GEMMA_WINDOW, downloaded, ids, oracle_mask, padded, pictures, tiny
+from tests.models.tiny import GEMMA_WINDOW, ids, oracle_mask, padded, pictures, tiny
 from tests.support.oracle import bundled
 
 NAME, PAIRS = "perceive_deliberate", 2
@@ -98,8 +98,8 @@ def test_logits_and_gradients_equal_those_from_a_dense_mask(kind):
 
 def test_smollm2():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    tokenizer = downloaded(hf.AutoTokenizer, name)
-    model = downloaded(hf.AutoModelForCausalLM, name, dtype=torch.float32)
+    tokenizer = hf.AutoTokenizer.from_pretrained(name)
+    model = hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     texts = {
         "prompt": ["The cat sat on the red mat all day.", "Rain fell."],
         "question": ["Who sat?", "What was the weather like?"],
@@ -111,8 +111,8 @@ def test_smollm2():
 
 def test_smolvlm():
     name = "HuggingFaceTB/SmolVLM-256M-Instruct"
-    processor = downloaded(hf.AutoProcessor, name, image_seq_len=4, do_image_splitting=False)
-    model = downloaded(hf.AutoModelForImageTextToText, name, dtype=torch.float32)
+    processor = hf.AutoProcessor.from_pretrained(name, image_seq_len=4, do_image_splitting=False)
+    model = hf.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
     model.model.vision_model.encoder.requires_grad_(False)
     small = {"longest_edge": 128}
     torch.manual_seed(0)

@@ -1,6 +1,5 @@
 """Tiny random models, inputs for them, and a reference that uses the oracle's dense mask."""
 
-import pytest
 import torch
 import transformers as hf
 
@@ -48,13 +47,6 @@ def tiny(kind, **changes):
         layers = ["sliding_attention", "full_attention", "sliding_attention"]
         text = {"head_dim": 16, "sliding_window": GEMMA_WINDOW, "layer_types": layers} | text
     return hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(kind, **text)).eval()
-
-
-def downloaded(loader, name, **options):
-    try:
-        return loader.from_pretrained(name, **options)
-    except OSError as error:
-        pytest.skip(f"{name} cannot be downloaded here: {str(error).splitlines()[0]}")
 
 
 def ids(*lengths):
