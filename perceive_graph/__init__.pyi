@@ -6,9 +6,9 @@ from .compiler.binding.collate import documents as documents
 from .compiler.binding.collate import from_lengths as from_lengths
 from .compiler.binding.lower import backend_names as backend_names
 from .compiler.binding.lower import lower as lower
-from .compiler.binding.markers import label_tokens as label_tokens
 from .compiler.binding.positions import positions as positions
 from .compiler.checks.verdicts import Report as Report
+from .compiler.label_tokens import label_tokens as label_tokens
 from .compiler.lowering.visibility import Lane as Lane
 from .compiler.lowering.visibility import Visibility as Visibility
 from .compiler.spec import Spec as Spec

@@ -9,9 +9,9 @@ import torch
 
 from perceive_graph.compiler.binding.batch import Batch
 from perceive_graph.compiler.binding.lower import lower
-from perceive_graph.compiler.lowering.tokens import Array
 from perceive_graph.compiler.registry import BACKENDS, load_entry
 from perceive_graph.compiler.spec import Spec, loads
+from perceive_graph.compiler.support.arrays import Array
 
 Reader = Callable[[Any, Batch], Any]
 """Turns a back end's result into the mask that it stands for: bool [B, queries, keys]."""

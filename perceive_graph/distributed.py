@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from perceive_graph.compiler.binding.batch import Batch
-from perceive_graph.compiler.lowering.tokens import Array
 from perceive_graph.compiler.lowering.visibility import Visibility
 from perceive_graph.compiler.support.arguments import require_batch
+from perceive_graph.compiler.support.arrays import Array
 from perceive_graph.compiler.support.errors import BindError
 from perceive_graph.runtime.attention import attend
 

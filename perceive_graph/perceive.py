@@ -20,7 +20,8 @@ from perceive_graph.compiler.ir.definition import Definition
 from perceive_graph.compiler.ir.instance import Instance, instantiate
 from perceive_graph.compiler.language.inheritance import bundled
 from perceive_graph.compiler.language.loader import read_file
-from perceive_graph.compiler.lowering.tokens import Array, Tokens
+from perceive_graph.compiler.lowering.tokens import Tokens
+from perceive_graph.compiler.support.arrays import Array
 from perceive_graph.compiler.support.errors import BindError
 from perceive_graph.runtime.masks import dense
 

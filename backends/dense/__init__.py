@@ -1,1 +1,1 @@
-"""The dense mask, and two ways to write it in host memory."""
+"""The dense mask: the plain formula, and two faster ways to write it in host memory."""

@@ -1,112 +1,110 @@
-"""Writes a dense mask of any form: a bit for each cell, unpacked once all lanes are joined.
+"""Writes lanes of any form with a bit for each cell, unpacked once all lanes are joined.
 
-Rows that ask the same of the keys share one pattern, so few cells are ever compared.
+Each test in a lane's formula becomes a table of packed rows, of which every query picks one.
 """
 
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
-from perceive_graph.plugins import Array, Band, Lane, Visibility, chunks
+from perceive_graph.plugins import Array, Lane, Visibility, chunks
 
 _CELLS_AT_ONCE = 2**22
-_COMPARED_AT_ONCE = 2**18
-_APART = 2**33  # twice the range of a column
 
 
-class _Lookup(NamedTuple):
-    """Row q of item b has the bits `patterns[numbers[b, q]]`, or all but those."""
+class _Table(NamedTuple):
+    """Query q of item b has the packed row `rows[group[b, q], number[b, q]]`."""
 
-    patterns: Array
-    numbers: Array
-    inverted: bool = False
+    rows: Array
+    group: Array
+    number: Array
+
+    def at(self, queries: slice) -> Array:
+        picked: Array = self.rows[self.group[:, queries], self.number[:, queries]]
+        return picked
+
+
+class _PackedLane(NamedTuple):
+    """A lane allows the keys that are in all of the first tables, and in none of the others."""
+
+    required: list[_Table]
+    excluded: list[_Table]
 
 
 def write_bits(visibility: Visibility) -> Array:
+    """The mask less its self edges."""
     size, queries, keys = visibility.shape
-    lanes = [_lookups(lane, visibility.shape) for lane in visibility.lanes]
-    if size * queries * keys <= 4 * _CELLS_AT_ONCE:
-        return _rows(lanes, (size, queries, keys), slice(None))
+    lanes = [_packed(lane, visibility.shape) for lane in visibility.lanes]
     mask = np.empty(visibility.shape, bool)
     for rows in chunks(0, queries, _CELLS_AT_ONCE // (size * keys)):
-        mask[:, rows] = _rows(lanes, (size, rows.stop - rows.start, keys), rows)
+        seen = np.zeros((size, rows.stop - rows.start, -(-keys // 8)), np.uint8)
+        for (wanted, *required), excluded in lanes:
+            allowed = wanted.at(rows)
+            for table in required:
+                allowed &= table.at(rows)
+            for table in excluded:
+                allowed &= ~table.at(rows)
+            seen |= allowed
+        mask[:, rows] = np.unpackbits(seen, axis=-1, count=keys).view(bool)
     return mask
 
 
-def _rows(lanes: list[list[_Lookup]], shape: tuple[int, int, int], rows: slice) -> Array:
-    seen = np.zeros((*shape[:2], -(-shape[2] // 8)), np.uint8)
-    for (patterns, numbers, _), *others in lanes:
-        allowed = patterns[numbers[:, rows]]
-        for patterns, numbers, inverted in others:
-            bits = patterns[numbers[:, rows]]
-            allowed &= ~bits if inverted else bits
-        seen |= allowed
-    return np.unpackbits(seen, axis=-1, count=shape[2]).view(bool)
-
-
-def _lookups(lane: Lane, shape: tuple[int, int, int]) -> list[_Lookup]:
-    """The lane allows the bits that all of these have. The first has a row for every item."""
-    found = [_wanted(lane, shape), _before(lane.stop, shape[2])]
+def _packed(lane: Lane, shape: tuple[int, int, int]) -> _PackedLane:
+    packed = _PackedLane([_wanted(lane, shape), _left_of(lane.stop, shape[2])], [])
     if lane.start.any():
-        found.append(_before(lane.start, shape[2])._replace(inverted=True))
-    return found + [lookup for band in lane.bands for lookup in _between(band, shape)]
+        packed.excluded.append(_left_of(lane.start, shape[2]))
+    for value, low, high in lane.bands:
+        packed.required.append(_below(value, high, shape))
+        packed.excluded.append(_below(value, low, shape))
+    return packed
 
 
-def _wanted(lane: Lane, shape: tuple[int, int, int]) -> _Lookup:
-    codes = _by_item(lane.wants, shape[0])
-    distinct = _distinct(codes)
-    wants, items = (distinct % _APART).astype(np.int32)[:, None], distinct // _APART
-    patterns = [
-        np.packbits((lane.bits[items[some]] & wants[some]) != 0, axis=-1)
-        for some in chunks(0, len(distinct), _COMPARED_AT_ONCE // shape[2])
-    ]
-    return _Lookup(np.concatenate(patterns), distinct.searchsorted(codes))
-
-
-def _between(band: Band, shape: tuple[int, int, int]) -> list[_Lookup]:
-    """Each bound has the keys below it: those of the bound before, and a few more."""
+def _wanted(lane: Lane, shape: tuple[int, int, int]) -> _Table:
+    """The keys that have a bit which the query wants."""
     size, _, keys = shape
-    values, lows, highs = (_by_item(column, size) for column in band)
-    bounds = _distinct(np.concatenate((lows, highs)))
-    key, width = np.arange(keys), -(-keys // 64) * 8
-    table = np.zeros((len(bounds) + 1, width), np.uint8)
-    places = bounds.searchsorted(values, side="right") * width + (key >> 3)
-    bits = np.broadcast_to((128 >> (key & 7)).astype(np.uint8), places.shape)
-    np.add.at(table.ravel(), places.ravel(), bits.ravel())
-    # An item's keys all go again where the bounds of the next begin. No sum carries a bit.
-    words = table.view(np.uint64)
-    every = np.packbits(np.arange(8 * width) < keys, axis=-1).view(np.uint64)
-    words[bounds.searchsorted(np.arange(size) * _APART + _APART // 2)] -= every
-    np.cumsum(words, axis=0, out=words)
-    below = table[:, : -(-keys // 8)]
-    return [
-        _Lookup(below, bounds.searchsorted(highs)),
-        _Lookup(below, bounds.searchsorted(lows), True),
+    wants, item, number = _distinct_in_each_item(lane.wants, shape)
+    rows = [
+        np.packbits((lane.bits[:, None] & wants[:, some, None]) != 0, axis=-1)
+        for some in chunks(0, wants.shape[1], _CELLS_AT_ONCE // (size * keys))
     ]
+    return _Table(np.concatenate(rows, axis=1), item, number)
 
 
-def _by_item(column: Array, size: int) -> Array:
-    """[size, n] codes that sort by item, and then as the column's values do."""
-    codes: Array = column + np.arange(size)[:, None] * _APART
-    return codes
-
-
-def _distinct(codes: Array) -> Array:
-    ordered = np.sort(codes.ravel())  # several times quicker than `unique`
-    distinct: Array = ordered[np.append(True, ordered[1:] != ordered[:-1])]
-    return distinct
-
-
-def _before(columns: Array, keys: int) -> _Lookup:
-    """For each row, the keys to the left of its column."""
+def _left_of(column: Array, keys: int) -> _Table:
+    """The keys to the left of a column: a window on one of 8 lines of ones and then zeros."""
     width = -(-keys // 8)
-    columns = np.minimum(np.maximum(columns, 0), keys)
-    return _Lookup(_steps(width), (columns & 7) * (2 * width) + width - (columns >> 3))
-
-
-@lru_cache(maxsize=16)
-def _steps(width: int) -> Array:
-    """Overlapping views of eight lines of ones and then zeros, which end at each bit of a byte."""
     lines = np.packbits(np.arange(16 * width) < 8 * width + np.arange(8)[:, None], axis=-1)
-    return np.ndarray((15 * width + 1, width), np.uint8, lines, strides=(1, 1))
+    whole_bytes, further_bits = np.divmod(column, 8)
+    return _Table(sliding_window_view(lines, width, axis=1), further_bits, width - whole_bytes)
+
+
+def _below(value: Array, bound: Array, shape: tuple[int, int, int]) -> _Table:
+    """The keys whose value is below a bound: those below the bound before, and a few more."""
+    size, _, keys = shape
+    bounds, item, number = _distinct_in_each_item(bound, shape)
+    pairs = zip(bounds, np.broadcast_to(value, (size, keys)), strict=True)
+    first_bound_above = np.array([own.searchsorted(values, "right") for own, values in pairs])
+    key = np.arange(keys)
+    rows = np.zeros((size, bounds.shape[1] + 1, -(-keys // 8)), np.uint8)
+    bit = (128 >> key % 8).astype(np.uint8)
+    np.bitwise_or.at(rows, (np.arange(size)[:, None], first_bound_above, key // 8), bit)
+    for row in range(1, bounds.shape[1]):
+        rows[:, row] |= rows[:, row - 1]
+    return _Table(rows, item, number)
+
+
+def _distinct_in_each_item(
+    column: Array, shape: tuple[int, int, int]
+) -> tuple[Array, Array, Array]:
+    """[B, n]: each item's values, rising, and the largest repeated; and where each query's is."""
+    size, queries, _ = shape
+    order = column.argsort(axis=1)
+    ordered = np.take_along_axis(column, order, axis=1)
+    rank = (np.diff(ordered, axis=1, prepend=ordered[:, :1]) != 0).cumsum(axis=1)
+    distinct = ordered[:, -1:].repeat(rank.max() + 1, axis=1)
+    np.put_along_axis(distinct, rank, ordered, axis=1)
+    number = np.empty_like(rank)
+    np.put_along_axis(number, order, rank, axis=1)
+    item = np.broadcast_to(np.arange(size)[:, None], (size, queries))
+    return np.broadcast_to(distinct, (size, distinct.shape[1])), item, number

@@ -1,13 +1,18 @@
 """The mask as a [B, 1, queries, keys] tensor, boolean or additive."""
 
+import math
+
 import numpy as np
 import torch
 
 from perceive_graph.backends.dense.bits import write_bits
-from perceive_graph.backends.dense.runs import write_runs
+from perceive_graph.backends.dense.runs import count_runs, write_runs
 from perceive_graph.plugins import Array, Batch, BindError, Visibility, chunks, limits
 
-_DEVICE_TILE = 2**27  # cells compared at once: enough to keep an accelerator busy
+_CELLS_AT_ONCE = 2**27  # enough to keep an accelerator busy
+_FEW_CELLS = 2**17  # the formula writes so many within a millisecond
+_FEW_ROWS = 8  # the other writers gain only where rows share their work
+_CELLS_PER_RUN = 40_000  # so many are unpacked from bits in the time that one run takes
 
 
 def dense(batch: Batch, *, dtype: torch.dtype | None = None) -> torch.Tensor:
@@ -21,10 +26,11 @@ def dense(batch: Batch, *, dtype: torch.dtype | None = None) -> torch.Tensor:
             f"a dense mask of {size:,} x {queries:,} x {keys:,} takes {needed / 2**30:,.0f} GiB, "
             f"past the limit of {limits.DENSE_BYTES // 2**30}; use block_mask or sparsity_map"
         )
-    if batch.device.type == "cpu":
-        mask = torch.from_numpy(write_on_host(visibility)[:, None])
+    is_small = size * queries * keys <= _FEW_CELLS or queries <= _FEW_ROWS
+    if batch.device.type == "cpu" and not is_small:
+        mask = torch.from_numpy(write_on_host(visibility))[:, None]
     else:
-        mask = compare_on_device(visibility, batch.device)[:, None]
+        mask = write_by_formula(visibility, batch.device)[:, None]
     if dtype == torch.bool:
         return mask
     _refuse_blind_rows(mask, batch)
@@ -32,20 +38,7 @@ def dense(batch: Batch, *, dtype: torch.dtype | None = None) -> torch.Tensor:
     return torch.where(mask, levels[0], levels[1])
 
 
-def write_on_host(visibility: Visibility) -> Array:
-    size, queries, keys = visibility.shape
-    if not size * queries * keys:
-        return np.zeros(visibility.shape, bool)
-    mask = write_runs(visibility)
-    if mask is None:
-        mask = write_bits(visibility)
-    for item, own in enumerate(visibility.own):
-        cells = (own + np.arange(0, queries * keys, keys))[own >= 0]
-        mask.reshape(size, -1)[item if len(visibility.own) > 1 else slice(None), cells] = True
-    return mask
-
-
-def compare_on_device(visibility: Visibility, device: torch.device) -> torch.Tensor:
+def write_by_formula(visibility: Visibility, device: torch.device) -> torch.Tensor:
     """Only the columns travel; the device compares them, a few rows at a time."""
     size, queries, keys = visibility.shape
 
@@ -55,10 +48,27 @@ def compare_on_device(visibility: Visibility, device: torch.device) -> torch.Ten
     own, lanes = move(visibility.own), [lane.map(move, move) for lane in visibility.lanes]
     key = torch.arange(keys, dtype=torch.int32, device=device)
     mask = torch.empty(visibility.shape, dtype=torch.bool, device=device)
-    for rows in chunks(0, queries, _DEVICE_TILE // max(1, size * keys)):
+
+    def write(rows: slice) -> None:
         tile = mask[:, rows].copy_(own[:, rows, None] == key)
         for lane in lanes:
-            tile |= lane.allows(lambda c, rows=rows: c[:, rows, None], lambda c: c[:, None], key)  # type: ignore[misc]
+            tile |= lane.allows(lambda each: each[:, rows, None], lambda each: each[:, None], key)
+
+    for rows in chunks(0, queries, _CELLS_AT_ONCE // max(1, size * keys)):
+        write(rows)
+    return mask
+
+
+def write_on_host(visibility: Visibility) -> Array:
+    size, queries, _ = visibility.shape
+    has_bands = any(lane.bands for lane in visibility.lanes)
+    if has_bands or count_runs(visibility) * _CELLS_PER_RUN > math.prod(visibility.shape):
+        mask = write_bits(visibility)
+    else:
+        mask = write_runs(visibility)
+    own = np.broadcast_to(visibility.own, (size, queries))
+    item, row = np.nonzero(own >= 0)
+    mask[item, row, own[item, row]] = True
     return mask
 
 
@@ -66,10 +76,12 @@ def _refuse_blind_rows(mask: torch.Tensor, batch: Batch) -> None:
     unsure = batch.visibility.own < 0
     if batch.query_columns is not None:
         unsure = unsure & (batch.query_columns >= 0)
-    if unsure.any():
-        blind = unsure & ~mask[:, 0].any(dim=-1).numpy(force=True)
-        for item, row in np.argwhere(blind)[:1]:
-            raise BindError(
-                f"row {row} of item {item} sees nothing, and no finite value hides a whole row; "
-                "use a boolean mask"
-            )
+    if not unsure.any():
+        return
+    blind = np.argwhere(unsure & ~mask[:, 0].any(dim=-1).numpy(force=True))
+    if len(blind):
+        item, row = blind[0]
+        raise BindError(
+            f"row {row} of item {item} sees nothing, and no finite value hides a whole row; "
+            "use a boolean mask"
+        )

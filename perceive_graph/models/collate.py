@@ -10,6 +10,7 @@ from torch import Tensor
 from perceive_graph.compiler.binding.batch import Batch
 from perceive_graph.compiler.binding.collate import from_lengths
 from perceive_graph.compiler.ir.instance import Instance
+from perceive_graph.compiler.layout.automaton import automaton_of
 from perceive_graph.compiler.spec import Spec
 from perceive_graph.compiler.support.errors import BindError
 from perceive_graph.models.labels import IGNORED
@@ -70,12 +71,14 @@ def written_spans(
     instance: Instance, latents: Collection[str], counts: Mapping[str, int]
 ) -> list[tuple[str, int]]:
     """The segment and index of the spans given, with the latents up to the first that is not."""
-    places: list[tuple[str, int]] = []
-    missing = None
-    for block, count in zip(instance.layout, instance.counts, strict=True):
+    units: list[int] = []
+    automaton = automaton_of(instance)
+    for block, count, numbers in zip(
+        instance.layout, instance.counts, automaton.blocks, strict=True
+    ):
         names = [segment.name for segment in block.segments]
         most = max(counts.get(name, 0) for name in names)
-        if block.kind == "mix" and most:
+        if len(numbers) > 1 and most:
             raise BindError(
                 f"the order of {', '.join(names)} differs per item, so {_BY_ROWS}, each a list of "
                 "(segment, token ids) pairs"
@@ -83,17 +86,19 @@ def written_spans(
         if count is not None and most > count:
             name = next(name for name in names if counts.get(name) == most)
             raise BindError(f"'{name}' has {count} span(s), but {most} are given")
-        for index in range(most if count is None else count):
-            for name in names:
-                if index >= counts.get(name, 0) and name not in latents:
-                    missing = missing or instance.definition.span_name(name, index)
-                elif not missing:
-                    places.append((name, index))
-                elif name not in latents:
-                    raise BindError(
-                        f"'{missing}' is missing before '{name}': give its token ids, or list its "
-                        "segment in the model's latents="
-                    )
+        units += [numbers[0]] * (most if count is None else count)
+    places: list[tuple[str, int]] = []
+    missing = None
+    for name, index in automaton.spans(units):
+        if index >= counts.get(name, 0) and name not in latents:
+            missing = missing or instance.definition.span_name(name, index)
+        elif not missing:
+            places.append((name, index))
+        elif name not in latents:
+            raise BindError(
+                f"'{missing}' is missing before '{name}': give its token ids, or list its "
+                "segment in the model's latents="
+            )
     return places
 
 

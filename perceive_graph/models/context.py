@@ -13,7 +13,7 @@ from torch import Tensor
 from perceive_graph.compiler.binding.batch import Batch
 from perceive_graph.compiler.ir.definition import LATER, Definition
 from perceive_graph.compiler.ir.expr import operands
-from perceive_graph.compiler.lowering.tokens import Array
+from perceive_graph.compiler.support.arrays import Array
 
 # Those of transformers that read no more of the ids than their number.
 _BLIND = """

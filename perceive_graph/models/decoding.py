@@ -12,8 +12,8 @@ from torch import Tensor
 from perceive_graph.compiler.analysis.liveness import frontiers
 from perceive_graph.compiler.binding.batch import Batch
 from perceive_graph.compiler.binding.inputs import Inputs, require_known
-from perceive_graph.compiler.lowering.tokens import Array
 from perceive_graph.compiler.proof.decoding import require_decodable
+from perceive_graph.compiler.support.arrays import Array
 from perceive_graph.compiler.support.errors import BindError, unknown
 from perceive_graph.models import routing
 from perceive_graph.models.collate import padded
@@ -49,8 +49,8 @@ class Decoding:
         for item, end in enumerate(frontiers(batch.instance, batch.tokens)[0]):
             if end is None:
                 raise BindError(f"item {item} has no valid token to go on from")
-            place = end.segment, end.index, end.length, dict(end.begun)
-            self._cursors.append(Cursor(masked.spec.instance, masked.latents.lengths, *place))
+            latents = masked.latents.lengths
+            self._cursors.append(Cursor(masked.spec.instance, latents, end.state, end.length))
         if segment is None:
             moves = [(each, []) if each.generates else each.onward() for each in self._cursors]
         else:
@@ -68,7 +68,7 @@ class Decoding:
     @property
     def segments(self) -> list[str | None]:
         """The segment that takes each item's next token, or None if the layout has no room."""
-        return [cursor.segment if cursor.has_room else None for cursor in self._cursors]
+        return [cursor.segment if cursor.room else None for cursor in self._cursors]
 
     @property
     def generates(self) -> bool:
@@ -129,7 +129,7 @@ class Decoding:
         for item, (cursor, segment) in enumerate(zip(self._cursors, segments, strict=True)):
             if segment not in (None, *self._masked.spec.segments):
                 raise BindError(unknown("segment", segment, self._masked.spec.segments))
-            stays = not anew and cursor.segment == segment and cursor.has_room
+            stays = not anew and cursor.segment == segment and cursor.room
             move = (cursor, []) if stays or segment is None else cursor.enter(segment)
             if move is None:
                 raise BindError(
@@ -180,7 +180,7 @@ class Decoding:
 def _room(moves: list[tuple[Cursor, list[Row]]]) -> int:
     """How many further steps could be like this one."""
     return min(
-        cursor.room if (cursor.segment, cursor.index) == rows[-1][:2] else 0
+        cursor.room if cursor.generates and (cursor.segment, cursor.index) == rows[-1][:2] else 0
         for cursor, rows in moves
         if rows
     )
@@ -198,11 +198,11 @@ def _through(
     """A delimiter that the layout does not admit at its place counts as any other token."""
     rows = []
     for place, token in enumerate(tokens):
-        if not cursor.has_room:
+        if not cursor.room:
             raise BindError(f"item {item}: the layout has no room after '{cursor.segment}'")
         rows.append(Row(cursor.segment, cursor.index, token, place))
         cursor = replace(cursor, length=cursor.length + 1)
         move = cursor.enter(starts_after[token]) if token in starts_after else None
-        cursor, latents = move or ((cursor, []) if cursor.has_room else cursor.onward())
+        cursor, latents = move or ((cursor, []) if cursor.room else cursor.onward())
         rows += latents
     return cursor, rows

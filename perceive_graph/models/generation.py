@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Mapping
-from itertools import dropwhile
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,8 +10,9 @@ from transformers import StoppingCriteriaList, StopStringCriteria
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from perceive_graph.compiler.binding.batch import Batch
-from perceive_graph.compiler.binding.markers import TokenIds, markers
 from perceive_graph.compiler.ir.instance import Instance
+from perceive_graph.compiler.label_tokens import TokenIds, markers
+from perceive_graph.compiler.layout.automaton import automaton_of
 from perceive_graph.compiler.support.errors import BindError
 from perceive_graph.models.context import could_leak, text_of, visible_text
 from perceive_graph.models.decoding import Decoding
@@ -132,8 +132,9 @@ def _sample(
 
 def _from_here_on(instance: Instance, segments: set[str]) -> set[str]:
     """Where no segment is marked, a full span leads into whichever comes next."""
-    blocks = [{each.name for each in block.segments} for block in instance.layout]
-    return set().union(*dropwhile(segments.isdisjoint, blocks))
+    automaton, ids = automaton_of(instance), instance.definition.segment_ids
+    first = min(ids[name] for name in segments)
+    return {name for name in ids if not automaton.comes_too_late(first, ids[name])}
 
 
 def _require_plain(config: Any) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from perceive_graph.compiler.lowering.tokens import Array
+from perceive_graph.compiler.support.arrays import Array
 from perceive_graph.models.cursor import Row
 from perceive_graph.models.sequence import Sequence
 

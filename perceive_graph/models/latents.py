@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from perceive_graph.compiler.binding.batch import Batch
 from perceive_graph.compiler.ir.instance import Instance
-from perceive_graph.compiler.lowering.tokens import Array
+from perceive_graph.compiler.support.arrays import Array
 from perceive_graph.compiler.support.errors import BindError, unknown
 
 _SAMPLED_TOKENS = 4096

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from perceive_graph.compiler.binding.batch import Batch
-from perceive_graph.compiler.binding.markers import TokenIds
 from perceive_graph.compiler.ir.instance import Instance
+from perceive_graph.compiler.label_tokens import TokenIds
 from perceive_graph.compiler.spec import Spec
 from perceive_graph.compiler.support.arguments import require_spec
 from perceive_graph.compiler.support.errors import BindError
@@ -187,7 +187,7 @@ def _meaning(instance: Instance) -> tuple[Any, ...]:
     """By value and less its places, since a batch from a loader's worker holds a copy."""
     definition = instance.definition
     layout = [
-        (block.kind, block.count, [vars(each) | {"place": None} for each in block.segments])
+        (block.count, [[vars(each) | {"place": None} for each in unit] for unit in block.units])
         for block in instance.layout
     ]
     clauses = [

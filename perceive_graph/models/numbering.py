@@ -13,7 +13,7 @@ from perceive_graph.compiler.binding.batch import Batch
 from perceive_graph.compiler.binding.inputs import as_integers, to_host
 from perceive_graph.compiler.binding.positions import position_ids
 from perceive_graph.compiler.ir.instance import Instance
-from perceive_graph.compiler.lowering.tokens import Array
+from perceive_graph.compiler.support.arrays import Array
 from perceive_graph.compiler.support.errors import BindError
 
 

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 
 from perceive_graph.compiler.binding.inputs import as_integers, require_batch_fits, to_host
-from perceive_graph.compiler.binding.runs import infer_index, layout_of
-from perceive_graph.compiler.lowering.tokens import Array
+from perceive_graph.compiler.binding.runs import lowest_indices
+from perceive_graph.compiler.layout.automaton import automaton_of
 from perceive_graph.compiler.spec import Spec
+from perceive_graph.compiler.support.arrays import Array
 from perceive_graph.compiler.support.errors import BindError, unknown
 from perceive_graph.models.collate import PER_TOKEN, refuse_labels, with_labels, written_spans
 
@@ -65,12 +66,12 @@ def _spans(spec: Spec, latents: Mapping[str, int], row: Any) -> Iterator[_Span]:
             raise BindError(f"'{name}' is latent, so it takes no token ids")
     if is_listed:
         numbers = np.array([spec.definition.segment_ids[name] for name, _ in entries], np.int64)
-        indices = infer_index(layout_of(spec.instance), numbers, np.arange(len(numbers)) == 0)
+        indices = lowest_indices(automaton_of(spec.instance), numbers, np.arange(len(numbers)) == 0)
         spans = [(name, at, value) for (name, value), at in zip(entries, indices, strict=True)]
     else:
         blocks = spec.definition.block_of
         given = {
-            name: _several(value, repeats=blocks[name].kind != "single")
+            name: _several(value, repeats=not blocks[name].is_lone)
             for name, value in entries
             if value is not None
         }

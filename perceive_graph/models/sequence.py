@@ -7,8 +7,8 @@ from functools import cached_property
 import numpy as np
 
 from perceive_graph.compiler.binding.batch import Batch
-from perceive_graph.compiler.lowering.tokens import Array
 from perceive_graph.compiler.spec import Spec
+from perceive_graph.compiler.support.arrays import Array
 from perceive_graph.compiler.support.errors import BindError
 from perceive_graph.models.cursor import Row
 from perceive_graph.models.numbering import Numbering

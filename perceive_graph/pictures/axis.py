@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from perceive_graph.compiler.ir.instance import Instance
-from perceive_graph.compiler.lowering.tokens import Array, Tokens
+from perceive_graph.compiler.lowering.tokens import Tokens
+from perceive_graph.compiler.support.arrays import Array
 
 _CELLS = 360  # about so many to a side, however long the sequence
 _MOST_PIECES = 160

@@ -16,7 +16,7 @@ from matplotlib.path import Path
 from matplotlib.text import Text
 from matplotlib.textpath import text_to_path
 
-from perceive_graph.compiler.lowering.tokens import Array
+from perceive_graph.compiler.support.arrays import Array
 from perceive_graph.compiler.support.errors import BindError, unknown
 from perceive_graph.compiler.support.files import replacing
 from perceive_graph.pictures.text import one_line

@@ -10,8 +10,9 @@ import numpy as np
 from perceive_graph.compiler.binding.lower import lower as lower_by
 from perceive_graph.compiler.ir.instance import Instance
 from perceive_graph.compiler.lowering.lowering import lower
-from perceive_graph.compiler.lowering.plan import Plan, plan_for
-from perceive_graph.compiler.lowering.tokens import Array, Tokens
+from perceive_graph.compiler.lowering.plan import MaskPlan, plan_for
+from perceive_graph.compiler.lowering.tokens import Tokens
+from perceive_graph.compiler.support.arrays import Array
 from perceive_graph.pictures.axis import Axis
 
 ITSELF, SAME, GAINED, LOST = "a token sees itself", "in both", "gained", "lost"
@@ -49,8 +50,8 @@ class Scene:
         clauses = defaultdict(list)
         for clause in self.instance.clauses(layer):
             clauses[clause.rule.text].append(clause)
-        plans = {text: Plan(own, self.instance, False) for text, own in clauses.items()}
-        plans[ITSELF] = Plan([], self.instance, self.instance.definition.self_edges)
+        plans = {text: MaskPlan(own, self.instance, False) for text, own in clauses.items()}
+        plans[ITSELF] = MaskPlan([], self.instance, self.instance.definition.self_edges)
         return _exclusive({kind: self._pooled(self._rows(plan)) for kind, plan in plans.items()})
 
     def visible(self, layer: str | None) -> Array:
@@ -91,11 +92,13 @@ class Scene:
         ]
         return _exclusive(cells), edges, counts | {"skipped": height * width - sum(counts.values())}
 
-    def _rows(self, plan: Plan, axes: tuple[Axis, Axis] | None = None) -> Callable[[slice], Array]:
+    def _rows(
+        self, plan: MaskPlan, axes: tuple[Axis, Axis] | None = None
+    ) -> Callable[[slice], Array]:
         """Reads some of the sampled rows, against every key."""
         rows = (axes or self.axes)[0]
         # Spans keep what each plan finds out, and these plans are used once.
-        tokens = replace(self.tokens, spans=replace(self.tokens.spans, plans={}))
+        tokens = replace(self.tokens, spans=replace(self.tokens.spans))
         visibility = lower(plan, tokens).of_queries(rows.columns[rows.samples][None])
         if self.keys is not None:
             visibility = visibility.of_keys(self.keys[None])

@@ -12,10 +12,10 @@ import numpy as np
 from perceive_graph.compiler.analysis.diff import Edge, diff
 from perceive_graph.compiler.checks.verdicts import Hop, describe_params
 from perceive_graph.compiler.ir.instance import Instance, instantiate
-from perceive_graph.compiler.lowering.tokens import Array
 from perceive_graph.compiler.proof.document import Document
 from perceive_graph.compiler.spec import Spec
 from perceive_graph.compiler.support.arguments import require_spec
+from perceive_graph.compiler.support.arrays import Array
 from perceive_graph.compiler.support.errors import BindError, SpecError, unknown
 from perceive_graph.pictures.canvas import FAINT, Picture
 from perceive_graph.pictures.cells import FULL, GAINED, ITSELF, LOST, PARTIAL, SAME, Scene

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from perceive_graph.compiler.lowering.tokens import Array
+from perceive_graph.compiler.support.arrays import Array
 from perceive_graph.pictures.axis import Axis, Label
 from perceive_graph.pictures.canvas import FAINT, INK, MUTED, Canvas, text_width
 from perceive_graph.pictures.cells import Cells, boxes

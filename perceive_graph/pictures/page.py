@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from perceive_graph.compiler.checks.verdicts import abridged
-from perceive_graph.compiler.lowering.tokens import Array
+from perceive_graph.compiler.support.arrays import Array
 from perceive_graph.pictures.axis import Axis
 from perceive_graph.pictures.canvas import INK, MUTED, Canvas, Picture, own_style, text_width
 from perceive_graph.pictures.cells import Cells

@@ -12,8 +12,8 @@ from perceive_graph.compiler.binding.batch import Batch
 from perceive_graph.compiler.checks.search import Search
 from perceive_graph.compiler.ir.definition import Check
 from perceive_graph.compiler.ir.expr import substitute
-from perceive_graph.compiler.lowering.tokens import Array
 from perceive_graph.compiler.proof.document import Document, members
+from perceive_graph.compiler.support.arrays import Array
 from perceive_graph.compiler.support.errors import BindError
 
 MOST_PASSES = 2_000

@@ -19,12 +19,31 @@ def decode_mask(
     dtype: torch.dtype | None = None,
     layer: int | str | None = None,
 ) -> torch.Tensor:
-    """[B, 1, steps, L]: the last rows of the sequence so far, as the final mask will have them."""
+    """[B, 1, steps, L]: the last rows of the sequence so far, as the final mask will have them.
+
+    Args:
+        batch: The sequence so far, newest tokens included.
+        steps: How many of its last tokens are new.
+        dtype: A floating dtype gives the additive form, as in `dense`.
+        layer: A layer's number or kind, for a spec with `layers`.
+
+    >>> pg.decode_mask(pg.load("sliding_window", window=2).bind(text=4)).int().tolist()
+    [[[[0, 0, 1, 1]]]]
+    """
     return dense(batch, dtype=dtype, layer=layer, queries=_newest(batch, steps))
 
 
 def decode_positions(batch: Batch, /, steps: int = 1, **given: Any) -> torch.Tensor:
-    """[B, steps] or [axes, B, steps]: the position ids of the last tokens of the sequence."""
+    """[B, steps] or [axes, B, steps]: the position ids of the last tokens of the sequence.
+
+    Args:
+        batch: The sequence so far, newest tokens included.
+        steps: How many of its last tokens are new.
+        **given: The ids of `given` segments, as in `positions`.
+
+    >>> pg.decode_positions(pg.load("causal").bind(text=4), steps=2).tolist()
+    [[2, 3]]
+    """
     newest = _newest(batch, steps)
     return torch.tensor(
         position_ids(batch.instance, batch.tokens, given)[..., newest], device=batch.device

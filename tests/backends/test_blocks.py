@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import perceive_graph as pg
-from perceive_graph.backends import blocks, flex
+from perceive_graph.backends import blocks
 from tests.support.block_lists import (
     assert_safe,
     exact_blocks,
@@ -72,8 +72,7 @@ def misjudged(batch, block=(128, 128)):
 @pytest.mark.parametrize("seed", range(120))
 def test_full_and_empty_blocks_are_certain(seed, monkeypatch):
     rng = random.Random(seed)
-    monkeypatch.setattr(blocks, "_STRIP_CELLS", rng.choice([1, 64, 2**18]))
-    monkeypatch.setattr(flex, "_CELLS_AT_ONCE", rng.choice([1, 2**20]))
+    monkeypatch.setattr(blocks, "_CELLS_AT_ONCE", rng.choice([1, 64, 2**18]))
     monkeypatch.setattr(blocks, "_SPARE_CUTS", rng.choice([0, 64]))
     batch, mask = random_batch(seed, size=rng.randint(1, 3), longest=rng.choice([3, 8]))
     for block in (1, 1), (2, 2), (rng.choice([1, 3, 4, 16]), rng.choice([1, 2, 5])):

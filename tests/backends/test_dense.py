@@ -1,13 +1,16 @@
 import pytest
 import torch
+import yaml
 
 import perceive_graph as pg
-from perceive_graph.backends.dense import bits, runs
-from perceive_graph.backends.dense.mask import compare_on_device
-from tests.support.oracle import Oracle
+from perceive_graph.backends.dense import bits
+from perceive_graph.backends.dense import mask as writers
+from tests.support.labelled import labels_of
+from tests.support.oracle import Oracle, Token
 from tests.support.random_specs import RandomSpec, random_batch, side_by_side
 
 CAUSAL = "layout: [text]\nrules: [text sees text causally]"
+OVERFLOW = "an expression in the spec may overflow 64 bits on this data"
 CROSS = "layout: [image, text]\nrules: [text sees image]\nself_edges: false"
 
 
@@ -15,15 +18,12 @@ CROSS = "layout: [image, text]\nrules: [text sees image]\nself_edges: false"
 def test_equals_the_oracle(seed, monkeypatch):
     batch, expected = random_batch(seed)
     assert torch.equal(pg.dense(batch)[:, 0], expected)
-    monkeypatch.setattr(runs, "_SMALL_ITEM", 0)
-    monkeypatch.setattr(runs, "_CELLS_PER_RUN", 0)
-    assert torch.equal(pg.dense(batch)[:, 0], expected)
-    monkeypatch.setattr("perceive_graph.backends.dense.mask.write_runs", lambda _: None)
-    assert torch.equal(pg.dense(batch)[:, 0], expected)
+    monkeypatch.setattr(writers, "_FEW_CELLS", 0)
+    monkeypatch.setattr(writers, "_FEW_ROWS", 0)
     monkeypatch.setattr(bits, "_CELLS_AT_ONCE", 50)
-    monkeypatch.setattr(bits, "_COMPARED_AT_ONCE", 50)
-    assert torch.equal(pg.dense(batch)[:, 0], expected)
-    assert torch.equal(compare_on_device(batch.visibility, batch.device), expected)
+    for cells_per_run in 0, 10**9:
+        monkeypatch.setattr(writers, "_CELLS_PER_RUN", cells_per_run)
+        assert torch.equal(pg.dense(batch)[:, 0], expected)
     assert (batch.visibility.tile(slice(None), slice(None)) == expected.numpy()).all()
 
 
@@ -109,3 +109,52 @@ def test_batches_of_the_same_widths_do_not_share_their_data(seed):
 def test_a_spec_is_no_batch():
     with pytest.raises(pg.BindError, match="must come from bind or bind_tokens, not Spec"):
         pg.dense(pg.loads(CAUSAL))
+
+
+@pytest.mark.parametrize("few_cells", [0, 10**9])
+def test_a_band_in_one_item_does_not_reach_the_next(few_cells, monkeypatch):
+    monkeypatch.setattr(writers, "_FEW_CELLS", few_cells)
+    monkeypatch.setattr(writers, "_FEW_ROWS", 0)
+    spec = pg.loads(CAUSAL.replace("causally", "causally where key.pos % 4 == query.pos % 4"))
+    row = pg.decode_mask(spec.bind(text=pg.from_lengths([10, 2], padding="left")))[:, 0, 0]
+    assert row.nonzero().tolist() == [[0, 1], [0, 5], [0, 9], [1, 9]]
+
+
+@pytest.mark.parametrize(
+    "where",
+    [
+        "key.pos // max(1, n * n) == query.offset",
+        "key.pos * n * n // max(1, n * n) == query.offset",
+        "key.pos < min(n * n * n, query.offset)",
+        "key.pos < n * n * n",
+        "key.pos > query.offset - n * n * 4",
+        "key.pos % max(1, n * n * n) == query.offset",
+        "key.offset * n * n == query.offset * n * n",
+        "key.x == query.x",
+        "key.x < query.x",
+        "key.x + key.x + key.x + key.x + key.x < query.x",
+        "key.x // n == query.x // n",
+        "max(key.x, 0 - key.x) >= min(query.x, n)",
+        "key.index < query.index * n * n * n",
+    ],
+)
+def test_huge_numbers_give_pythons_result_or_a_refusal(where):
+    text = {
+        "params": {"n": 2**30},
+        "layout": [{"repeat": 2, "of": [{"a": {"attrs": ["x"]}}]}],
+        "rules": [f"a sees a where {where}"],
+    }
+    spec, oracle = pg.loads(yaml.safe_dump(text)), Oracle(text)
+    values = [2**61 - 1, 1 - 2**61, 2**31, -(2**31), 0, 2**32, 2**61 - 1, 3] * 3
+    items = [
+        [Token("a", at // 12, fields={"x": x}) for at, x in enumerate(order)]
+        for order in (values, sorted(values))
+    ]
+    for some in items, items[1:]:
+        batch = spec.bind_tokens(**labels_of(oracle, some))
+        try:
+            found = pg.dense(batch)[:, 0].tolist()
+        except pg.BindError as error:
+            found = str(error)
+        assert found in ([oracle.mask(item) for item in some], OVERFLOW)
+        assert found != OVERFLOW or "* n * n" in where or "n * 4" in where or "+" in where

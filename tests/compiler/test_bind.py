@@ -47,7 +47,7 @@ INPUTS = {"a": MASK, "t": MASK, "b": [1, MASK], "d": 3, "x": MASK}
         ({"d": 2**28}, "a batch may hold at most"),
         ({"b": MASK}, "'b' has 2 spans, so give a list"),
         ({"b": [1]}, "'b' has 2 span(s), but its list has 1 entries"),
-        ({"b": [1, 3]}, "'b[1]' must have 1 to 2 valid tokens, but has 3 in item 0"),
+        ({"b": [1, 3]}, "'b[1]' must have 1 to 2 valid tokens, but has 3"),
         ({"c": [1, 0]}, "'c[1]' must have exactly 1 valid tokens, but has 0"),
         ({"c": [1, 0], "unfinished": True}, "'c[1]' must have exactly 1"),
         ({"b": [1], "unfinished": True}, "missing input 'b[1]'"),

@@ -194,7 +194,7 @@ def test_indices_that_labels_imply(layout, row, indices):
         ("[a, {repeat: any, of: [b]}]", "abb", {}, "where one 'b' ends; give `index`"),
         ("[mix: [a: {max: 1}, b]]", "aa", {}, "if it is several spans, give `index`"),
         ("[mix: [a, b]]", "aba", {"index": [0, 0, 0]}, "token 2: 'a[0]' cannot follow 'a[0]'"),
-        ("[mix: [a: 1, b]]", "aa", {"index": [0, 2]}, "'a[1]' cannot be empty"),
+        ("[mix: [a: 1, b]]", "aa", {"index": [0, 2]}, "a span of 'a' is missing before 'a[2]'"),
         ("[mix: [a, b]]", "a", {"index": [-1]}, "an index must lie between 0 and"),
         ("[a]", "aaa", {"document": [4, 2, 4]}, "token 2: document 4 resumes after another"),
         ("[a, b: 1]", "aab", {"document": [0, 1, 1], "unfinished": True}, "'b' is missing"),

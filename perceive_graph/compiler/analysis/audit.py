@@ -12,8 +12,8 @@ from perceive_graph.compiler.binding.batch import Batch
 from perceive_graph.compiler.binding.lower import lower
 from perceive_graph.compiler.checks.search import Search
 from perceive_graph.compiler.checks.verdicts import Result
-from perceive_graph.compiler.lowering.tokens import Array
 from perceive_graph.compiler.support.arguments import require_batch
+from perceive_graph.compiler.support.arrays import Array
 from perceive_graph.compiler.support.errors import BindError
 
 HIDDEN_AT = -1e4  # an additive mask hides a key with this value or a lower one

@@ -7,9 +7,9 @@ import numpy as np
 from perceive_graph.compiler.binding.batch import Batch
 from perceive_graph.compiler.ir.definition import Check
 from perceive_graph.compiler.ir.expr import magnitude, substitute
-from perceive_graph.compiler.lowering.tokens import Array
 from perceive_graph.compiler.proof.document import Document
 from perceive_graph.compiler.proof.places import Span
+from perceive_graph.compiler.support.arrays import Array
 
 _MOST_INDICES = 10_000
 

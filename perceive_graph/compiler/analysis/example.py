@@ -1,17 +1,18 @@
 """An example sequence from a few `NAME=VALUE` words, for drawing and for building masks."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from perceive_graph.compiler.ir.definition import Block
 from perceive_graph.compiler.ir.instance import Instance
-from perceive_graph.compiler.lowering.tokens import Array
+from perceive_graph.compiler.layout.automaton import UNLIMITED, automaton_of
 from perceive_graph.compiler.proof.document import Document
 from perceive_graph.compiler.proof.places import Span
 from perceive_graph.compiler.support import limits
+from perceive_graph.compiler.support.arrays import Array, offsets_within
 from perceive_graph.compiler.support.errors import BindError, unknown
 
 _Word = tuple[str, list[int]]
@@ -63,28 +64,23 @@ def example(instance: Instance, words: Sequence[str], usual_length: int | None =
     for word in words:
         name, _, value = word.replace(" ", "").partition("=")
         known = [*definition.segments, *definition.tags, *definition.attrs]
+        if name not in known and name in definition.params:
+            raise BindError(f"'{name}' is a param; write --set {word}")
         if name not in known:
-            hint = f"; write --set {word}" * (name in definition.params)
-            raise BindError(f"'{name}' is a param{hint}" if hint else unknown("input", name, known))
+            raise BindError(unknown("input", name, known))
         if name in definition.segments:
             lengths.append((name, _numbers(name, value)))
         else:
             values[name] = value
-    planned = [
-        span
-        for block, count in zip(instance.layout, instance.counts, strict=True)
-        for span in _spans(instance, block, count, lengths, usual_length)
-    ]
-    sizes = {len(each) for _, _, each in planned} - {1}
+    spans = automaton_of(instance).spans(_rounds(instance, lengths, usual_length is not None))
+    planned = _lengths(instance, spans, lengths, usual_length)
+    sizes = {len(each) for each in planned} - {1}
     if len(sizes) > 1:
         raise BindError("give each span one length, or one for each item; these lists differ")
     size = max(sizes, default=1)
-    table = (
-        np.array([each * (size // len(each)) for _, _, each in planned], int).reshape(-1, size).T
-    )
+    table = np.array([each * (size // len(each)) for each in planned], int).reshape(-1, size).T
     if size * table.max(axis=0, initial=0).sum() > limits.BATCH_TOKENS:
         raise BindError(f"a batch may hold at most {limits.BATCH_TOKENS:,} tokens")
-    spans = [(name, index) for name, index, _ in planned]
     fields = {}
     for name in (*definition.tags, *definition.attrs):
         if name in values or usual_length is not None:
@@ -93,38 +89,48 @@ def example(instance: Instance, words: Sequence[str], usual_length: int | None =
     return Example(instance, spans, table, fields)
 
 
-def _spans(
-    instance: Instance, block: Block, count: int | None, words: list[_Word], usual: int | None
-) -> list[tuple[str, int, list[int]]]:
-    names = [segment.name for segment in block.segments]
-    given = {name: [each for other, each in words if other == name] for name in names}
-    made_up = _OPEN_REPEATS if usual is not None else 0
-    if block.kind == "mix":
-        order = [name for name, _ in words if name in names] or names * made_up
-    else:
-        turns = (max(map(len, given.values())) or made_up) if count is None else count
-        order = names * turns
-    spans = []
-    totals = {name: order.count(name) for name in names}
-    taken = dict.fromkeys(names, 0)
+def _rounds(instance: Instance, words: list[_Word], may_make_up: bool) -> list[int]:
+    """The unit of each round. Where the layout leaves the rounds open, the words show them."""
+    automaton, ids = automaton_of(instance), instance.definition.segment_ids
+    units: list[int] = []
+    for block, count in zip(automaton.blocks, instance.counts, strict=True):
+        named = [ids[name] for name, _ in words if automaton.unit[ids[name]] in block]
+        if count is not None:
+            units += list(block) * count
+        elif not named:
+            units += list(block) * _OPEN_REPEATS if may_make_up else []
+        elif len(block) > 1:
+            units += automaton.unit[named].tolist()
+        else:
+            units += list(block) * max(Counter(named).values())
+    return units
+
+
+def _lengths(
+    instance: Instance, spans: list[tuple[str, int]], words: list[_Word], usual: int | None
+) -> list[list[int]]:
+    """For each span, its length in all items or in each."""
+    given = {name: [each for other, each in words if other == name] for name in instance.segments}
+    totals = Counter(name for name, _ in spans)
     for name, own in given.items():
         if len(own) not in (0, 1, totals[name]):
             raise BindError(f"'{name}' has {totals[name]} span(s), but is given {len(own)} times")
-    for name in order:
+    found = []
+    for name, index in spans:
         shortest, longest = instance.lengths[name]
+        longest = UNLIMITED if longest is None else longest
         if given[name]:
-            lengths = given[name][taken[name] % len(given[name])]
+            lengths = given[name][index % len(given[name])]
         elif shortest == longest or usual is not None:
-            lengths = [max(shortest, min(usual or 0, usual or 0 if longest is None else longest))]
+            lengths = [max(shortest, min(usual or 0, longest))]
         else:
             raise BindError(f"missing input '{name}': give its length, as in {name}=128")
         for length in lengths:
-            if length < shortest or (longest is not None and length > longest):
+            if not shortest <= length <= longest:
                 bound = f"at least {shortest}" if length < shortest else f"at most {longest}"
                 raise BindError(f"'{name}' must have {bound} tokens, not {length}")
-        spans.append((name, taken[name], lengths))
-        taken[name] += 1
-    return spans
+        found.append(lengths)
+    return found
 
 
 def _field(
@@ -149,7 +155,7 @@ def _addresses(lengths: Array) -> tuple[Array, Array]:
     """The span and the offset of each column."""
     widths = lengths.max(axis=0, initial=0)
     span = np.arange(len(widths)).repeat(widths)
-    return span, np.arange(len(span)) - (widths.cumsum() - widths)[span]
+    return span, offsets_within(widths)
 
 
 def _numbers(name: str, value: str) -> list[int]:

@@ -16,9 +16,11 @@ from perceive_graph.compiler.analysis.bounds import Bounds, bounds_of, hull
 from perceive_graph.compiler.ir.definition import BUILT_IN_FIELDS, Clause
 from perceive_graph.compiler.ir.expr import Var, make
 from perceive_graph.compiler.ir.instance import Instance
-from perceive_graph.compiler.lowering.marks import Marks
-from perceive_graph.compiler.lowering.tokens import Array, Tokens
+from perceive_graph.compiler.layout.automaton import State, automaton_of
+from perceive_graph.compiler.lowering.selector_bits import SelectorBits
+from perceive_graph.compiler.lowering.tokens import Tokens
 from perceive_graph.compiler.proof.decoding import forward_rule
+from perceive_graph.compiler.support.arrays import Array
 
 _INT64 = 2**63 - 1
 _NEAR, _FAR = 2**64, 2**192  # any key that exists, and a query long after it
@@ -28,11 +30,9 @@ _MOST_SPANS_NAMED = 256
 class Frontier(NamedTuple):
     """Where an item's last document stops."""
 
-    segment: str
-    index: int  # type: ignore[assignment]
-    length: int  # the valid tokens in this span
+    state: State
+    length: int  # the valid tokens in its last span
     pos: int  # and in the document
-    begun: tuple[tuple[str, int], ...] = ()  # how many spans each segment of a `mix` has had
 
 
 class _Later(NamedTuple):
@@ -54,20 +54,21 @@ def frontiers(instance: Instance, tokens: Tokens) -> tuple[list[Frontier | None]
         return found
 
     current = tokens.valid & (tokens.document == at_last(tokens.document)[:, None])
-    names = list(instance.segments)
-    begun = {
-        name: ((tokens.index + 1) * (current & (tokens.segment == number))).max(axis=1).tolist()
-        for number, name in enumerate(names)
-        if instance.definition.block_of[name].kind == "mix"
-    }
-    columns = tokens.valid, tokens.segment, tokens.index, tokens.offset, tokens.pos
-    rows = zip(*(at_last(column).tolist() for column in columns), strict=True)
-    found: list[Frontier | None] = []
-    for item, (valid, segment, index, offset, pos) in enumerate(rows):
-        counts = tuple((name, each[item]) for name, each in begun.items())
-        found.append(
-            Frontier(names[segment], index, offset + 1, pos + 1, counts) if valid else None
+    automaton = automaton_of(instance)
+    segment, index = at_last(tokens.segment), at_last(tokens.index)
+    # The rounds of earlier blocks no longer matter, and later ones have begun none.
+    rounds = np.zeros((size, len(automaton.units) + 1), np.int64)
+    rounds[np.arange(size), automaton.unit[segment]] = index + 1
+    for unit in np.unique(automaton.unit[automaton.is_mixed]):
+        is_own = current & (automaton.unit[tokens.segment] == unit)
+        rounds[:, unit] = np.where(is_own, tokens.index + 1, 0).max(axis=1)
+    columns = segment, rounds[:, :-1], at_last(tokens.offset) + 1, at_last(tokens.pos) + 1
+    found = [
+        Frontier(State(number, tuple(begun)), length, pos) if any_valid else None
+        for any_valid, number, begun, length, pos in zip(
+            at_last(tokens.valid), *(column.tolist() for column in columns), strict=True
         )
+    ]
     return found, current
 
 
@@ -76,13 +77,12 @@ def live_keys(instance: Instance, tokens: Tokens, layer: str | None = None) -> A
     ends, current = frontiers(instance, tokens)
     futures = {end: list(_after(instance, end)) if end else [] for end in set(ends)}
     live = np.zeros(tokens.shape, bool)
-    for clause, marks in _clauses(instance, layer):
+    for clause, is_key in _clauses(instance, layer):
         asked = {end: _asked(clause, future) for end, future in futures.items()}
         active = np.array([asked[end] is not None for end in ends])
         if not active.any():
             continue
-        seen = marks.complete(tokens.spread(marks.certain(tokens.spans)), tokens) != 0
-        seen = seen & active[:, None]
+        seen = (is_key.on_tokens(tokens) != 0) & active[:, None]
         for number, (key, op, _) in enumerate(clause.comparisons):
             ranges = [each[number] if (each := asked[end]) else (0, 0) for end in ends]
             clipped = [[max(-_INT64, min(_INT64, bound)) for bound in each] for each in ranges]
@@ -117,7 +117,7 @@ def describe(instance: Instance) -> list[str]:
         at_once = [_dead(instance, name, clauses, soon) for name in names[:first]]
         in_time = [_dead(instance, name, clauses, late) for name in names]
         dying = [each for at, each in enumerate(in_time) if [each] != at_once[at : at + 1]]
-        where = f" in {kind} layers" * (len(kinds) > 1)
+        where = f" in {kind} layers" if len(kinds) > 1 else ""
         for when, parts in ("dead after the prefill", at_once), ("dies during decoding", dying):
             if any(parts):
                 lines.append(f"{when}{where}: {', '.join(filter(None, parts))}")
@@ -125,25 +125,21 @@ def describe(instance: Instance) -> list[str]:
 
 
 @lru_cache(maxsize=256)
-def _clauses(instance: Instance, layer: str | None) -> list[tuple[Clause, Marks]]:
+def _clauses(instance: Instance, layer: str | None) -> list[tuple[Clause, SelectorBits]]:
     ids = instance.definition.segment_ids
-    return [(clause, Marks([(clause.keys, 1)], ids)) for clause in instance.clauses(layer)]
+    return [(clause, SelectorBits([(clause.keys, 1)], ids)) for clause in instance.clauses(layer)]
 
 
 def _after(instance: Instance, end: Frontier) -> Iterator[_Later]:
-    ids, blocks = instance.definition.segment_ids, instance.definition.block_of
-    longest = instance.lengths[end.segment][1]
+    automaton = automaton_of(instance)
+    name, index = automaton.names[end.state.segment], automaton.index_of(end.state)
+    longest = instance.lengths[name][1]
     if longest is None or end.length < longest:
         offset = Bounds(end.length, inf if longest is None else longest - 1)
-        own = _known("query", Bounds(end.index, end.index), Bounds(end.pos, inf), offset)
-        yield _Later(end.segment, own)
-    for name, number in ids.items():
-        follows = number > ids[end.segment]
-        if blocks[name] is blocks[end.segment]:
-            first = dict(end.begun).get(name, end.index + (not follows))
-            yield from _spans(instance, name, first, end.pos)
-        elif follows:
-            yield from _spans(instance, name, 0, end.pos)
+        yield _Later(name, _known("query", Bounds(index, index), Bounds(end.pos, inf), offset))
+    for segment, name in enumerate(automaton.names):
+        if entered := automaton.enter(end.state, segment):
+            yield from _spans(instance, name, automaton.index_of(entered), end.pos)
 
 
 def _spans(instance: Instance, name: str, first: int, pos: int) -> Iterator[_Later]:
@@ -195,7 +191,7 @@ def _dead(instance: Instance, name: str, clauses: list[Clause], future: list[_La
     if not count or unseen({}):
         return name if count else ""
     parts = [
-        f"{name}.{'!' * (not value)}{tag.name}"
+        f"{name}.{'' if value else '!'}{tag.name}"
         for tag in tags
         for value in (0, 1)
         if unseen({tag: Bounds(value, value)})
@@ -203,7 +199,8 @@ def _dead(instance: Instance, name: str, clauses: list[Clause], future: list[_La
     indices = range(int(count) if 1 < count <= _MOST_SPANS_NAMED else 0)
     for is_dead, run in groupby(indices, lambda i: unseen({Var("key", "index"): Bounds(i, i)})):
         first, *others = run
-        parts += [f"{name}[{first}{f'..{others[-1]}' if others else ''}]"] * is_dead
+        if is_dead:
+            parts.append(f"{name}[{first}..{others[-1]}]" if others else f"{name}[{first}]")
     if not parts and longest is None and unseen({Var("key", "pos"): Bounds(_NEAR, _NEAR)}):
         return f"{name} (but for the first tokens)"
     return ", ".join(parts)

@@ -1,160 +1,190 @@
-"""Refuses labelled spans that the layout does not admit, since no proof covers them."""
+"""Refuses a token table that the layout does not admit, since no proof covers it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NoReturn
 
 import numpy as np
 
-from perceive_graph.compiler.binding.inputs import describe_length
-from perceive_graph.compiler.binding.runs import UNLIMITED, Layout, Runs
-from perceive_graph.compiler.lowering.tokens import Array
+from perceive_graph.compiler.ir.instance import Instance
+from perceive_graph.compiler.layout.automaton import UNLIMITED, automaton_of
+from perceive_graph.compiler.lowering.tokens import Tokens
 from perceive_graph.compiler.support import limits
+from perceive_graph.compiler.support.arrays import Array, changes, first_true
 from perceive_graph.compiler.support.errors import BindError
 
 _ASK = "give `index` to say which span each token belongs to"
 
 
-@dataclass(frozen=True)
-class Admission:
-    layout: Layout
-    runs: Runs  # one for each span that has valid tokens
-    index: Array
-    inferred: bool  # the caller gave no index
-    unfinished: Array  # the spans at which a sequence may stop early
-    place: Callable[[int], str]  # the item and token of the nth valid token
+def admitted(
+    instance: Instance, tokens: Tokens, unfinished: bool, inferred: bool = False
+) -> Tokens:
+    """The table, if its lengths, tags and attrs fit; the latter are cut to their segments.
 
-    def require(self) -> None:
-        block = self.layout.block[self.runs.segment]
-        # Entry n of these compares span n + 1 with span n.
-        continues = ~self.runs.opens[1:]
-        same_block = continues & (block[1:] == block[:-1])
-        self._refuse(continues & (block[1:] < block[:-1]), self._starts_again, shift=1)
-        if self.inferred:
-            self._require_unambiguous(same_block)
-        else:
-            self._require_increasing(same_block)
-        count = self.layout.count[self.runs.segment]
-        self._refuse(self.index >= count, lambda span: self._past_the_count(span, count[span]))
-        self._require_lengths()
-        self._require_none_missing(same_block, count)
+    With `unfinished`, each item may stop early. `inferred` says that the caller gave no index.
+    """
+    _require_lengths(instance, tokens, unfinished, inferred)
+    names = instance.fields_read | tokens.fields.keys()
+    if not names:
+        return tokens
+    fields = {name: _field(instance, tokens, name, tokens.fields) for name in sorted(names)}
+    return replace(tokens, fields=fields)
 
-    def _require_unambiguous(self, same_block: Array) -> None:
-        layout, (_, length, segment, _) = self.layout, self.runs
-        if (lone := layout.alone & (layout.split_at == UNLIMITED)).any():
-            divisible = lone[segment] & (length >= 2 * np.maximum(layout.shortest, 1)[segment])
-            self._refuse(
-                divisible & (layout.count[segment] > 1),
-                lambda span: f"nothing shows where one '{self._segment(span)}' ends; {_ASK}",
-            )
-        if (counted := (layout.count > 1) & (layout.count < UNLIMITED)).any():
-            count = layout.count[segment]
-            leaves = np.append(~same_block, True) & ~self.unfinished
-            self._refuse(
-                leaves & counted[segment] & (self.index + 1 < count),
-                lambda span: (
-                    f"the labels show {self.index[span] + 1} of the {count[span]} rounds of "
-                    f"'{self._segment(span)}'; if some spans are empty or touch, {_ASK}"
-                ),
-            )
 
-    def _require_increasing(self, same_block: Array) -> None:
-        layout, index, segment = self.layout, self.index, self.runs.segment
-        self._refuse(
-            (index < 0) | (index > limits.INTEGER),
-            lambda span: f"an index must lie between 0 and {limits.INTEGER:,}, not {index[span]}",
-        )
-        rank = index * len(layout.names) + segment
-        in_rounds = same_block & ~layout.mixed[segment[1:]]
-        self._refuse(in_rounds & (rank[1:] <= rank[:-1]), self._out_of_order, shift=1)
-        for number in layout.mixed.nonzero()[0]:
-            self._require_increasing_in_mix(number)
+def require_order(instance: Instance, tokens: Tokens, unfinished: bool, inferred: bool) -> None:
+    """For spans that were read from labels: each step from one to the next must be a move."""
+    steps = _Steps(instance, tokens)
+    steps.require_possible()
+    may_stop = steps.ends_item if unfinished else np.zeros_like(steps.ends_item)
+    if inferred:
+        steps.require_unambiguous(may_stop)
+    steps.require_none_missing(may_stop)
 
-    def _require_increasing_in_mix(self, number: int) -> None:
-        (own,) = (self.runs.segment == number).nonzero()
-        index, document = self.index[own], self.runs.opens.cumsum()[own]
-        expected = np.zeros(len(own), np.int64)
-        expected[1:] = (index[:-1] + 1) * (document[1:] == document[:-1])
-        for at in (index < expected).nonzero()[0][:1]:
-            self._fail(own[at], f"{self._name(own[at])} cannot follow {self._name(own[at - 1])}")
-        if self.layout.shortest[number]:
-            for at in (index > expected).nonzero()[0][:1]:
-                skipped = f"'{self.layout.names[number]}[{expected[at]}]'"
-                self._fail(own[at], f"{skipped} cannot be empty, but is skipped")
 
-    def _require_lengths(self) -> None:
-        _, length, segment, _ = self.runs
-        shortest, longest = self.layout.shortest[segment], self.layout.longest[segment]
+class _Steps:
+    """The spans that have valid tokens, each with the one before it in its document."""
 
-        def describe(span: int) -> str:
-            most = None if longest[span] == UNLIMITED else longest[span]
-            may_touch = self.inferred and self.layout.count[segment[span]] > 1
-            hint = f"; if it is several spans, {_ASK}" * bool(
-                may_touch and length[span] > longest[span]
-            )
-            return (
-                f"{self._name(span)} must have {describe_length(shortest[span], most)} valid "
-                f"tokens, but has {length[span]}{hint}"
-            )
+    def __init__(self, instance: Instance, tokens: Tokens) -> None:
+        self.instance, self.tokens = instance, tokens
+        self.automaton = automaton = automaton_of(instance)
+        spans = tokens.spans
+        (self.span,) = spans.real.nonzero()
+        self.segment, self.index = spans.segment[self.span], spans.index[self.span]
+        document = spans.document[self.span]
+        opens = changes(document, heads=np.arange(len(document)) == 0)
+        self.ends_document = np.roll(opens, -1)
+        item = (tokens.starts == 0).cumsum()[self.span]
+        self.ends_item = item != np.append(item[1:], -1)
+        self.previous = np.where(opens, automaton.start, np.roll(self.segment, 1))
+        self.previous_index = np.where(opens, 0, np.roll(self.index, 1))
 
-        self._refuse((length > longest) | ((length < shortest) & ~self.unfinished), describe)
+        # A unit has begun one round more than the index of its latest span in the document.
+        unit = automaton.unit[self.segment]
+        order = unit.argsort(kind="stable")
+        is_first = changes(unit[order], document[order], heads=np.arange(len(order)) == 0)
+        self.rounds = np.empty_like(self.index)
+        self.rounds[order] = np.where(is_first, 0, np.roll(self.index[order], 1) + 1)
 
-    def _require_none_missing(self, same_block: Array, count: Array) -> None:
-        """No required span may lie between two that follow each other."""
-        layout, segment, opens = self.layout, self.runs.segment, self.runs.opens
-        if not layout.required.any():
+    def require_possible(self) -> None:
+        automaton, segment, index = self.automaton, self.segment, self.index
+        if at := first_true(automaton.comes_too_late(self.previous, segment)):
+            name, earlier = (automaton.names[each[at]] for each in (segment, self.previous))
+            hint = "mark packing with `document`, and padding with `valid`"
+            self._fail(at, f"'{name}' cannot follow '{earlier}'; {hint}")
+        if at := first_true((index < 0) | (index > limits.INTEGER)):
+            self._fail(at, f"an index must lie between 0 and {limits.INTEGER:,}, not {index[at]}")
+        if at := first_true(index < automaton.next_index(self.previous, segment, self.rounds)):
+            earlier = _name(self.instance, segment[at], self.rounds[at] - 1)
+            if not automaton.is_mixed[segment[at]]:
+                earlier = _name(self.instance, self.previous[at], self.previous_index[at])
+            self._fail(at, f"{self._name(at)} cannot follow {earlier}")
+        if at := first_true(index >= automaton.count[segment]):
+            name, count = automaton.names[segment[at]], automaton.count[segment[at]]
+            self._fail(at, f"there is no '{name}[{index[at]}]': the layout has {count} of '{name}'")
+
+    def require_unambiguous(self, may_stop: Array) -> None:
+        automaton, segment = self.automaton, self.segment
+        count, block = automaton.count[segment], automaton.block[segment]
+        stands_alone = np.bincount(automaton.block[: automaton.end])[block] == 1
+        is_open = (automaton.shortest != automaton.longest)[segment]
+        could_be_two = self.tokens.lengths[0, self.span] >= 2 * automaton.shortest[segment].clip(1)
+        if at := first_true(stands_alone & is_open & could_be_two & (count > 1)):
+            self._fail(at, f"nothing shows where one '{automaton.names[segment[at]]}' ends; {_ASK}")
+        leaves_block = self.ends_document | (block != np.roll(block, -1))
+        has_more_rounds = (self.index + 1 < count) & (count < UNLIMITED)
+        if at := first_true(leaves_block & has_more_rounds & ~may_stop):
+            shown = f"the labels show {self.index[at] + 1} of the {count[at]} rounds"
+            name = automaton.names[segment[at]]
+            self._fail(at, f"{shown} of '{name}'; if some spans are empty or touch, {_ASK}")
+
+    def require_none_missing(self, may_stop: Array) -> None:
+        automaton, segment, index = self.automaton, self.segment, self.index
+        if not automaton.shortest.any():
             return
-        per_round = layout.required_per_round[segment]
-        before = layout.required_before[segment] + self.index * per_round
-        self._refuse(opens & (before > 0), lambda span: self._missing(None, span))
-        # Blocks after an open-ended one do not count its rounds, so leaving it takes them off.
-        leaves = np.append(~same_block, True) & (count == UNLIMITED)
-        passed = before + layout.required[segment] - leaves * (self.index + 1) * per_round
-        wanted = np.append(
-            np.where(opens, layout.required_in_all, before)[1:], layout.required_in_all
+        missing = automaton.first_missing(
+            self.previous, self.previous_index, segment, index, self.rounds
         )
-        for span in ((passed < wanted) & ~self.unfinished).nonzero()[0][:1]:
-            if span + 1 < len(opens) and not opens[span + 1]:
-                self._fail(span + 1, self._missing(span, span + 1))
-            last_token = self.runs.first[span] + self.runs.length[span] - 1
-            raise BindError(f"{self.place(last_token)}: {self._missing(span, None)}")
+        if at := first_true(missing != automaton.end):
+            name = automaton.names[missing[at]]
+            self._fail(at, f"a span of '{name}' is missing before {self._name(at)}")
+        (last,) = (self.ends_document & ~may_stop).nonzero()
+        end, zero = np.full(len(last), automaton.end), np.zeros(len(last), np.int64)
+        missing = automaton.first_missing(segment[last], index[last], end, zero, zero)
+        if at := first_true(missing != automaton.end):
+            place = _place(self.tokens, 0, self.span[last[at]], token=-1)
+            cause = f"a span of '{automaton.names[missing[at]]}' is missing after this token"
+            raise BindError(f"{place}: {cause}, where the document ends")
 
-    def _missing(self, earlier: int | None, later: int | None) -> str:
-        layout, segment = self.layout, self.runs.segment
-        numbers = np.arange(len(layout.names))
-        due = (layout.count > 0) & (layout.count < UNLIMITED)
-        if later is not None:
-            due |= layout.block == layout.block[segment[later]]
-        order = numbers[due]
-        if earlier is not None:
-            own, after = layout.block == layout.block[segment[earlier]], numbers > segment[earlier]
-            again = due & (self.index[earlier] + 1 < layout.count)
-            order = np.r_[numbers[own & after], numbers[own & again], numbers[due & after]]
-        name = layout.names[order[layout.required[order] > 0][0]]
-        if later is not None:
-            return f"a span of '{name}' is missing before {self._name(later)}"
-        return f"a span of '{name}' is missing after this token, where the document ends"
+    def _name(self, at: tuple[int, ...]) -> str:
+        return _name(self.instance, self.segment[at], self.index[at])
 
-    def _out_of_order(self, span: int) -> str:
-        return f"{self._name(span)} cannot follow {self._name(span - 1)}"
+    def _fail(self, at: tuple[int, ...], cause: str) -> NoReturn:
+        raise BindError(f"{_place(self.tokens, 0, self.span[at])}: {cause}")
 
-    def _starts_again(self, span: int) -> str:
-        return f"{self._out_of_order(span)}; mark packing with `document`, and padding with `valid`"
 
-    def _past_the_count(self, span: int, count: int) -> str:
-        name = self._segment(span)
-        return f"there is no '{name}[{self.index[span]}]': the layout has {count} of '{name}'"
+def _require_lengths(instance: Instance, tokens: Tokens, unfinished: bool, inferred: bool) -> None:
+    automaton, spans = automaton_of(instance), tokens.spans
+    if not automaton.bounds_lengths:
+        return
+    shortest, longest = automaton.shortest[spans.segment], automaton.longest[spans.segment]
+    too_short, too_long = (tokens.lengths < shortest) & spans.real, tokens.lengths > longest
+    if unfinished and too_short.any():
+        too_short &= _has_tokens_after(tokens)
+    if not (at := first_true(too_short | too_long)):
+        return
+    row, span = at
+    segment, length = spans.segment[span], tokens.lengths[at]
+    message = (
+        f"{_place(tokens, row, span)}: {_name(instance, segment, spans.index[span])} must have "
+        f"{_describe_length(shortest[span], longest[span])} valid tokens, but has {length}"
+    )
+    if too_long[at] and inferred and automaton.count[segment] > 1:
+        message += f"; if it is several spans, {_ASK}"
+    if not length and automaton.count[segment] == UNLIMITED:
+        message += "; where items differ in their number of rounds, use bind_tokens"
+    raise BindError(message)
 
-    def _segment(self, span: int) -> str:
-        return self.layout.names[int(self.runs.segment[span])]
 
-    def _name(self, span: int) -> str:
-        single = self.layout.count[self.runs.segment[span]] == 1 and not self.index[span]
-        return f"'{self._segment(span)}{'' if single else f'[{self.index[span]}]'}'"
+def _has_tokens_after(tokens: Tokens) -> Array:
+    """Like `tokens.lengths`: whether the span's item has a valid token after it."""
+    before = tokens.valid_before
+    item = slice(None) if tokens.spans.rows == 1 else (tokens.starts == 0).cumsum() - 1
+    return np.asarray(before[item, tokens.stops] < before[item, np.full_like(tokens.stops, -1)])
 
-    def _refuse(self, wrong: Array, describe: Callable[[int], str], shift: int = 0) -> None:
-        if wrong.any():
-            span = int(wrong.argmax()) + shift
-            self._fail(span, describe(span))
 
-    def _fail(self, span: int, cause: str) -> None:
-        raise BindError(f"{self.place(self.runs.first[span])}: {cause}")
+def _field(instance: Instance, tokens: Tokens, name: str, given: Mapping[str, Array]) -> Array:
+    names, spans = list(instance.segments), tokens.spans
+    carriers = [name in segment.fields for segment in instance.segments.values()]
+    carries = np.array([*carriers, False])[spans.segment]
+    if name not in given:
+        if at := first_true(carries & spans.real & (tokens.widths > 0)):
+            carrier = names[spans.segment[at]]
+            raise BindError(f"missing input '{name}': a rule reads it for each token of {carrier}")
+        return np.zeros(tokens.shape, np.int64)
+    kept: Array = given[name] * tokens.spread(carries)
+    if name in instance.definition.tags:
+        if at := first_true(given[name] & ~tokens.valid):
+            raise BindError(f"the tag '{name}' is set on padding: item {at[0]}, token {at[1]}")
+        if at := first_true(given[name] != kept):
+            segment = names[tokens.segment[at]]
+            raise BindError(f"item {at[0]}, token {at[1]}: '{segment}' has no tag '{name}'")
+    return kept
+
+
+def _place(tokens: Tokens, row: int, span: int, token: int = 0) -> str:
+    """The item and column of a span's first valid token, or with -1 of its last."""
+    item = row if tokens.spans.rows == 1 else int((tokens.starts[: span + 1] == 0).sum()) - 1
+    start = tokens.starts[span]
+    (offsets,) = tokens.valid[item, start : tokens.stops[span]].nonzero()
+    return f"item {item}, token {start + offsets[token] if len(offsets) else start}"
+
+
+def _name(instance: Instance, segment: int, index: int) -> str:
+    name = list(instance.segments)[segment]
+    return f"'{name}[{index}]'" if index else f"'{instance.definition.span_name(name, 0)}'"
+
+
+def _describe_length(shortest: int, longest: int) -> str:
+    if longest == UNLIMITED:
+        return f"at least {shortest}"
+    return f"exactly {shortest}" if shortest == longest else f"{shortest} to {longest}"

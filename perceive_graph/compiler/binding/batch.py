@@ -15,11 +15,12 @@ from perceive_graph.compiler.ir.expr import scopes
 from perceive_graph.compiler.ir.instance import Instance
 from perceive_graph.compiler.language.loader import read_selector
 from perceive_graph.compiler.lowering.lowering import lower
-from perceive_graph.compiler.lowering.marks import selected
 from perceive_graph.compiler.lowering.plan import plan_for
-from perceive_graph.compiler.lowering.tokens import Array, Tokens, numbered
+from perceive_graph.compiler.lowering.selector_bits import selected
+from perceive_graph.compiler.lowering.tokens import Tokens
 from perceive_graph.compiler.lowering.visibility import Visibility
 from perceive_graph.compiler.registry import DISPLAYS, load_entry
+from perceive_graph.compiler.support.arrays import Array, numbered
 from perceive_graph.compiler.support.errors import BindError
 
 Columns: TypeAlias = str | slice | torch.Tensor
@@ -29,7 +30,11 @@ _Kept = TypeVar("_Kept")
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """What back ends read. Its arrays live on the host; `device` is where results go."""
+    """A spec bound to data. Its arrays live on the host; `device` is where results go.
+
+    >>> pg.load("prefix_lm").bind(prefix=pg.from_lengths([3, 2]), suffix=2)
+    Batch('prefix_lm', 2 x 5, cpu)
+    """
 
     instance: Instance
     tokens: Tokens
@@ -49,9 +54,16 @@ class Batch:
         return {}
 
     def kept(self, key: object, make: Callable[[], _Kept]) -> _Kept:
-        """What `make` gives, made once for this batch."""
+        """What `make()` gives, made once for each `key` and kept for as long as the batch lives.
+
+        >>> batch = pg.load("causal").bind(text=3)
+        >>> batch.kept("my plan", dict) is batch.kept("my plan", dict)
+        True
+        """
         if key not in self.memo:
-            self.memo[key] = make()
+            # A tensor that is made in inference mode could not serve a training step later.
+            with torch.inference_mode(False):
+                self.memo[key] = make()
         made: _Kept = self.memo[key]
         return made
 
@@ -85,12 +97,22 @@ class Batch:
         return visibility
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Batch":
-        """The batch with its results on another device. Nothing is copied yet."""
+        """The batch with its results on another device. Nothing is copied yet.
+
+        So `non_blocking` has no effect; it is there for loaders that pass it.
+
+        >>> pg.dense(pg.load("causal").bind(text=3).to("meta")).is_meta
+        True
+        """
         target = torch.device(device)
         return self if target == self.device else replace(self, device=target)
 
     def layer(self, layer: int | str | None) -> "Batch":
-        """The batch as one layer sees it, given the layer's number or kind."""
+        """The batch as one layer sees it, given the layer's number or kind.
+
+        >>> pg.load("bidirectional_images").bind_tokens(torch.tensor([[0]])).layer(5).layer_kind
+        'global'
+        """
         pattern = self.instance.definition.layers
         if isinstance(layer, str):
             self.instance.definition.require_layer(layer, BindError)
@@ -102,35 +124,45 @@ class Batch:
         return self.kept(("layer", kind), lambda: replace(self, layer_kind=kind))
 
     def select(self, queries: Columns | None = None, keys: Columns | None = None) -> "Batch":
-        """The batch cut to a rectangle. Columns are always those of the whole sequence."""
+        """The batch cut to a rectangle. Columns are always those of the whole sequence.
+
+        Args:
+            queries: The rows to keep: a selector, a slice, or column numbers with -1 for a filler.
+            keys: The keys to keep, in the same forms and in rising order.
+
+        >>> batch = pg.load("prefix_lm").bind(prefix=3, suffix=2)
+        >>> pg.dense(batch.select("suffix", "prefix")).shape
+        torch.Size([1, 1, 2, 3])
+        """
         if queries is None and keys is None:
             return self
-        batch = self
-        for side, columns in ("query_columns", queries), ("key_columns", keys):
-            if isinstance(columns, str) and (side, columns) in batch.memo:
-                batch = batch.memo[side, columns]
-            elif columns is not None:
-                chosen = self.column_numbers(columns, ordered=side == "key_columns")
-                cut = replace(batch, **{side: chosen})  # type: ignore[arg-type]
-                if isinstance(columns, str):
-                    batch.memo[side, columns] = cut
-                batch = cut
-        return batch
+        rows, columns = self.query_columns, self.key_columns
+        rows = rows if queries is None else self.column_numbers(queries, ordered=False)
+        columns = columns if keys is None else self.column_numbers(keys, ordered=True)
+        return replace(self, query_columns=rows, key_columns=columns)
 
     def row(self, number: int) -> "Batch":
         """One row of a rectangle. Its mask is cut from the rectangle's, and not lowered again."""
         assert self.query_columns is not None
         row = replace(self, query_columns=self.query_columns[:, number, None])
-        vars(row)["visibility"] = self.visibility.row(number)
+        vars(row)["visibility"] = self.visibility.of_queries(np.array([[number]]))
         return row
 
     def columns(self, selector: str) -> torch.Tensor:
-        """[B, n]: the columns that a selector picks in each item, then -1 where it picks fewer."""
+        """[B, n]: the columns that a selector picks in each item, then -1 where it picks fewer.
+
+        >>> pg.load("prefix_lm").bind(prefix=3, suffix=2).columns("suffix").tolist()
+        [[3, 4]]
+        """
         columns = self.column_numbers(selector, ordered=True)
         return torch.tensor(columns, device=self.device).expand(self.shape[0], -1)
 
     def where(self, selector: str) -> torch.Tensor:
-        """Bool [B, L]: the valid tokens that a selector picks."""
+        """Bool [B, L]: the valid tokens that a selector picks.
+
+        >>> pg.load("prefix_lm").bind(prefix=1, suffix=2).where("suffix").tolist()
+        [[False, True, True]]
+        """
         return torch.from_numpy(self._selected(selector) & self.tokens.valid).to(self.device)
 
     def __repr__(self) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from perceive_graph.compiler.binding.inputs import Inputs, as_integers, require_batch_fits, to_host
-from perceive_graph.compiler.lowering.tokens import Array
+from perceive_graph.compiler.support.arrays import Array, first_true
 from perceive_graph.compiler.support.errors import BindError
 
 Integers: TypeAlias = torch.Tensor | Sequence[int]
@@ -16,16 +16,25 @@ Integers: TypeAlias = torch.Tensor | Sequence[int]
 def from_lengths(
     lengths: Integers, width: int | None = None, *, padding: Literal["left", "right"] = "right"
 ) -> torch.Tensor:
-    """A bool [B, width] validity mask from a length per item. The width defaults to the longest."""
+    """A bool [B, width] validity mask.
+
+    Args:
+        lengths: The number of valid tokens in each item.
+        width: The number of columns; by default the longest length.
+        padding: The side on which the padding stands.
+
+    >>> pg.from_lengths([3, 1], padding="left").int().tolist()
+    [[1, 1, 1], [0, 0, 1]]
+    """
     if padding not in ("left", "right"):
         raise BindError(f"padding is 'left' or 'right', not {padding!r}")
     counts = _vector("lengths", lengths)
     width = int(counts.max(initial=0)) if width is None else width
     if width < 0:
         raise BindError(f"width cannot be negative, but is {width}")
-    for item in ((counts < 0) | (counts > width)).nonzero()[0][:1]:
+    if at := first_true((counts < 0) | (counts > width)):
         raise BindError(
-            f"lengths must lie between 0 and {width}, but item {item} has {counts[item]}"
+            f"lengths must lie between 0 and {width}, but item {at[0]} has {counts[at]}"
         )
     require_batch_fits(len(counts), width)
     columns = np.arange(width)
@@ -41,9 +50,15 @@ def documents(
 ) -> torch.Tensor:
     """A [B, L] document label per token, from one of the two ways to describe packing.
 
-    `cu_seqlens` counts the tokens of all rows; give `shape` for several rows or a padded end.
-    With [B, L] `position_ids`, a document starts where the id does not rise, and with
-    [axes, B, L], where all axes are 0. Either form counts only the tokens that `valid` marks.
+    Args:
+        cu_seqlens: The documents' boundaries, from 0, counting the valid tokens of all rows.
+        position_ids: In [B, L] ids, a document starts where the id does not rise, and in
+            [axes, B, L] ids, where all axes are 0.
+        shape: With `cu_seqlens`, the result's shape; by default that of `valid`, or one row.
+        valid: [B, L], False for padding, which neither form counts.
+
+    >>> pg.documents(cu_seqlens=[0, 2, 5]).tolist()
+    [[0, 0, 1, 1, 1]]
     """
     if (cu_seqlens is None) == (position_ids is None):
         raise BindError("give either cu_seqlens or position_ids")
@@ -77,8 +92,8 @@ def _from_boundaries(bounds: Array, shape: Sequence[int] | None, valid: Array | 
         raise BindError(f"cu_seqlens ends at {total}, but there are only {len(at)} tokens")
     lengths = np.diff(bounds)
     first, last = at[bounds[:-1][lengths > 0]], at[bounds[1:][lengths > 0] - 1]
-    for start in first[first // max(1, shape[1]) != last // max(1, shape[1])][:1]:
-        item, token = divmod(start, shape[1])
+    if crosses := first_true(first // max(1, shape[1]) != last // max(1, shape[1])):
+        item, token = divmod(first[crosses], shape[1])
         raise BindError(f"item {item}, token {token}: this document runs past the end of its row")
     labels = np.full(shape[0] * shape[1], len(lengths))
     labels[at[:total]] = np.arange(len(lengths)).repeat(lengths)

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 from perceive_graph.compiler.ir.instance import Instance
-from perceive_graph.compiler.lowering.tokens import Array
 from perceive_graph.compiler.support import limits
+from perceive_graph.compiler.support.arrays import Array, first_true
 from perceive_graph.compiler.support.errors import BindError, unknown
 
-_LARGEST_ATTR = 2**61
+_LARGEST_FIELD = 2**61
 _CPU = torch.device("cpu")
 
 
@@ -37,8 +37,8 @@ class Inputs:
         if array.dtype == bool:
             return array
         mask: Array = array == 1
-        if np.count_nonzero(mask) + np.count_nonzero(array == 0) != array.size:
-            item, token = first_true(array != mask)
+        if at := first_true(array != mask):
+            item, token = at
             raise BindError(
                 f"'{name}' must hold only 0 and 1, but item {item} has {array[item, token]} "
                 f"at token {token}"
@@ -51,10 +51,10 @@ class Inputs:
 
     def array(self, name: str, value: Any, advice: str = "") -> Array:
         if not isinstance(value, torch.Tensor | np.ndarray):
-            hint = "; unpack it, as in bind_tokens(*labels)" * hasattr(value, "segment")
+            hint = "; unpack it, as in bind_tokens(*labels)" if hasattr(value, "segment") else ""
             raise BindError(f"'{name}' must be a [B, n] tensor, not {type(value).__name__}{hint}")
         if value.ndim != 2:
-            hint = f"; add an axis for one item{advice}" * (value.ndim == 1)
+            hint = f"; add an axis for one item{advice}" if value.ndim == 1 else ""
             raise BindError(f"'{name}' must have shape [B, n], not {list(value.shape)}{hint}")
         if isinstance(value, torch.Tensor):
             self._require_same_device(name, value)
@@ -77,24 +77,21 @@ class Inputs:
 def to_host(name: str, value: torch.Tensor | Array) -> Array:
     if isinstance(value, np.ndarray):
         return value
-    if value.is_cpu and not value.requires_grad and value.dtype != torch.bfloat16:
-        return value.numpy()  # several times quicker than with `force`
     if value.is_meta:
         raise BindError(f"'{name}' is on the meta device, where it has no values to check")
     return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
 
 
 def as_tensor(array: Array, device: torch.device) -> torch.Tensor:
-    tensor = torch.from_numpy(array)
-    return tensor if device == _CPU else tensor.to(device)
+    return torch.from_numpy(array).to(device)
 
 
 def as_integers(name: str, array: Array) -> Array:
     if array.dtype.kind not in "biu":
         raise BindError(f"'{name}' must hold integers, not {array.dtype}")
     if array.itemsize == 8 and array.size:
-        least, most = int(np.minimum.reduce(array, None)), int(np.maximum.reduce(array, None))
-        if not -_LARGEST_ATTR < least <= most < _LARGEST_ATTR:
+        least, most = int(array.min()), int(array.max())
+        if not -_LARGEST_FIELD < least <= most < _LARGEST_FIELD:
             raise BindError(f"'{name}' must hold integers between -2**61 and 2**61")
     return array.astype(np.int64, copy=False)
 
@@ -107,25 +104,8 @@ def require_known(instance: Instance, names: Iterable[str], known: Collection[st
             raise BindError(unknown("input", name, known))
 
 
-def first_true(flags: Array) -> tuple[int, int]:
-    """The item and token of the first True in a [B, n] array."""
-    return divmod(int(flags.argmax()), int(flags.shape[1]))
-
-
 def require_batch_fits(size: int, length: int) -> None:
     if max(1, size) * length > limits.BATCH_TOKENS:
         raise BindError(
             f"a batch may hold at most {limits.BATCH_TOKENS:,} tokens, not {size:,} x {length:,}"
         )
-
-
-def require_tag_on_valid(name: str, tag: Array, valid: Array) -> None:
-    if (stray := tag > valid).any():
-        item, token = first_true(stray)
-        raise BindError(f"the tag '{name}' is set on padding: item {item}, token {token}")
-
-
-def describe_length(shortest: int, longest: int | None) -> str:
-    if longest is None:
-        return f"at least {shortest}"
-    return f"exactly {shortest}" if shortest == longest else f"{shortest} to {longest}"

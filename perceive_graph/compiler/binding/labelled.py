@@ -1,31 +1,18 @@
-"""Binds a label per token. All items are laid end to end, and the work is done once per span."""
+"""Reads a label per token into the token table. All items are laid end to end for this."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from perceive_graph.compiler.binding.admission import Admission
-from perceive_graph.compiler.binding.inputs import (
-    Inputs,
-    first_true,
-    require_batch_fits,
-    require_known,
-    require_tag_on_valid,
-)
-from perceive_graph.compiler.binding.runs import (
-    Layout,
-    Runs,
-    changes,
-    find_runs,
-    gaps,
-    infer_index,
-    layout_of,
-    split_runs,
-)
+from perceive_graph.compiler.binding.admission import admitted, require_order
+from perceive_graph.compiler.binding.inputs import Inputs, require_batch_fits, require_known
+from perceive_graph.compiler.binding.runs import Runs, find_runs, lowest_indices, split_runs
 from perceive_graph.compiler.ir.instance import Instance
-from perceive_graph.compiler.lowering.tokens import Array, Spans, Tokens
+from perceive_graph.compiler.layout.automaton import Automaton, automaton_of
+from perceive_graph.compiler.lowering.tokens import Spans, Tokens
 from perceive_graph.compiler.support import limits
+from perceive_graph.compiler.support.arrays import Array, changes, first_true, widths_from
 from perceive_graph.compiler.support.errors import BindError
 
 _LABELS = ("segment", "index", "valid", "document")
@@ -51,26 +38,23 @@ def bind_labelled(
     heads = np.zeros(size * length, bool)
     heads[:: max(1, length)] = True
     labels = _Labels(flat["segment"], flat.get("index"), flat.get("document"), heads)
-    layout = layout_of(instance)
-    if layout.required_in_all and labels.document is None and not unfinished:
-        for item in np.flatnonzero(~valid.any(axis=1))[:1]:
-            raise BindError(f"item {item} has no valid tokens, but the layout needs some")
+    automaton = automaton_of(instance)
+    must_have_tokens = automaton.needs_tokens and labels.document is None and not unfinished
+    if must_have_tokens and (at := first_true(valid.sum(axis=1) == 0)):
+        raise BindError(f"item {at[0]} has no valid tokens, but the layout needs some")
 
-    at = None if valid.all() else valid.ravel().nonzero()[0]
-    runs, index = _valid_spans(layout, labels, at, length, unfinished)
-    if at is None:
+    at_valid = None if valid.all() else np.flatnonzero(valid)
+    runs, index = _valid_spans(automaton, labels, at_valid, length)
+    if at_valid is None:
         starts = runs.first
         spans = Spans(runs.segment, index, runs.opens.cumsum() - 1, np.ones(len(index), bool), size)
     else:
-        starts, spans = _with_padding(layout, labels, at, runs, index, size)
-    widths = gaps(starts, size * length)
-    columns = starts if size == 1 else starts % max(1, length)
-    fields: dict[str, Array] = {}
-    tokens = Tokens(spans, columns, columns + widths, valid, fields)
-    for name in (*instance.definition.tags, *instance.definition.attrs):
-        if name in arrays or name in instance.fields_read:
-            fields[name] = _field(instance, name, arrays.get(name), tokens)
-    return tokens
+        starts, spans = _with_padding(automaton, labels, at_valid, runs, index, size)
+    columns = starts % max(1, length)
+    fields = {name: values for name, values in arrays.items() if name not in _LABELS}
+    tokens = Tokens(spans, columns, columns + widths_from(starts, size * length), valid, fields)
+    require_order(instance, tokens, unfinished, inferred=labels.indices is None)
+    return admitted(instance, tokens, unfinished, inferred=labels.indices is None)
 
 
 def _read(instance: Instance, given: Mapping[str, Any], inputs: Inputs) -> dict[str, Array]:
@@ -92,113 +76,99 @@ def _read(instance: Instance, given: Mapping[str, Any], inputs: Inputs) -> dict[
 
 
 def _valid_spans(
-    layout: Layout, labels: _Labels, at: Array | None, length: int, unfinished: bool
+    automaton: Automaton, labels: _Labels, at_valid: Array | None, length: int
 ) -> tuple[Runs, Array]:
-    """The spans that hold valid tokens, and their indices. `at` lists the valid tokens."""
+    """The spans that hold valid tokens, and their indices. `at_valid` is None if all are valid."""
 
     def place(token: int) -> str:
-        return "item {}, token {}".format(*divmod(token if at is None else at[token], length))
+        item, column = divmod(token if at_valid is None else at_valid[token], length)
+        return f"item {item}, token {column}"
 
     segment, index, document, heads = labels
-    if at is not None:
-        segment = segment[at]
-        index, document = (None if each is None else each[at] for each in (index, document))
-        heads = np.zeros(len(at) + 1, bool)
-        heads[at.searchsorted(np.arange(0, len(labels.heads), length))] = True
+    if at_valid is not None:
+        segment = segment[at_valid]
+        index, document = (None if each is None else each[at_valid] for each in (index, document))
+        heads = np.zeros(len(at_valid) + 1, bool)
+        heads[at_valid.searchsorted(np.arange(0, len(labels.heads), length))] = True
         heads = heads[:-1]
     opens = changes(document, heads=heads)
     runs = find_runs(segment, opens, changes(segment, index, heads=opens))
-    if not len(segment):
-        return runs, runs.segment
-    for run in ((runs.segment < 0) | (runs.segment >= len(layout.names))).nonzero()[0][:1]:
+    if run := first_true((runs.segment < 0) | (runs.segment >= automaton.end)):
         raise BindError(
             f"{place(runs.first[run])}: the label {runs.segment[run]} is not one of the spec's "
-            f"{len(layout.names)} segments; mark padding with `valid`"
+            f"{automaton.end} segments; mark padding with `valid`"
         )
     if document is not None:
-        (firsts,) = opens.nonzero()
-        for token in firsts[_returning(document[firsts], heads[firsts])][:1]:
+        firsts = runs.first[runs.opens]
+        if resumed := first_true(_resumes(document[firsts], heads[firsts])):
+            token = firsts[resumed]
             raise BindError(f"{place(token)}: document {document[token]} resumes after another")
-    if index is None:
-        runs = split_runs(layout, runs)
-    found = infer_index(layout, runs.segment, runs.opens) if index is None else index[runs.first]
-    may_stop = np.append(heads[runs.first[1:]], True) if unfinished else np.zeros(len(found), bool)
-    Admission(layout, runs, found, index is None, may_stop, place).require()
-    return runs, found
+    if index is not None:
+        return runs, index[runs.first]
+    runs = split_runs(automaton, runs)
+    return runs, lowest_indices(automaton, runs.segment, runs.opens)
 
 
-def _returning(labels: Array, heads: Array) -> Array:
+def _resumes(labels: Array, heads: Array) -> Array:
     """Which documents have the label of an earlier one in their item."""
-    if (heads[1:] | (labels[1:] > labels[:-1])).all():
-        return np.zeros(0, np.int64)
     item = heads.cumsum()
     order = np.lexsort((labels, item))
-    labels, item = labels[order], item[order]
-    return np.sort(order[1:][(labels[1:] == labels[:-1]) & (item[1:] == item[:-1])])
+    resumes = np.empty(len(order), bool)
+    resumes[order] = ~changes(labels[order], item[order], heads=np.arange(len(order)) == 0)
+    return resumes
 
 
 def _with_padding(
-    layout: Layout, labels: _Labels, at: Array, runs: Runs, index: Array, size: int
+    automaton: Automaton, labels: _Labels, at_valid: Array, runs: Runs, index: Array, size: int
 ) -> tuple[Array, Spans]:
-    """Tile the items. Padding joins a span that surrounds it, or that it touches and is like."""
-    first, last = at[runs.first], at[runs.first + runs.length - 1]
-    changed = changes(labels.segment, labels.indices, labels.document, heads=labels.heads)
-    (cuts,) = changed.nonzero()
-    begun = first.searchsorted(cuts)
-    inside = cuts <= np.append(-1, last)[begun]
-    changed[cuts[inside]] = False
-    # Spans of a fixed length may follow each other with no change of label.
-    apart = np.zeros(len(first) + 1, bool)
-    apart[begun[~inside]] = True
-    changed[first[~apart[:-1]]] = True
-    (starts,) = changed.nonzero()
+    """Where each span starts once padding is put back, and the spans.
 
-    own = starts.searchsorted(first, side="right") - 1
+    Padding joins a span that surrounds it, or that it touches and whose labels it has. Any other
+    stretch of padding is a span of its own that is not `real`.
+    """
+    first, last = at_valid[runs.first], at_valid[runs.first + runs.length - 1]
+    is_start = changes(labels.segment, labels.indices, labels.document, heads=labels.heads)
+    (cuts,) = is_start.nonzero()
+    runs_before = first.searchsorted(cuts)
+    is_inside_a_run = cuts <= np.append(-1, last)[runs_before]
+    is_start[cuts[is_inside_a_run]] = False
+    # Spans of a fixed length may follow each other with no change of label.
+    has_cut_before = np.zeros(len(first) + 1, bool)
+    has_cut_before[runs_before[~is_inside_a_run]] = True
+    is_start[first[~has_cut_before[:-1]]] = True
+    (starts,) = is_start.nonzero()
+
+    span_of_run = starts.searchsorted(first, side="right") - 1
     real = np.zeros(len(starts), bool)
-    real[own] = True
+    real[span_of_run] = True
     segment = labels.segment[starts]
-    usable = (segment >= 0) & (segment < len(layout.names))
+    usable = (segment >= 0) & (segment < automaton.end)
     opens = labels.heads[starts]
     if labels.document is not None:
         opens, belongs = _documents(labels.document[starts], opens, real)
         usable &= belongs
     if labels.indices is not None:
         indices = labels.indices[starts]
-        usable &= (indices >= 0) & (indices <= limits.INTEGER)
+        usable &= real | ((indices >= 0) & (indices <= limits.INTEGER))
     elif (usable & ~real).any():
-        indices = infer_index(layout, segment * usable, opens, real)
+        indices = lowest_indices(automaton, segment * usable, opens, real)
     else:
         indices = np.zeros(len(starts), np.int64)
-        indices[own] = index
-    segment = np.where(usable, segment, len(layout.names))
+        indices[span_of_run] = index
+    segment = np.where(usable, segment, automaton.end)
     return starts, Spans(segment, indices * usable, opens.cumsum() - 1, real, size)
 
 
 def _documents(label: Array, heads: Array, real: Array) -> tuple[Array, Array]:
-    """Which spans open a document, and which have the label of the one that they then lie in."""
+    """Which spans open a document, and which have the label of the one that they then lie in.
+
+    Padding lies in the next document from where it has that label, or if there is none before it.
+    """
     count = len(label)
     numbers, item = np.arange(count), heads.cumsum()
     earlier = np.maximum.accumulate(np.where(real | heads, numbers, 0))
     later = np.minimum.accumulate(np.where(real, numbers, count - 1)[::-1])[::-1]
     has_later = real[later] & (item[later] == item)
-    goes_on = has_later & ((label == label[later]) | ~real[earlier])
-    home = label[np.maximum.accumulate(np.where(goes_on, later, earlier))]
+    joins_later = has_later & ((label == label[later]) | ~real[earlier])
+    home = label[np.maximum.accumulate(np.where(joins_later, later, earlier))]
     return changes(home, heads=heads), label == home
-
-
-def _field(instance: Instance, name: str, values: Array | None, tokens: Tokens) -> Array:
-    carriers = [name in segment.fields for segment in instance.segments.values()]
-    carries = np.array([*carriers, False])[tokens.spans.segment]
-    if values is None:
-        for span in (carries & tokens.spans.real).nonzero()[0][:1]:
-            carrier = list(instance.segments)[tokens.spans.segment[span]]
-            raise BindError(f"missing input '{name}': a rule reads it for each token of {carrier}")
-        return np.zeros(tokens.shape, np.int64)
-    kept: Array = values * tokens.spread(carries)
-    if name in instance.definition.tags:
-        require_tag_on_valid(name, values, tokens.valid)
-        if (stray := values > kept).any():
-            item, token = first_true(stray)
-            segment = list(instance.segments)[tokens.segment[item, token]]
-            raise BindError(f"item {item}, token {token}: '{segment}' has no tag '{name}'")
-    return kept

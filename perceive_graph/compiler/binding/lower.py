@@ -10,7 +10,11 @@ if TYPE_CHECKING:  # importing a batch imports torch, which checking and drawing
 
 
 def backend_names() -> list[str]:
-    """The names of the installed back ends."""
+    """The names of the installed back ends, for `lower`.
+
+    >>> "dense" in pg.backend_names()
+    True
+    """
     return names_in(BACKENDS)
 
 
@@ -24,7 +28,19 @@ def lower(
     keys: "Columns | None" = None,
     **options: Any,
 ) -> Any:
-    """Lower a batch, or one layer or rectangle of it, with any registered back end."""
+    """What a registered back end makes of a batch, or of one layer or rectangle of it.
+
+    Args:
+        batch: What `bind` or `bind_tokens` gave.
+        backend: One of `backend_names()`.
+        layer: A layer's number or kind, for a spec with `layers`.
+        queries: The rows to keep: a selector, a slice, or column numbers with -1 for a filler.
+        keys: The keys to keep, in the same forms and in rising order.
+        **options: They go to the back end.
+
+    >>> pg.lower(pg.load("causal").bind(text=4), "dense", queries=slice(2, 4)).shape
+    torch.Size([1, 1, 2, 4])
+    """
     require_batch(batch)
     view = batch.layer(layer).select(queries, keys)
     return load_entry(BACKENDS, backend)(view, **options)

@@ -1,44 +1,16 @@
 """Finds the spans of valid tokens in labels, and numbers them."""
 
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from perceive_graph.compiler.ir.instance import Instance
-from perceive_graph.compiler.lowering.tokens import Array
-
-UNLIMITED = 2**40
-
-
-class Layout:
-    """An instance's layout as arrays by segment."""
-
-    def __init__(self, instance: Instance) -> None:
-        self.names = list(instance.segments)
-        rows = []
-        needed = 0
-        for number, (block, count) in enumerate(zip(instance.layout, instance.counts, strict=True)):
-            lengths = [instance.lengths[segment.name] for segment in block.segments]
-            is_mix = block.kind == "mix"
-            required = [shortest > 0 and not is_mix for shortest, _ in lengths]
-            for slot, (shortest, longest) in enumerate(lengths):
-                place = number, slot, is_mix, UNLIMITED if count is None else count
-                size = shortest, UNLIMITED if longest is None else longest
-                needs = required[slot], sum(required), needed + sum(required[:slot])
-                rows.append((*place, *size, *needs, len(lengths) == 1 and count != 1))
-            needed += sum(required) * (count or 0)
-        table = np.array(rows, np.int64).T.copy()
-        self.block, self.slot, _, self.count, self.shortest, self.longest = table[:6]
-        # A required span cannot be empty, so it cannot be left out.
-        self.required, self.required_per_round, self.required_before = table[6:9]
-        self.required_in_all = needed
-        self.mixed, self.alone = table[2] != 0, table[9] != 0
-        fixed = (self.shortest == self.longest) & (self.shortest > 0) & (self.count != 1)
-        self.split_at = np.where(fixed, self.shortest, UNLIMITED)
-
-
-layout_of = lru_cache(maxsize=256)(Layout)
+from perceive_graph.compiler.layout.automaton import UNLIMITED, Automaton
+from perceive_graph.compiler.support.arrays import (
+    Array,
+    count_earlier,
+    offsets_within,
+    widths_from,
+)
 
 
 class Runs(NamedTuple):
@@ -50,70 +22,41 @@ class Runs(NamedTuple):
     opens: Array  # whether it is the first of its document
 
 
-def changes(*labels: Array | None, heads: Array) -> Array:
-    """Where any of the flat labels differs from the one before it, or `heads` is set."""
-    changed = heads.copy()
-    for label in labels:
-        if label is not None:
-            changed[1:] |= label[1:] != label[:-1]
-    return changed
-
-
 def find_runs(segment: Array, opens: Array, breaks: Array) -> Runs:
     (first,) = breaks.nonzero()
-    return Runs(first, gaps(first, len(segment)), segment[first], opens[first])
+    return Runs(first, widths_from(first, len(segment)), segment[first], opens[first])
 
 
-def gaps(starts: Array, end: int) -> Array:
-    """The distance from each start to the next."""
-    widths = np.empty_like(starts)
-    np.subtract(starts[1:], starts[:-1], out=widths[:-1])
-    widths[-1:] = end - starts[-1:]
-    return widths
-
-
-def split_runs(layout: Layout, runs: Runs) -> Runs:
+def split_runs(automaton: Automaton, runs: Runs) -> Runs:
     """Cut the runs of segments that repeat with a fixed length into spans of that length."""
-    size = layout.split_at[runs.segment]
+    is_fixed = (automaton.shortest == automaton.longest) & (automaton.shortest > 0)
+    size = np.where(is_fixed & (automaton.count != 1), automaton.shortest, UNLIMITED)[runs.segment]
     if not (runs.length > size).any():
         return runs
     pieces = -(-runs.length // size)
-    heads = pieces.cumsum() - pieces
-    size = size.repeat(pieces)
-    first = runs.first.repeat(pieces) + (np.arange(len(size)) - heads.repeat(pieces)) * size
-    opens = np.zeros(len(first), bool)
-    opens[heads] = runs.opens
-    end = runs.first[-1] + runs.length[-1]
-    return Runs(first, gaps(first, end), runs.segment.repeat(pieces), opens)
+    piece = offsets_within(pieces)
+    first = runs.first.repeat(pieces) + piece * size.repeat(pieces)
+    length = widths_from(first, runs.first[-1] + runs.length[-1])
+    opens = runs.opens.repeat(pieces) & (piece == 0)
+    return Runs(first, length, runs.segment.repeat(pieces), opens)
 
 
-def infer_index(layout: Layout, segment: Array, opens: Array, real: Array | None = None) -> Array:
-    """The lowest indices that these spans can have. Only `real` ones move later ones on."""
-    if real is not None:
-        # Each of the others gets the index that it would have right after the last real span.
-        known = np.zeros(len(segment), np.int64)
-        document = opens.cumsum()
-        first_real = changes(document[real], heads=np.arange(real.sum()) == 0)
-        known[real] = infer_index(layout, segment[real], first_real)
-        last = np.maximum.accumulate(np.where(real | opens, np.arange(len(segment)), 0))
-        follows = real[last] & (layout.block[segment[last]] == layout.block[segment])
-        index = np.where(real, known, (known[last] + (segment <= segment[last])) * follows)
-        index *= layout.count[segment] != 1
-    else:
-        entered = changes(layout.block[segment], heads=opens)
-        wraps = np.zeros(len(segment), bool)
-        np.less_equal(segment[1:], segment[:-1], out=wraps[1:])
-        index = count_since(wraps, entered)
-    for number in layout.mixed.nonzero()[0]:
-        own = segment == number
-        counted = np.zeros(len(segment), bool)
-        counted[1:] = own[:-1] if real is None else (own & real)[:-1]
-        index = np.where(own, count_since(counted, opens), index)
-    return index
+def lowest_indices(
+    automaton: Automaton, segment: Array, opens: Array, real: Array | None = None
+) -> Array:
+    """The lowest indices that spans of these segments can have. `opens` marks each document.
 
+    A span that is not `real` moves no later one on, and counts on only in the block at hand.
+    """
+    numbers = np.arange(len(segment))
+    real = np.ones(len(segment), bool) if real is None else real
+    document = opens.cumsum()
+    last_real = np.maximum.accumulate(np.append(0, numbers * real)[:-1])
+    follows_one = real[last_real] & (last_real < numbers) & (document[last_real] == document)
+    previous = np.where(follows_one, segment[last_real], automaton.start)
 
-def count_since(flags: Array, heads: Array) -> Array:
-    """How many flags are set after the latest head, up to and including each place."""
-    total = flags.cumsum()
-    counted: Array = total - np.maximum.accumulate(total * heads)
-    return counted
+    begins_round = real & ~automaton.continues_round(previous, segment)
+    rounds = count_earlier(automaton.unit[segment] * len(segment) + document, begins_round)
+    index = automaton.next_index(previous, segment, rounds)
+    goes_on = automaton.is_mixed[segment] | ~automaton.comes_too_late(previous, segment)
+    return np.where(real | (goes_on & (automaton.count[segment] != 1)), index, 0)

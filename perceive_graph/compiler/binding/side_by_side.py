@@ -1,26 +1,39 @@
-"""Binds a validity mask or a length for each span, laid side by side."""
+"""Reads a validity mask or a length for each span, laid side by side, into the token table."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from perceive_graph.compiler.binding.inputs import (
-    Inputs,
-    describe_length,
-    require_batch_fits,
-    require_known,
-    require_tag_on_valid,
-)
+from perceive_graph.compiler.binding.admission import admitted
+from perceive_graph.compiler.binding.inputs import Inputs, require_batch_fits, require_known
 from perceive_graph.compiler.ir.definition import Block
 from perceive_graph.compiler.ir.instance import Instance
-from perceive_graph.compiler.lowering.tokens import Array, Spans, Tokens
+from perceive_graph.compiler.layout.automaton import automaton_of
+from perceive_graph.compiler.lowering.tokens import Spans, Tokens
 from perceive_graph.compiler.support import limits
+from perceive_graph.compiler.support.arrays import Array, first_true, offsets_within
 from perceive_graph.compiler.support.errors import BindError
 
 _INTEGERS = (int, np.integer)
 _MISSING = -1  # the width of a span that no input has settled
+
+
+class _Row(NamedTuple):
+    """The spans that all items share."""
+
+    spans: Spans
+    numbers: dict[str, Array]  # of each segment's spans
+    fixed_widths: Array
+
+
+class _Piece(NamedTuple):
+    """The values of a tag or attr on some spans."""
+
+    label: str
+    numbers: Array
+    values: Array
 
 
 def bind_side_by_side(
@@ -28,91 +41,35 @@ def bind_side_by_side(
 ) -> Tokens:
     """With `unfinished`, the sequence may stop early, as it does while it is being decoded."""
     definition = instance.definition
-    known = _inputs(instance)
-    require_known(instance, given, known)
+    require_known(instance, given, [*instance.segments, *definition.tags, *definition.attrs])
     given = {name: value for name, value in given.items() if value is not None}
     counts = tuple(
         _count(block, given, unfinished) if count is None else count
         for block, count in zip(instance.layout, instance.counts, strict=True)
     )
-    spans, members, fixed_widths = _spans(instance, counts)
-    widths = fixed_widths.copy()
-    masks: dict[int, Array] = {}
-    for name, numbers in members.items():
-        if (value := given.get(name)) is None:
-            continue
-        if isinstance(value, _INTEGERS):
-            widths[numbers.start : numbers.stop : numbers.step] = _length(name, value)
-            continue
-        parts = _per_span(name, value, len(numbers), unfinished)
-        for number, (label, each) in zip(numbers, parts, strict=False):
-            if isinstance(each, _INTEGERS):
-                widths[number] = _length(label, each)
-            else:
-                masks[number] = inputs.mask(label, each)
-                widths[number] = masks[number].shape[1]
-        if len(parts) < len(numbers):
-            widths[numbers[len(parts) :]] = _MISSING
-    if len(widths) and widths[end := widths.argmin()] == _MISSING:
-        _stop_early(list(members), spans, widths, int(end), given, unfinished)
-
+    row = _row(instance, counts)
+    widths, masks = _read_spans(row, given, inputs, unfinished)
     pieces = {
-        name: _field_pieces(instance, name, value, members, inputs, widths)
+        name: list(_read_field(instance, row, name, value, inputs, widths))
         for name, value in given.items()
-        if name not in members
+        if name not in row.numbers
     }
+
     stops = widths.cumsum()
     starts = stops - widths
-    length = stops.item(-1) if len(stops) else 0
-    require_batch_fits(inputs.size, length)
-    valid = np.empty((inputs.size, length), bool)
-    valid.fill(True)
+    shape = inputs.size, stops.item(-1) if len(stops) else 0
+    require_batch_fits(*shape)
+    valid = np.ones(shape, bool)
     for number, mask in masks.items():
         valid[:, starts.item(number) : stops.item(number)] = mask
-
-    fields: dict[str, Array] = {}
-    tokens = Tokens(spans, starts, stops, valid, fields)
-    for name, numbers in members.items():
-        if name in given and instance.lengths[name] != (0, None):
-            _require_lengths(instance, tokens, name, numbers, unfinished)
-    for name, its_pieces in pieces.items():
-        fields[name] = _assemble(name, its_pieces, tokens, is_tag=name in definition.tags)
-    for name in instance.fields_read - fields.keys():
-        for carrier, segment in instance.segments.items():
-            if name in segment.fields and widths[members[carrier]].any():
-                raise BindError(
-                    f"missing input '{name}': a rule reads it for each token of {carrier}"
-                )
-        fields[name] = np.zeros(valid.shape, np.int64)
-    return tokens
-
-
-@lru_cache(maxsize=256)
-def _inputs(instance: Instance) -> dict[str, None]:
-    definition = instance.definition
-    return dict.fromkeys([*instance.segments, *definition.tags, *definition.attrs])
-
-
-def _stop_early(
-    names: list[str],
-    spans: Spans,
-    widths: Array,
-    end: int,
-    given: Mapping[str, Any],
-    unfinished: bool,
-) -> None:
-    """An unfinished sequence ends before its first missing span, unless a later one is given."""
-    is_given = np.array([name in given for name in names])[spans.segment[end:]]
-    if not unfinished or (is_given & (widths[end:] > 0)).any():
-        name = names[spans.segment[end]]
-        span = f"{name}[{spans.index[end]}]" if name in given else name
-        raise BindError(f"missing input '{span}': give a [B, n] validity mask or a length")
-    widths[end:] = 0
+    fields = {name: _joined(name, own, starts, widths, shape) for name, own in pieces.items()}
+    return admitted(instance, Tokens(row.spans, starts, stops, valid, fields), unfinished)
 
 
 def _count(block: Block, given: Mapping[str, Any], unfinished: bool) -> int:
+    """The rounds of a block whose count is open, from the lists that its segments are given."""
     names = [segment.name for segment in block.segments]
-    if block.kind == "mix":
+    if len(block.units) > 1:
         raise BindError(f"the order of {', '.join(names)} differs per item, so use bind_tokens")
     lists = [len(given[name]) for name in names if isinstance(given.get(name), list | tuple)]
     if lists or (unfinished and given.keys().isdisjoint(names)):
@@ -124,23 +81,48 @@ def _count(block: Block, given: Mapping[str, Any], unfinished: bool) -> int:
 
 
 @lru_cache(maxsize=256)
-def _spans(instance: Instance, counts: tuple[int, ...]) -> tuple[Spans, dict[str, range], Array]:
-    """The spans of one row, the numbers of each segment's spans, and the widths that are fixed."""
-    members = {}
-    total = 0
-    for block, count in zip(instance.layout, counts, strict=True):
-        step = len(block.segments)
-        for slot, each in enumerate(block.segments):
-            members[each.name] = range(total + slot, total + count * step, step)
-        total += count * step
-    require_batch_fits(1, total)
-    segment, index, widths = np.zeros((3, total), np.int64)
-    for number, (name, numbers) in enumerate(members.items()):
-        at = slice(numbers.start, numbers.stop, numbers.step)
-        shortest, longest = instance.lengths[name]
-        segment[at], index[at] = number, np.arange(len(numbers))
-        widths[at] = shortest if shortest == longest else _MISSING
-    return Spans(segment, index, np.zeros(total, np.int64), np.ones(total, bool)), members, widths
+def _row(instance: Instance, counts: tuple[int, ...]) -> _Row:
+    automaton = automaton_of(instance)
+    require_batch_fits(1, int(np.array(counts)[automaton.block[: automaton.end]].sum()))
+    segment, index = automaton.unroll(np.arange(len(counts)).repeat(counts))
+    spans = Spans(segment, index, np.zeros_like(segment), np.ones(len(segment), bool))
+    by_segment = np.split(
+        segment.argsort(kind="stable"), np.bincount(segment, minlength=automaton.end).cumsum()
+    )
+    fixed = np.where(automaton.shortest == automaton.longest, automaton.shortest, _MISSING)
+    return _Row(spans, dict(zip(automaton.names, by_segment, strict=False)), fixed[segment])
+
+
+def _read_spans(
+    row: _Row, given: Mapping[str, Any], inputs: Inputs, unfinished: bool
+) -> tuple[Array, dict[int, Array]]:
+    """The width of each span, and the masks of those that were given one."""
+    widths = row.fixed_widths.copy()
+    masks: dict[int, Array] = {}
+    for name, numbers in row.numbers.items():
+        value = given.get(name)
+        if isinstance(value, _INTEGERS):
+            widths[numbers] = _length(name, value)
+        elif value is not None:
+            parts = _per_span(name, value, len(numbers), unfinished)
+            for number, (label, each) in zip(numbers.tolist(), parts, strict=False):
+                if isinstance(each, _INTEGERS):
+                    widths[number] = _length(label, each)
+                else:
+                    masks[number] = inputs.mask(label, each)
+                    widths[number] = masks[number].shape[1]
+            widths[numbers[len(parts) :]] = _MISSING
+
+    # An unfinished sequence ends before its first missing span, unless a later one is given.
+    if at := first_true(widths == _MISSING):
+        (end,), names = at, list(row.numbers)
+        is_given = np.array([name in given for name in names])[row.spans.segment[end:]]
+        if not unfinished or (is_given & (widths[end:] > 0)).any():
+            name = names[row.spans.segment[end]]
+            span = f"{name}[{row.spans.index[end]}]" if name in given else name
+            raise BindError(f"missing input '{span}': give a [B, n] validity mask or a length")
+        widths[end:] = 0
+    return widths, masks
 
 
 def _per_span(name: str, value: Any, count: int, may_be_fewer: bool) -> list[tuple[str, Any]]:
@@ -164,76 +146,37 @@ def _length(name: str, value: Any) -> int:
     return int(value)
 
 
-def _require_lengths(
-    instance: Instance, tokens: Tokens, name: str, numbers: range, unfinished: bool
-) -> None:
-    shortest, longest = instance.lengths[name]
-    before, at = tokens.valid_before, slice(numbers.start, numbers.stop, numbers.step)
-    ends = before[:, tokens.stops[at]]
-    lengths = ends - before[:, tokens.starts[at]]
-    wrong = lengths < shortest
-    if unfinished:
-        wrong &= ends < before[:, -1:]
-    if longest is not None:
-        wrong |= lengths > longest
-    for item, index in np.argwhere(wrong)[:1]:
-        span = f"{name}[{index}]" if len(numbers) > 1 else name
-        is_open = instance.definition.block_of[name].count is None and not lengths[item, index]
-        hint = "; where items differ in their number of rounds, use bind_tokens" * is_open
-        raise BindError(
-            f"'{span}' must have {describe_length(shortest, longest)} valid tokens, but has "
-            f"{lengths[item, index]} in item {item}{hint}"
-        )
-
-
-_Piece = tuple[str, list[int], Array]  # a label, the spans that it covers, and its values
-
-
-def _field_pieces(
-    instance: Instance,
-    name: str,
-    value: Any,
-    members: Mapping[str, range],
-    inputs: Inputs,
-    widths: Array,
-) -> list[_Piece]:
+def _read_field(
+    instance: Instance, row: _Row, name: str, value: Any, inputs: Inputs, widths: Array
+) -> Iterator[_Piece]:
     """A tag or attr comes as one tensor for all of its spans, a list, or a dict by segment."""
     read = inputs.mask if name in instance.definition.tags else inputs.integers
-    carriers = {s: members[s] for s, each in instance.segments.items() if name in each.fields}
+    carriers = {s: row.numbers[s] for s, each in instance.segments.items() if name in each.fields}
     if not isinstance(value, Mapping):
-        groups = [(name, sorted(n for numbers in carriers.values() for n in numbers), value)]
+        groups = [(name, np.sort(np.concatenate(list(carriers.values()))), value)]
     elif value.keys() == carriers.keys():
-        groups = [(f"{name}['{s}']", list(carriers[s]), value[s]) for s in carriers]
+        groups = [(f"{name}['{s}']", carriers[s], value[s]) for s in carriers]
     else:
         raise BindError(f"'{name}' must have one entry for each of: {', '.join(carriers)}")
-    pieces = []
     for label, numbers, each in groups:
-        if not isinstance(each, list | tuple):
-            pieces.append((label, numbers, read(label, each)))
-            continue
-        parts = _per_span(label, each, len(numbers), not widths[numbers[len(each) :]].any())
-        for number, (part, tensor) in zip(numbers, parts, strict=False):
-            pieces.append((part, [number], read(part, tensor)))
-    return pieces
-
-
-def _assemble(name: str, pieces: list[_Piece], tokens: Tokens, is_tag: bool) -> Array:
-    whole = np.zeros(tokens.shape, bool if is_tag else np.int64)
-    for label, numbers, values in pieces:
-        columns: slice | Array
-        if len(numbers) == 1:
-            columns = slice(tokens.starts[numbers[0]], tokens.stops[numbers[0]])
+        if isinstance(each, list | tuple):
+            parts = _per_span(label, each, len(numbers), not widths[numbers[len(each) :]].any())
+            for at, (part, tensor) in enumerate(parts):
+                yield _Piece(part, numbers[at : at + 1], read(part, tensor))
         else:
-            covered = np.zeros(len(tokens.starts), bool)
-            covered[numbers] = True
-            columns = tokens.spread(covered)[0]
-        valid = tokens.valid[:, columns]
-        if values.shape != valid.shape:
+            yield _Piece(label, numbers, read(label, each))
+
+
+def _joined(
+    name: str, pieces: list[_Piece], starts: Array, widths: Array, shape: tuple[int, int]
+) -> Array:
+    whole = np.zeros(shape, np.result_type(bool, *{piece.values.dtype for piece in pieces}))
+    for label, numbers, values in pieces:
+        columns = starts[numbers].repeat(widths[numbers]) + offsets_within(widths[numbers])
+        if values.shape != (shape[0], len(columns)):
             raise BindError(
-                f"'{label}' must have shape {list(valid.shape)}, like the spans that carry "
+                f"'{label}' must have shape {[shape[0], len(columns)]}, like the spans that carry "
                 f"'{name}', not {list(values.shape)}"
             )
-        if is_tag:
-            require_tag_on_valid(label, values, valid)
         whole[:, columns] = values
     return whole

@@ -1,6 +1,6 @@
 """A spec once its text is resolved: params, layout, clauses and checks."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -51,12 +51,26 @@ class Segment:
 
 @dataclass(frozen=True)
 class Block:
-    """One item of the layout. A single span is a block that repeats once."""
+    """One item of the layout: a number of rounds, each of which is one of its units, whole.
 
-    kind: Literal["single", "repeat", "mix"]
-    segments: tuple[Segment, ...]
+    A `repeat` has one unit, and a `mix` one for each segment. A lone segment is a single round.
+    """
+
+    units: tuple[tuple[Segment, ...], ...]
     count: Expr | None  # None: any number
     place: Place
+    is_lone: bool = False  # then its span is named without an index
+
+    @cached_property
+    def segments(self) -> tuple[Segment, ...]:
+        return tuple(segment for unit in self.units for segment in unit)
+
+    @property
+    def kind(self) -> str:
+        return "single" if self.is_lone else "mix" if len(self.units) > 1 else "repeat"
+
+    def with_segments(self, change: Callable[[Segment], Segment]) -> "Block":
+        return replace(self, units=tuple(tuple(map(change, unit)) for unit in self.units))
 
 
 class Comparison(NamedTuple):
@@ -194,7 +208,7 @@ class Definition:
         return self.clauses_in_any_layer({})
 
     def span_name(self, segment: str, index: int) -> str:
-        return segment if self.block_of[segment].kind == "single" else f"{segment}[{index}]"
+        return segment if self.block_of[segment].is_lone else f"{segment}[{index}]"
 
     def require_layer(self, kind: str | None, error: type[ValueError] = SpecError) -> None:
         if kind is not None and kind not in self.layer_kinds:
@@ -228,7 +242,7 @@ class Definition:
             )
 
         return tuple(
-            replace(block, segments=tuple(map(fix_segment, block.segments)), count=fix(block.count))
+            replace(block.with_segments(fix_segment), count=fix(block.count))
             for block in self.layout
         )
 

@@ -63,7 +63,7 @@ class Instance:
     def with_segments(self, changed: Mapping[str, Segment]) -> "Instance":
         """The instance with some of its definition's segments replaced."""
         layout = tuple(
-            replace(block, segments=tuple(changed.get(each.name, each) for each in block.segments))
+            block.with_segments(lambda each: changed.get(each.name, each))
             for block in self.definition.layout
         )
         return Instance(replace(self.definition, layout=layout), self.params)

@@ -70,11 +70,11 @@ def read_layout(items: Items, scope: Scope) -> tuple[Block, ...]:
         place = items.places[number]
         if isinstance(item, dict) and "repeat" in item:
             count = None if item["repeat"] == "any" else scope.integer(item["repeat"])
-            blocks.append(Block("repeat", tuple(map(read, item["of"])), count, place))
+            blocks.append(Block((tuple(map(read, item["of"])),), count, place))
         elif isinstance(item, dict) and "mix" in item:
-            blocks.append(Block("mix", tuple(map(read, item["mix"])), None, place))
+            blocks.append(Block(tuple((read(entry),) for entry in item["mix"]), None, place))
         else:
-            blocks.append(Block("single", (read(item),), 1, place))
+            blocks.append(Block(((read(item),),), 1, place, is_lone=True))
     return tuple(blocks)
 
 

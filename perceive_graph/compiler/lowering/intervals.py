@@ -7,9 +7,8 @@ import numpy as np
 
 from perceive_graph.compiler.ir.definition import Comparison
 from perceive_graph.compiler.ir.expr import Expr
-from perceive_graph.compiler.lowering.tokens import Array
-
-UNBOUNDED = 2**62
+from perceive_graph.compiler.lowering.tokens import UNBOUNDED
+from perceive_graph.compiler.support.arrays import Array
 
 
 def value_range(
@@ -33,22 +32,18 @@ class OrderedKeys:
 
     def __init__(self, document: Array, value: Array) -> None:
         self._least = int(value.min(initial=0))
-        self._span = int(value.max(initial=0)) - self._least + 1
-        self._rank = document * self._span + (value - self._least)
-        self._fits = self._span * (int(document.max(initial=0)) + 2) < UNBOUNDED
+        self._values = int(value.max(initial=0)) - self._least + 1
+        self._documents = int(document.max(initial=0)) + 1
+        # One number orders by both. It means nothing if it overflows, which `in_order` tests first.
+        self._rank = document * self._values + (value - self._least)
 
     @property
     def in_order(self) -> bool:
-        return self._fits and not (self._rank[1:] < self._rank[:-1]).any()
+        fits = self._values * (self._documents + 1) < UNBOUNDED
+        return fits and not (self._rank[1:] < self._rank[:-1]).any()
 
     def count_before(self, document: Array, bound: Any) -> Array:
         """How many keys lie in earlier documents, or in the same one with a value below `bound`."""
-        within = np.minimum(np.maximum(bound - self._least, 0), self._span)
-        wanted = document * self._span + within
-        size = int(self._rank[-1]) + 1 if len(self._rank) else 0
-        if size > 4 * wanted.size or wanted.size < 512:
-            return np.asarray(self._rank.searchsorted(wanted))
-        # With values this dense, a table of counts beats a search for each query.
-        table = np.zeros(size + 1, np.int64)
-        np.cumsum(np.bincount(self._rank), out=table[1:])
-        return np.asarray(table.take(wanted, mode="clip"))
+        within = np.minimum(np.maximum(bound, self._least), self._least + self._values)
+        wanted = np.minimum(document, self._documents) * self._values + (within - self._least)
+        return np.asarray(self._rank.searchsorted(wanted))

@@ -7,118 +7,84 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from perceive_graph.compiler.ir.expr import Expr, Op, Var
-from perceive_graph.compiler.lowering.intervals import UNBOUNDED, OrderedKeys, value_range
-from perceive_graph.compiler.lowering.marks import on_spans
-from perceive_graph.compiler.lowering.plan import LanePlan, Plan
-from perceive_graph.compiler.lowering.tokens import Array, Spans, Tokens
+from perceive_graph.compiler.lowering.intervals import OrderedKeys, value_range
+from perceive_graph.compiler.lowering.plan import LanePlan, MaskPlan, PlannedClause
+from perceive_graph.compiler.lowering.selector_bits import on_spans
+from perceive_graph.compiler.lowering.tokens import UNBOUNDED, Spans, Tokens
 from perceive_graph.compiler.lowering.visibility import Band, Lane, Visibility
+from perceive_graph.compiler.support.arrays import Array
 
 _INT32 = 2**31 - 1
-_LONGEST_KEPT = 2**16
-_ZERO = np.zeros(1, np.int64)
 _KEY_POS = Var("key", "pos")
 
 
 class _SpanLanes(NamedTuple):
-    """Lanes in units of spans, with one entry per span along the last axis."""
+    """The lanes in units of spans. The last axis of each array runs over the spans."""
 
-    ends: Array  # starts, then stops, as places in [*span starts, *span stops, 0]
-    marks: Array  # wants, then bits
-    causal: list[Array | bool]  # by lane: for which spans, or whether for all
-
-
-class _Spread(NamedTuple):
-    """All that follows from the spans and their widths, as columns."""
-
-    widths: bytes
-    lanes: list[list[Array]]  # start, stop and wants
-    bits: Array
-    own: Array
-    by_shape: dict[Any, Any]
+    first: Array  # [lanes, spans]: the first span of keys that the span's rows may see
+    last: Array
+    causal: Array
+    wants: Array  # int32 [lanes, spans]: the bits that all its rows want
+    bits: Array  # int32 [words, spans]: those that all its keys have
+    active: Array  # [lanes, spans]: whether the span's rows have any keys in the lane
 
 
-def lower(plan: Plan, tokens: Tokens) -> Visibility:
+def lower(plan: MaskPlan, tokens: Tokens) -> Visibility:
     size, length = tokens.shape
-    spread = _spread(plan, tokens)
+    if plan not in tokens.spans.lowered:
+        tokens.spans.lowered[plan] = _on_spans(plan, tokens.spans)
+    by_span: _SpanLanes = tokens.spans.lowered[plan]
+
+    hulls = np.array([tokens.starts[by_span.first], tokens.stops[by_span.last]], np.int32)
+    starts, stops = tokens.spread(hulls * by_span.active)
+    columns = np.arange(length + 1, dtype=np.int32)[None]
+    np.minimum(stops, columns[:, 1:], out=stops, where=tokens.spread(by_span.causal))
     words = [
-        marks.complete(certain, tokens) * tokens.valid
-        for marks, certain in zip(plan.key_marks, spread.bits, strict=True)
+        selector.complete(certain, tokens) * tokens.valid
+        for selector, certain in zip(plan.bits, tokens.spread(by_span.bits), strict=True)
     ]
     lanes = []
-    for lane, marks, columns in zip(plan.lanes, plan.query_marks, spread.lanes, strict=True):
-        start, stop, certain = columns
-        lowered = Lane(start, stop, marks.complete(certain, tokens), words[lane.word])
-        lanes.append(_compare_tokens(lowered, lane, tokens) if lane.on_tokens else lowered)
-    by_shape = None if plan.rows_read_tokens else spread.by_shape
-    return Visibility(
-        (size, length, length), tuple(lanes), spread.own, tokens.valid, tokens.valid, by_shape
-    )
-
-
-def _spread(plan: Plan, tokens: Tokens) -> _Spread:
-    """Batches that are padded to fixed widths find the last one's columns ready."""
-    plans, length = tokens.spans.plans, tokens.shape[1]
-    widths = tokens.stops.tobytes()
-    last: _Spread | None = plans.get((plan, "last"))
-    if last is not None and last.widths == widths:
-        return last
-    if plan not in plans:
-        plans[plan] = _on_spans(plan, tokens.spans)
-    ends, marked, causal = plans[plan]
-
-    borders = np.concatenate((tokens.starts, tokens.stops, _ZERO)).astype(np.int32)
-    table = tokens.spread(np.concatenate((borders.take(ends), marked)))
-    count = len(plan.lanes)
-    lanes = [list(table[number : 3 * count : count]) for number in range(count)]
-    columns = np.arange(length + 1, dtype=np.int32)[None]
-    for (_, stop, _), where in zip(lanes, causal, strict=True):
-        if where is not False:
-            where = where if where is True else tokens.spread(where)
-            np.minimum(stop, columns[:, 1:], out=stop, where=where)
+    per_lane = zip(plan.lanes, plan.wants, starts, stops, tokens.spread(by_span.wants), strict=True)
+    for planned, selector, start, stop, certain in per_lane:
+        lane = Lane(start, stop, selector.complete(certain, tokens), words[planned.word])
+        lanes.append(_compare_tokens(lane, planned, tokens) if planned.on_tokens else lane)
     own = columns[:, :-1] if plan.self_edges else np.full((1, length), -1, np.int32)
-    spread = _Spread(widths, lanes, table[3 * count :], own, {})
-    if length <= _LONGEST_KEPT:
-        plans[plan, "last"] = spread
-    return spread
+    return Visibility((size, length, length), tuple(lanes), own, tokens.valid, tokens.valid)
 
 
-def _on_spans(plan: Plan, spans: Spans) -> _SpanLanes:
+def _on_spans(plan: MaskPlan, spans: Spans) -> _SpanLanes:
     count = len(spans.segment)
     shape = len(plan.lanes), count
     first, last = np.full(shape, count - 1), np.zeros(shape, np.int64)
     active, causal = np.zeros(shape, bool), np.zeros(shape, bool)
-    possible = [marks.possible(spans) * spans.real for marks in plan.key_marks]
+    possible = [selector.possible(spans) * spans.real for selector in plan.bits]
     for number, lane in enumerate(plan.lanes):
-        for part in lane.parts:
-            queries = part.marks.possible(spans).nonzero()[0]
-            keys = (possible[lane.word] & part.bit).nonzero()[0]
-            low, high = value_range(part.form.on_index, lambda expr: on_spans(expr, spans))
-            document = spans.document[queries]
-            if part.form.on_index:
-                ordered = OrderedKeys(spans.document[keys], spans.index[keys])
-                begin = ordered.count_before(document, _at(low, queries, -UNBOUNDED))
-                end = ordered.count_before(document, _at(high, queries, UNBOUNDED))
-            else:
-                begin, end = spans.document[keys].searchsorted([document, document + 1])
-            some = begin < end
-            queries, begin, end = queries[some], keys[begin[some]], keys[end[some] - 1]
+        for clause in lane.clauses:
+            (keys,) = (possible[lane.word] & clause.bit).nonzero()
+            queries, begin, end = _key_spans(clause, keys, spans)
             first[number, queries] = np.minimum(first[number, queries], begin)
             last[number, queries] = np.maximum(last[number, queries], end)
-            active[number, queries], causal[number, queries] = True, part.form.causal
-    ends = np.concatenate([np.where(active, end, -1) for end in (first, last + count)])
-    marks = [each.certain(spans) for each in (*plan.query_marks, *plan.key_marks)]
-    forms = [{part.form.causal for part in lane.parts} for lane in plan.lanes]
-    return _SpanLanes(
-        ends,
-        np.array(marks, np.int32).reshape(len(marks), count),
-        [causal[number] if len(own) > 1 else own.pop() for number, own in enumerate(forms)],
+            active[number, queries], causal[number, queries] = True, clause.form.causal
+    wants, bits = (
+        np.array([each.certain(spans) for each in side], np.int32).reshape(len(side), count)
+        for side in (plan.wants, plan.bits)
     )
+    return _SpanLanes(first, last, causal, wants, bits, active)
 
 
-def _at(bound: Any, queries: Array, default: int) -> Any:
-    if bound is None:
-        return default
-    return bound[queries] if np.ndim(bound) else bound
+def _key_spans(clause: PlannedClause, keys: Array, spans: Spans) -> tuple[Array, Array, Array]:
+    """The spans whose rows may see some of the spans `keys`, and the first and last of those."""
+    (queries,) = clause.wants.possible(spans).nonzero()
+    document = spans.document[queries]
+    if clause.form.on_index:
+        low, high = value_range(clause.form.on_index, partial(on_spans, index=spans.index[queries]))
+        ordered = OrderedKeys(spans.document[keys], spans.index[keys])
+        begin = ordered.count_before(document, -UNBOUNDED if low is None else low)
+        end = ordered.count_before(document, UNBOUNDED if high is None else high)
+    else:
+        begin, end = spans.document[keys].searchsorted([document, document + 1])
+    some = begin < end
+    return queries[some], keys[begin[some]], keys[end[some] - 1]
 
 
 def _compare_tokens(lane: Lane, plan: LanePlan, tokens: Tokens) -> Lane:
@@ -134,7 +100,7 @@ def _compare_tokens(lane: Lane, plan: LanePlan, tokens: Tokens) -> Lane:
             column_of = partial(tokens.column_at, step=step)
         else:
             value = np.broadcast_to(tokens.evaluate(key), tokens.shape).astype(np.int64, copy=False)
-            column_of = _search(value, lane.bits & sum({part.bit for part in plan.parts}), tokens)
+            column_of = _search(value, lane.bits & sum({each.bit for each in plan.clauses}), tokens)
         if column_of is None:
             bands.append(_band(value, low, high))
             continue
@@ -143,11 +109,15 @@ def _compare_tokens(lane: Lane, plan: LanePlan, tokens: Tokens) -> Lane:
     return lane._replace(start=start, stop=stop, bands=tuple(bands))
 
 
-def _step_along_pos(key: Expr) -> int:
-    """n for `key.pos // n`, whose order needs no search; otherwise 0."""
+def _step_along_pos(key: Expr) -> int | None:
+    """n for `key.pos // n`, which is in order whatever the data."""
+    if key == _KEY_POS:
+        return 1
     if isinstance(key, Op) and key.op == "//" and key.args[0] == _KEY_POS:
-        return max(0, key.args[1]) if isinstance(key.args[1], int) else 0
-    return int(key == _KEY_POS)
+        step = key.args[1]
+        if isinstance(step, int) and step > 0:
+            return step
+    return None
 
 
 def _search(value: Array, is_key: Array, tokens: Tokens) -> Callable[[Any], Array] | None:
@@ -155,9 +125,9 @@ def _search(value: Array, is_key: Array, tokens: Tokens) -> Callable[[Any], Arra
     size, length = tokens.shape
     row = np.arange(size)[:, None]
     document = tokens.document
-    if tokens.spans.rows < size:
-        document = document + row * (tokens.spans.document[-1] + 1)
-    keys = is_key.ravel().nonzero()[0]
+    if tokens.spans.rows < size:  # then the items' documents have the same numbers
+        document = document + row * (document.max(initial=0) + 1)
+    (keys,) = is_key.ravel().nonzero()
     ordered = OrderedKeys(document.ravel()[keys], value.ravel()[keys])
     if not ordered.in_order:
         return None
@@ -171,15 +141,12 @@ def _search(value: Array, is_key: Array, tokens: Tokens) -> Callable[[Any], Arra
 
 
 def _band(value: Array, low: Any, high: Any) -> Band:
+    """Kernels compare in 32 bits. Only the order matters, so all is moved to lie from 0 on."""
     low, high = (-UNBOUNDED if low is None else low), (UNBOUNDED if high is None else high)
     least, beyond = int(value.min()), int(value.max()) + 1
-    if least < -_INT32 or beyond > _INT32:
-        # Only the order matters, and ranks fit the 32 bits that kernels use.
+    if beyond - least > _INT32:
         distinct = np.unique(value)
         value, low, high = (distinct.searchsorted(each) for each in (value, low, high))
         least, beyond = 0, len(distinct)
-    low, high = (
-        np.broadcast_to(np.clip(each, least, beyond), value.shape).astype(np.int32)
-        for each in (low, high)
-    )
-    return Band(value.astype(np.int32), low, high)
+    low, high = (np.broadcast_to(np.clip(each, least, beyond), value.shape) for each in (low, high))
+    return Band(*((each - least).astype(np.int32) for each in (value, low, high)))

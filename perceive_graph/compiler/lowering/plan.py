@@ -1,107 +1,105 @@
 """Packs clauses into as few lanes as their form allows. No data is needed for this."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
 from perceive_graph.compiler.ir.definition import CAUSALLY, Clause, Comparison, Selection
-from perceive_graph.compiler.ir.expr import Var
+from perceive_graph.compiler.ir.expr import Expr, Var
 from perceive_graph.compiler.ir.instance import Instance
-from perceive_graph.compiler.lowering.marks import Marks, reads_only_index
+from perceive_graph.compiler.layout.automaton import automaton_of
+from perceive_graph.compiler.lowering.selector_bits import SelectorBits, reads_only_index
 
-_BITS_PER_WORD = 31
+BITS_PER_WORD = 31
 _KEY_INDEX = Var("key", "index")
 
 
-class Form(NamedTuple):
+class IntervalForm(NamedTuple):
     """What clauses must share for one interval per row to serve them all."""
 
     causal: bool
     on_index: frozenset[Comparison]  # settled once per span
     on_tokens: tuple[Comparison, ...]
-    order: str  # names the segments along which the index never decreases
+    unit: int | None  # with `on_index`: the unit of the layout that holds all the keys
     word: int  # which column of key bits
 
 
-class Part(NamedTuple):
+class PlannedClause(NamedTuple):
     """A clause whose keys have been given a bit."""
 
     queries: Selection
-    marks: Marks
+    wants: SelectorBits  # gives that bit to the queries
     bit: int
-    form: Form
+    form: IntervalForm
 
 
 @dataclass
 class LanePlan:
     word: int
     on_tokens: tuple[Comparison, ...]
-    parts: list[Part] = field(default_factory=list)
+    clauses: list[PlannedClause] = field(default_factory=list)
     query_segments: set[str] = field(default_factory=set)
 
 
-class Plan:
+class MaskPlan:
     def __init__(self, clauses: list[Clause], instance: Instance, self_edges: bool) -> None:
         ids = instance.definition.segment_ids
         key_sets: dict[frozenset[object], int] = {}
-        words: list[list[tuple[Selection, int]]] = []
-        by_form: dict[Form, list[Part]] = {}
+        words: dict[int, list[tuple[Selection, int]]] = defaultdict(list)
+        by_form: dict[IntervalForm, list[PlannedClause]] = defaultdict(list)
         for clause in clauses:
-            for order, keys in _split_by_order(clause, instance).items():
+            on_index = frozenset(filter(_is_on_index, clause.comparisons))
+            on_tokens = tuple(c for c in clause.comparisons if c not in on_index and c != CAUSALLY)
+            for unit, keys in _keys_by_unit(clause, instance).items():
                 number = key_sets.setdefault(frozenset(keys.items()), len(key_sets))
-                word, bit = number // _BITS_PER_WORD, 1 << number % _BITS_PER_WORD
-                words += [[]] * (word == len(words))
+                word, bit = number // BITS_PER_WORD, 1 << number % BITS_PER_WORD
                 words[word].append((keys, bit))
-                on_index = frozenset(filter(_is_on_index, clause.comparisons))
-                on_tokens = tuple(
-                    each for each in clause.comparisons if each not in {*on_index, CAUSALLY}
-                )
-                form = Form(clause.causal, on_index, on_tokens, order, word)
-                part = Part(clause.queries, Marks([(clause.queries, bit)], ids), bit, form)
-                by_form.setdefault(form, []).append(part)
+                form = IntervalForm(clause.causal, on_index, on_tokens, unit, word)
+                wants = SelectorBits([(clause.queries, bit)], ids)
+                by_form[form].append(PlannedClause(clause.queries, wants, bit, form))
         self.self_edges = self_edges
         self.lanes = _pack(by_form)
-        self.key_marks = [Marks(word, ids) for word in words]
-        self.query_marks = [
-            Marks([(part.queries, part.bit) for part in lane.parts], ids) for lane in self.lanes
+        self.bits = [SelectorBits(word, ids) for word in words.values()]
+        self.wants = [
+            SelectorBits([(each.queries, each.bit) for each in lane.clauses], ids)
+            for lane in self.lanes
         ]
-        self.rows_read_tokens = any(marks.reads_tokens for marks in self.query_marks) or any(
-            lane.on_tokens for lane in self.lanes
-        )
 
 
 @lru_cache(maxsize=256)
-def plan_for(instance: Instance, layer: str | None) -> Plan:
-    return Plan(instance.clauses(layer), instance, instance.definition.self_edges)
+def plan_for(instance: Instance, layer: str | None) -> MaskPlan:
+    return MaskPlan(instance.clauses(layer), instance, instance.definition.self_edges)
 
 
 def _is_on_index(comparison: Comparison) -> bool:
     return comparison.key == _KEY_INDEX and reads_only_index(comparison.query)
 
 
-def _split_by_order(clause: Clause, instance: Instance) -> Mapping[str, Selection]:
-    """The clause's keys, in sets within which a range of indices is a run of spans."""
+def _keys_by_unit(clause: Clause, instance: Instance) -> Mapping[int | None, Selection]:
+    """The index rises only within a unit, so only there is a range of indices a run of spans."""
     if not any(map(_is_on_index, clause.comparisons)):
-        return {"": clause.keys}
-    split: dict[str, dict[str, object]] = {}
-    for name in clause.keys:
-        block = instance.definition.block_of[name]
-        split.setdefault(name if block.kind == "mix" else block.segments[0].name, {})[name] = None
-    return {order: {name: clause.keys[name] for name in names} for order, names in split.items()}
+        return {None: clause.keys}
+    units, ids = automaton_of(instance).unit, instance.definition.segment_ids
+    by_unit: dict[int | None, dict[str, Expr]] = defaultdict(dict)
+    for name, test in clause.keys.items():
+        by_unit[int(units[ids[name]])][name] = test
+    return by_unit
 
 
-def _pack(by_form: Mapping[Form, list[Part]]) -> list[LanePlan]:
+def _pack(by_form: Mapping[IntervalForm, list[PlannedClause]]) -> list[LanePlan]:
     """Forms share a lane if no segment is a query of both."""
     lanes: list[LanePlan] = []
-    for form, parts in by_form.items():
-        segments = {name for part in parts for name in part.queries}
-        for lane in lanes:
-            alike = (lane.word, lane.on_tokens) == (form.word, form.on_tokens)
-            if alike and not lane.query_segments & segments:
-                break
-        else:
-            lanes.append(lane := LanePlan(form.word, form.on_tokens))
-        lane.parts += parts
+    alike: dict[object, list[LanePlan]] = defaultdict(list)
+    for form, clauses in by_form.items():
+        segments = {name for clause in clauses for name in clause.queries}
+        candidates = alike[form.word, form.on_tokens]
+        lane = next((each for each in candidates if each.query_segments.isdisjoint(segments)), None)
+        if lane is None:
+            lane = LanePlan(form.word, form.on_tokens)
+            lanes.append(lane)
+            candidates.append(lane)
+        lane.clauses += clauses
         lane.query_segments |= segments
     return lanes

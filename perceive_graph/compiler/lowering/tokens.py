@@ -1,18 +1,18 @@
-"""What is known of each token in a batch, as arrays on the host."""
+"""The token table: what is known of each token in a batch, as arrays on the host."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from perceive_graph.compiler.ir.definition import COLUMN
-from perceive_graph.compiler.ir.expr import Expr, Op, Var, evaluate, magnitude
+from perceive_graph.compiler.ir.definition import BUILT_IN_FIELDS, COLUMN
+from perceive_graph.compiler.ir.expr import Expr, Var, evaluate, magnitude
+from perceive_graph.compiler.support.arrays import Array
 from perceive_graph.compiler.support.errors import BindError
 
-Array: TypeAlias = NDArray[Any]
+UNBOUNDED = 2**62  # no expression reaches this, so a sum or difference of two cannot overflow
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,7 +20,7 @@ class Spans:
     """The spans of all rows, in order and without their widths. Each array is [spans].
 
     Items that are bound side by side share one row of spans. Batches that differ only in their
-    widths share one `Spans`, and with it all the work that `plans` holds.
+    widths share one `Spans`, and with it what lowering has worked out from the spans alone.
     """
 
     segment: Array  # one past the last segment for padding that belongs to none
@@ -28,10 +28,10 @@ class Spans:
     document: Array  # never decreases, and differs between rows
     real: Array  # False for a stretch of padding that is no span of the layout
     rows: int = 1
-    plans: dict[Any, Any] = field(default_factory=dict, repr=False)
+    lowered: dict[Any, Any] = field(default_factory=dict, repr=False, init=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "plans": {}}
+        return {**vars(self), "lowered": {}}
 
     @cached_property
     def document_head(self) -> Array:
@@ -47,7 +47,7 @@ class Tokens:
     starts: Array  # [spans] columns; spans tile their rows, and may be empty
     stops: Array
     valid: Array  # bool [B, L]
-    fields: Mapping[str, Array]  # tags (bool) and attrs (int64), 0 outside their segments
+    fields: Mapping[str, Array]  # tags and attrs, 0 outside their segments
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -62,6 +62,32 @@ class Tokens:
         """[..., spans] as [..., rows, L]."""
         spread = per_span.repeat(self.widths, axis=-1)
         return spread.reshape(*per_span.shape[:-1], self.spans.rows, self.valid.shape[1])
+
+    @cached_property
+    def end_to_end(self) -> "Tokens":
+        """The same tokens as the documents of one row, in which each item has spans of its own."""
+        size, length = self.shape
+        if size == 1:
+            return self
+        spans, copies = self.spans, size if self.spans.rows == 1 else 1
+        segment, index, real, widths = (
+            np.tile(each, copies) for each in (spans.segment, spans.index, spans.real, self.widths)
+        )
+        documents = spans.document.max(initial=0) + 1
+        document = (spans.document + np.arange(copies)[:, None] * documents).ravel()
+        fields = {name: values.reshape(1, size * length) for name, values in self.fields.items()}
+        stops, valid = widths.cumsum(), self.valid.reshape(1, size * length)
+        return Tokens(Spans(segment, index, document, real), stops - widths, stops, valid, fields)
+
+    @cached_property
+    def lengths(self) -> Array:
+        """The valid tokens in each span, as [B, spans] where items share them, else [1, spans]."""
+        valid = self.valid if self.spans.rows == 1 else self.valid.reshape(1, -1)
+        (filled,) = self.widths.nonzero()
+        firsts = (self.widths.cumsum() - self.widths)[filled]
+        lengths = np.zeros((len(valid), len(self.widths)), np.int64)
+        lengths[:, filled] = np.add.reduceat(valid, firsts, axis=1, dtype=np.int32)
+        return lengths
 
     @cached_property
     def segment(self) -> Array:
@@ -103,7 +129,7 @@ class Tokens:
             return np.zeros((1, 1), np.int64)
         if self.spans.rows == 1:
             return self.valid_before[:, origins].repeat(self.widths, axis=1)
-        row = (self.widths.cumsum() - self.stops) // max(1, self.shape[1])
+        row = (self.widths.cumsum() - self.stops) // self.shape[1]
         return self.spread(self.valid_before[row, origins])
 
     def column_at(self, pos: Any, step: int = 1) -> Array:
@@ -112,11 +138,13 @@ class Tokens:
         A position past the end of the token's document runs on into the next.
         """
         size, length = self.shape
-        number = np.minimum(np.maximum(pos, 0), length) * step + self._valid_before_document
+        # Whatever lies past the row's end means the same, and cutting it there avoids overflow.
+        pos, step = np.minimum(np.maximum(pos, 0), length), min(step, length)
         counts = self.valid_before[:, -1:]
-        number = np.minimum(number, counts, out=np.empty(self.shape, np.int32), casting="unsafe")
+        number = np.empty(self.shape, np.int32)
+        np.minimum(pos * step + self._valid_before_document, counts, out=number, casting="unsafe")
         if counts.min(initial=length) == length:
-            return np.asarray(number)
+            return number
         # Each row lists the columns of its valid tokens, and then its end.
         columns = np.full((size, length + 1), length, np.int32)
         everywhere = np.broadcast_to(np.arange(length, dtype=np.int32), self.shape)
@@ -127,7 +155,7 @@ class Tokens:
         """A field of every token: `index`, `pos`, `offset`, a tag or an attr."""
         if name == COLUMN:
             return np.arange(self.shape[1])[None]
-        if name in ("index", "pos", "offset"):
+        if name in BUILT_IN_FIELDS:
             built_in: Array = getattr(self, name)
             return built_in
         if name not in self.fields:
@@ -139,32 +167,13 @@ class Tokens:
         return evaluate_exactly(expr, lambda var: self.column(var.name))
 
 
-def evaluate_exactly(expr: Expr, column_of: Any) -> Any:
+def evaluate_exactly(expr: Expr, column_of: Callable[[Var], Any]) -> Any:
     """An expression over arrays, refused where 64 bits might give another result than Python."""
 
     def largest(var: Var) -> int:
         values = np.asarray(column_of(var))
         return max(int(values.max(initial=0)), -int(values.min(initial=0)))
 
-    if _has_arithmetic(expr) and magnitude(expr, largest) >= 2**62:
+    if not isinstance(expr, Var) and magnitude(expr, largest) >= UNBOUNDED:
         raise BindError("an expression in the spec may overflow 64 bits on this data")
     return evaluate(expr, column_of)
-
-
-def _has_arithmetic(expr: Expr) -> bool:
-    return isinstance(expr, Op) and (
-        expr.op in ("+", "-", "*", "//") or any(map(_has_arithmetic, expr.args))
-    )
-
-
-def chunks(begin: int, end: int, step: int) -> Iterator[slice]:
-    step = max(1, step)
-    return (slice(at, min(at + step, end)) for at in range(begin, end, step))
-
-
-def numbered(chosen: Array) -> Array:
-    """Bool [B, L] as [B, n]: the columns that are set, then -1 where an item has fewer."""
-    counts = chosen.sum(axis=1, keepdims=True)
-    columns = np.full((len(chosen), counts.max(initial=0)), -1)
-    columns[np.arange(columns.shape[1]) < counts] = chosen.nonzero()[1]
-    return columns

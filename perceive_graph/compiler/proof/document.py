@@ -14,10 +14,11 @@ from perceive_graph.compiler.ir.definition import Clause, Selection, select_give
 from perceive_graph.compiler.ir.expr import CHECK_INDEX, Expr, Var, evaluate, make, substitute
 from perceive_graph.compiler.ir.instance import Instance
 from perceive_graph.compiler.lowering.lowering import lower
-from perceive_graph.compiler.lowering.marks import selected
 from perceive_graph.compiler.lowering.plan import plan_for
-from perceive_graph.compiler.lowering.tokens import Array, Spans, Tokens
+from perceive_graph.compiler.lowering.selector_bits import selected
+from perceive_graph.compiler.lowering.tokens import Spans, Tokens
 from perceive_graph.compiler.proof.places import Span, TokenAt
+from perceive_graph.compiler.support.arrays import Array
 
 _CELLS_AT_ONCE = 2**18
 

@@ -54,9 +54,10 @@ def declare_layout(
     solver.state(_FUNCTIONS)
     counts: dict[str, Term] = {}
     for block in definition.layout:
-        shared = solver.fresh() if block.count is None else number(block.count)
+        for unit in block.units:
+            rounds = solver.fresh() if block.count is None else number(block.count)
+            counts |= {segment.name: rounds for segment in unit}
         for segment in block.segments:
-            counts[segment.name] = solver.fresh() if block.kind == "mix" else shared
             solver.assume(f"(>= {counts[segment.name]} 0)", f"(>= {number(segment.min_length)} 0)")
             if segment.max_length is not None:
                 solver.assume(f"(<= {number(segment.min_length)} {number(segment.max_length)})")
@@ -100,9 +101,9 @@ def _declare_sums(
     for block in definition.layout:
         earlier_slots = "0"
         for segment in block.segments:
-            if block.kind == "mix":
+            if len(block.units) > 1:
                 inside = weighed(block, lambda other: mixed_before(ids[other], "s", "j"))
-            elif block.kind == "repeat":
+            elif not block.is_lone:
                 inside = f"(+ {weighed(block, lambda _: 'j')} {earlier_slots})"
                 earlier_slots = solver.name(f"(+ {earlier_slots} {weight[segment.name]})", "Int")
             else:
@@ -116,9 +117,10 @@ def _declare_sums(
 
 
 def _declare_mixes(solver: Solver, definition: Definition, counts: Mapping[str, Term]) -> None:
+    """Where a block has several units, the language makes each of them a single segment."""
     bounds, orders = [], []
     for block in definition.layout:
-        if block.kind != "mix":
+        if len(block.units) == 1:
             continue
         members = {definition.segment_ids[each.name]: counts[each.name] for each in block.segments}
         first, second = (any_of(f"(= {side} {m})" for m in members) for side in "st")

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from perceive_graph.compiler.binding.batch import Batch
-from perceive_graph.compiler.lowering.tokens import Array
 from perceive_graph.compiler.support.arguments import require_batch
+from perceive_graph.compiler.support.arrays import Array
 from perceive_graph.compiler.support.errors import BindError
 from perceive_graph.runtime.attention import attend
 from perceive_graph.runtime.cache.slots import Move, Slots, Step, plan_step

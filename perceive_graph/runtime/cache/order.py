@@ -3,7 +3,7 @@
 import numpy as np
 
 from perceive_graph.compiler.binding.batch import Batch
-from perceive_graph.compiler.lowering.tokens import Array, chunks, numbered
+from perceive_graph.compiler.support.arrays import Array, chunks, numbered
 from perceive_graph.compiler.support.errors import BindError
 
 _CELLS_AT_ONCE = 2**22

@@ -8,9 +8,10 @@ import torch
 
 from perceive_graph.compiler.analysis import liveness
 from perceive_graph.compiler.binding.batch import Batch
-from perceive_graph.compiler.lowering.tokens import Array, Tokens
+from perceive_graph.compiler.lowering.tokens import Tokens
 from perceive_graph.compiler.proof.decoding import require_decodable
 from perceive_graph.compiler.support.arguments import require_batch
+from perceive_graph.compiler.support.arrays import Array
 from perceive_graph.runtime.cache.order import begin_steps, require_next
 
 _MOST_AHEAD = 64

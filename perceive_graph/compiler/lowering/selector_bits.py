@@ -6,19 +6,21 @@ import numpy as np
 
 from perceive_graph.compiler.ir.definition import Selection
 from perceive_graph.compiler.ir.expr import Expr, variables
-from perceive_graph.compiler.lowering.tokens import Array, Spans, Tokens, evaluate_exactly
+from perceive_graph.compiler.lowering.tokens import Spans, Tokens, evaluate_exactly
+from perceive_graph.compiler.support.arrays import Array
 
 
 def reads_only_index(*exprs: Expr) -> bool:
     return all(var.name == "index" for var in variables(*exprs))
 
 
-def on_spans(expr: Expr, spans: Spans) -> Array:
-    values: Array = evaluate_exactly(expr, lambda _: spans.index)
+def on_spans(expr: Expr, index: Array) -> Array:
+    """An expression that reads only the index, for spans that have these."""
+    values: Array = evaluate_exactly(expr, lambda _: index)
     return values
 
 
-class Marks:
+class SelectorBits:
     """Evaluates selections once per span where it can, and per token only where it must."""
 
     def __init__(self, bits: Iterable[tuple[Selection, int]], ids: Mapping[str, int]) -> None:
@@ -31,15 +33,11 @@ class Marks:
         self._by_span = {test: table for test, table in tables.items() if reads_only_index(test)}
         self._by_token = {test: tables[test] for test in tables if test not in self._by_span}
 
-    @property
-    def reads_tokens(self) -> bool:
-        return bool(self._by_token)
-
     def certain(self, spans: Spans) -> Array:
         """The bits that every token of each span has."""
         bits: Array = self._always[spans.segment]
         for test, table in self._by_span.items():
-            bits |= table[spans.segment] * on_spans(test, spans)
+            bits |= table[spans.segment] * on_spans(test, spans.index)
         return bits
 
     def possible(self, spans: Spans) -> Array:
@@ -55,9 +53,10 @@ class Marks:
             certain = certain | tokens.spread(table[tokens.spans.segment]) * tokens.evaluate(test)
         return certain
 
+    def on_tokens(self, tokens: Tokens) -> Array:
+        return self.complete(tokens.spread(self.certain(tokens.spans)), tokens)
+
 
 def selected(selection: Selection, ids: Mapping[str, int], tokens: Tokens) -> Array:
     """Which tokens, padding included, a selection with no open params holds."""
-    marks = Marks([(selection, 1)], ids)
-    chosen: Array = marks.complete(tokens.spread(marks.certain(tokens.spans)), tokens) != 0
-    return chosen
+    return SelectorBits([(selection, 1)], ids).on_tokens(tokens) != 0

@@ -2,26 +2,19 @@
 
 from collections.abc import Mapping, Sequence, Set
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 
 from perceive_graph.compiler.binding.collate import like, same_shape
 from perceive_graph.compiler.binding.inputs import Inputs
-from perceive_graph.compiler.binding.runs import (
-    changes,
-    find_runs,
-    infer_index,
-    layout_of,
-    split_runs,
-)
-from perceive_graph.compiler.lowering.tokens import Array
+from perceive_graph.compiler.binding.runs import find_runs, lowest_indices, split_runs
+from perceive_graph.compiler.layout.automaton import automaton_of
+from perceive_graph.compiler.spec import Spec
 from perceive_graph.compiler.support.arguments import require_spec
+from perceive_graph.compiler.support.arrays import Array, changes
 from perceive_graph.compiler.support.errors import BindError, unknown
-
-if TYPE_CHECKING:
-    from perceive_graph.compiler.spec import Spec
 
 TokenIds: TypeAlias = Mapping[str, int | Set[int] | Sequence[Sequence[int]]]
 
@@ -36,7 +29,7 @@ class Labels(NamedTuple):
 
 
 def label_tokens(
-    spec: "Spec",
+    spec: Spec,
     input_ids: torch.Tensor,
     *,
     starts_at: TokenIds | None = None,
@@ -46,12 +39,24 @@ def label_tokens(
     valid: torch.Tensor | None = None,
     document: torch.Tensor | None = None,
 ) -> Labels:
-    """Labels from special tokens. Each mapping gives a segment's token id, a set of them, or a
-    list of markers that are each a list of ids.
+    """The labels that `bind_tokens` takes, from special tokens.
 
-    A span `starts_at` a delimiter that belongs to it, or `starts_after` one that belongs to the
-    span before. `placeholders` belong to their segment, and then the one around them resumes.
-    Each document begins in `first`, by default the layout's first segment.
+    Each mapping gives for a segment a token id, a set of them, or a list of markers that are each
+    a list of ids.
+
+    Args:
+        spec: The spec whose segments the mappings name.
+        input_ids: [B, L] token ids.
+        starts_at: Markers that open a span and belong to it.
+        starts_after: Markers after which a span opens.
+        placeholders: Tokens that belong to their segment; then the one around them resumes.
+        first: The segment in which each document begins; by default the layout's first.
+        valid: [B, L], False for padding, which is never read as a marker.
+        document: [B, L] labels of packed documents.
+
+    >>> spec, ids = pg.load("prefix_lm"), torch.tensor([[5, 5, 9, 5]])
+    >>> pg.label_tokens(spec, ids, starts_after={"suffix": 9}).segment.tolist()
+    [[0, 0, 0, 1]]
     """
     require_spec(spec)
     inputs = Inputs()
@@ -80,18 +85,19 @@ def label_tokens(
         labels[mask] = values
         return like(input_ids, labels)
 
-    layout = layout_of(spec.instance)
+    automaton = automaton_of(spec.instance)
     named = [*(starts_at or {}), *(starts_after or {})]
-    if all(layout.count[_number(spec, name)] == 1 for name in named):
+    if all(automaton.count[_number(spec, name)] == 1 for name in named):
         return Labels(per_token(segment), None, valid, document)
     # A delimiter parts two spans of one segment, which only an index can show.
-    delimited &= layout.count[segment] != 1
-    runs = split_runs(layout, find_runs(segment, opens, changes(segment, heads=opens | delimited)))
-    index = infer_index(layout, runs.segment, runs.opens).repeat(runs.length)
+    delimited &= automaton.count[segment] != 1
+    runs = find_runs(segment, opens, changes(segment, heads=opens | delimited))
+    runs = split_runs(automaton, runs)
+    index = lowest_indices(automaton, runs.segment, runs.opens).repeat(runs.length)
     return Labels(per_token(segment), per_token(index), valid, document)
 
 
-def markers(spec: "Spec", tokens: TokenIds | None) -> dict[tuple[int, ...], str]:
+def markers(spec: Spec, tokens: TokenIds | None) -> dict[tuple[int, ...], str]:
     """The segment that each run of token ids is listed for."""
     found: dict[tuple[int, ...], str] = {}
     for name, listed in (tokens or {}).items():
@@ -117,7 +123,7 @@ def _choices(name: str, listed: Any) -> list[tuple[int, ...]]:
     return [tuple(map(int, run)) for run in runs]
 
 
-def _matches(spec: "Spec", ids: Array, opens: Array, tokens: TokenIds | None, after: bool) -> Array:
+def _matches(spec: Spec, ids: Array, opens: Array, tokens: TokenIds | None, after: bool) -> Array:
     """The number of the segment whose marker begins at each token, or ends just before, or -1."""
     found, document = np.full(len(ids) + 1, -1), opens.cumsum()
     taken = np.zeros(len(ids), bool)
@@ -127,11 +133,11 @@ def _matches(spec: "Spec", ids: Array, opens: Array, tokens: TokenIds | None, af
         at = heads[:, None] + np.arange(len(marker))
         at = at[((ids[at] == marker) & (document[at] == document[at[:, :1]]) & ~taken[at]).all(1)]
         taken[at] = True
-        found[at[:, 0] + len(marker) * after] = _number(spec, name)
+        found[at[:, 0] + (len(marker) if after else 0)] = _number(spec, name)
     return found[:-1]
 
 
-def _number(spec: "Spec", segment: str) -> int:
+def _number(spec: Spec, segment: str) -> int:
     if segment not in spec.segments:
         raise BindError(unknown("segment", segment, spec.segments))
     return spec.segments.index(segment)

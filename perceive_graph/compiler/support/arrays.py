@@ -1,0 +1,61 @@
+"""Small steps on NumPy arrays that several stages share."""
+
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+
+
+def chunks(begin: int, end: int, step: int) -> Iterator[slice]:
+    """Slices that cover a range, each of `step` numbers but the last, and of at least one."""
+    step = max(1, step)
+    return (slice(at, min(at + step, end)) for at in range(begin, end, step))
+
+
+def first_true(flags: Array) -> tuple[int, ...] | None:
+    """The index of the first True on each axis, or None if there is none."""
+    if not flags.any():
+        return None
+    return tuple(map(int, np.unravel_index(flags.argmax(), flags.shape)))
+
+
+def changes(*labels: Array | None, heads: Array) -> Array:
+    """Where any of the flat labels differs from the one before it, or `heads` is set."""
+    changed = heads.copy()
+    for label in labels:
+        if label is not None:
+            changed[1:] |= label[1:] != label[:-1]
+    return changed
+
+
+def widths_from(starts: Array, end: int) -> Array:
+    """The distance from each start to the next, and from the last to `end`."""
+    return np.concatenate((starts[1:], [end]))[: len(starts)] - starts
+
+
+def offsets_within(widths: Array) -> Array:
+    """For stretches of these widths laid end to end, each place's offset in its own."""
+    offsets: Array = np.arange(widths.sum()) - (widths.cumsum() - widths).repeat(widths)
+    return offsets
+
+
+def count_earlier(group: Array, counted: Array) -> Array:
+    """For each place, how many earlier places of its group are counted."""
+    order = group.argsort(kind="stable")
+    group, counted = group[order], counted[order]
+    before = counted.cumsum() - counted
+    is_head = changes(group, heads=np.zeros(len(group), bool))
+    earlier = np.empty_like(before)
+    earlier[order] = before - np.maximum.accumulate(before * is_head)
+    return earlier
+
+
+def numbered(chosen: Array) -> Array:
+    """Bool [B, L] as [B, n]: the columns that are set, then -1 where an item has fewer."""
+    counts = chosen.sum(axis=1, keepdims=True)
+    columns = np.full((len(chosen), counts.max(initial=0)), -1)
+    columns[np.arange(columns.shape[1]) < counts] = chosen.nonzero()[1]
+    return columns
