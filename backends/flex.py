@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,9 +12,6 @@ from torch.nn.attention.flex_attention import BlockMask
 from perceive_graph.backends.blocks import block_counts, block_shape, classify, require_lists_fit
 from perceive_graph.backends.columns import HEADER, OWN, Columns, pack
 from perceive_graph.plugins import Array, Batch, Lane
-
-# torch names the two tensors of each list NAME_num_blocks and NAME_indices.
-LISTS = "full_kv", "kv", "full_q", "q"
 
 # The buffer starts with its last index. Then come three numbers for the query columns and three
 # for the key columns: where they start, and the steps to the next slot and to the next item.
@@ -50,10 +48,10 @@ def block_mask(batch: Batch, *, block_size: int | tuple[int, int] = 128) -> Bloc
     def on_device(array: Array) -> Tensor:
         return torch.from_numpy(array).to(batch.device)
 
-    lists = {}
-    for (full, masked), grids in (LISTS[:2], by_query), (LISTS[2:], by_key):
+    lists: dict[str, Any] = {}
+    for names, grids in (("full_kv", "kv"), by_query), (("full_q", "q"), by_key):
         counts, indices = _listed(grids[:, :, None])  # one head stands for all
-        for kind, name in enumerate((full, masked)):
+        for kind, name in enumerate(names):
             lists[f"{name}_num_blocks"] = on_device(counts[kind])
             lists[f"{name}_indices"] = on_device(indices[kind])
     mask_mod = mask_mod_over(on_device(_with_header(columns)), columns.lanes)

@@ -104,6 +104,15 @@ def test_a_mask_mod_from_elsewhere_is_neither_saved_nor_loaded(file):
         pg.load_masks(file)
 
 
+def test_a_mask_that_could_not_be_loaded_is_not_saved(file):
+    whole = pg.block_mask(pg.load("causal").bind(text=torch.ones(2, 5)))
+    second = whole[1]
+    second.mask_mod = whole.mask_mod  # which would read the first item's columns
+    with pytest.raises(pg.BindError, match="does not fit"):
+        pg.save_masks(second, file)
+    assert not file.exists()
+
+
 def test_pickled_code_does_not_run(file):
     made = file.with_name("made")
 

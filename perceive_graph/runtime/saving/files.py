@@ -27,6 +27,7 @@ def save_masks(masks: Any, path: str | os.PathLike[str]) -> None:
     torch.Size([1, 1, 3, 3])
     """
     data = to_data(masks)
+    from_data(data, torch.device("meta"))  # refuses now what could not be loaded later
     with replacing(Path(path)) as scratch, scratch.open("wb") as file:
         try:
             torch.save(data, file)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from perceive_graph.compiler.support.errors import BindError
-from perceive_graph.runtime.saving.records import record
+from perceive_graph.runtime.saving.records import array_record, record
 
 _MAP_FIELDS = "shape", "block_size", "forward", "backward", "query_columns", "key_columns", "lanes"
 _ALLOW_LIST_LOCK = threading.Lock()  # torch has one list of allowed classes for all threads
@@ -78,5 +78,4 @@ def _block_mask(attributes: dict[str, Any]) -> Any:
 def _array(shape: tuple[int, ...], dtype: _StandIn, fortran_order: bool, content: bytes) -> Any:
     code, byte_order = dtype.arguments[0], dtype.state[1]
     flat = np.frombuffer(content, np.dtype(byte_order + code))
-    array = flat.reshape(shape, order="F" if fortran_order else "C")
-    return record("ndarray", values=torch.from_numpy(array.copy()))
+    return array_record(flat.reshape(shape, order="F" if fortran_order else "C"))

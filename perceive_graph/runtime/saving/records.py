@@ -13,18 +13,23 @@ from torch import Tensor
 from perceive_graph.backends.blocks import block_counts, block_shape
 from perceive_graph.backends.columns import OWN
 from perceive_graph.backends.triton.sparsity import BlockLists, SparsityMap
-from perceive_graph.compiler.lowering.visibility import Band, Lane
-from perceive_graph.compiler.support.errors import BindError
+from perceive_graph.plugins import Array, Band, BindError, Lane
 
 KIND = "perceive_graph_kind"  # the key that marks a record
 VERSION = 1
 
 Record = dict[str, Any]
 _SCALARS = type(None), bool, int, float, str
+_LISTS = "kv", "full_kv", "q", "full_q"  # a BlockMask has NAME_num_blocks and NAME_indices of each
 
 
 def record(kind: str, **fields: Any) -> Record:
     return {KIND: kind, "version": VERSION, **fields}
+
+
+def array_record(array: Array) -> Record:
+    native = array.astype(array.dtype.newbyteorder("="), order="C")
+    return record("ndarray", values=torch.from_numpy(native))
 
 
 def to_data(value: Any) -> Any:
@@ -34,8 +39,8 @@ def to_data(value: Any) -> Any:
         return type(value)(map(to_data, value))
     if type(value) is dict and KIND not in value:
         return {to_data(name): to_data(each) for name, each in value.items()}
-    if type(value) is np.ndarray and value.dtype.kind in "biuf":
-        return record("ndarray", values=torch.from_numpy(value.copy()))
+    if type(value) is np.ndarray and value.dtype.kind in "biuf" and value.itemsize <= 8:
+        return array_record(value)
     if isinstance(value, SparsityMap):
         fields = value._asdict() | {
             "forward": tuple(value.forward),
@@ -76,7 +81,7 @@ def _block_mask_record(mask: Any) -> Record:
             "where it is used, with pg.lower"
         )
     buffer, lanes = columns
-    parts = [f"{name}_{part}" for name in flex.LISTS for part in ("num_blocks", "indices")]
+    parts = [f"{name}_{part}" for name in _LISTS for part in ("num_blocks", "indices")]
     return record(
         "BlockMask",
         seq_lengths=mask.seq_lengths,
@@ -103,8 +108,8 @@ def _read_block_mask(fields: Record, device: torch.device) -> Any:
     _require_sizes("seq_lengths", queries, keys)
     block = block_shape(fields["block_size"])
     height, width = block_counts((size, queries, keys), block)
-    lists = {}
-    for name in flex.LISTS:
+    lists: dict[str, Any] = {}
+    for name in _LISTS:
         lines, blocks = (height, width) if name.endswith("kv") else (width, height)
         counts, indices = f"{name}_num_blocks", f"{name}_indices"
         _require_int32(counts, fields[counts], (size, 1, lines), below=blocks + 1)
