@@ -133,7 +133,7 @@ def test_a_band_in_one_item_does_not_reach_the_next(few_cells, monkeypatch):
         "key.x == query.x",
         "key.x < query.x",
         "key.x + key.x + key.x + key.x + key.x < query.x",
-        "key.x // n == query.x // n",
+        "key.x // max(1, n) == query.x // max(1, n)",
         "max(key.x, 0 - key.x) >= min(query.x, n)",
         "key.index < query.index * n * n * n",
     ],
