@@ -1,17 +1,20 @@
-"""A test that any back end can run against the dense mask."""
+"""Tests that any back end or attention path can run against the dense mask."""
 
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.functional import pad
 
+from perceive_graph.backends.attention.self_check import Case, compare
 from perceive_graph.compiler.binding.batch import Batch
 from perceive_graph.compiler.binding.lower import lower
 from perceive_graph.compiler.registry import BACKENDS, load_entry
 from perceive_graph.compiler.spec import Spec, loads
 from perceive_graph.compiler.support.arrays import Array
+from perceive_graph.plugins import AttentionPath, Scores, attention_path
 
 Reader = Callable[[Any, Batch], Any]
 """Turns a back end's result into the mask that it stands for: bool [B, queries, keys]."""
@@ -43,8 +46,16 @@ def check_backend(
 ) -> int:
     """Raise an `AssertionError` at the first wrong cell, or return the number of cases passed.
 
-    With `blind_padding`, a padding query must see nothing, as in `attend`; otherwise it keeps its
-    segment's edges, as in `dense`. `options` go to the back end.
+    Args:
+        backend: A function of a batch, or its registered name.
+        read: Turns the back end's result and the batch into bool [B, queries, keys].
+        blind_padding: Whether a padding query must see nothing, as in `attend`. Otherwise it keeps
+            its segment's edges, as in `dense`.
+        options: They go to the back end.
+
+    >>> from perceive_graph.conformance import check_backend
+    >>> check_backend(lambda batch: batch.visibility.tile(slice(None), slice(None)))
+    80
     """
     build = load_entry(BACKENDS, backend) if isinstance(backend, str) else backend
     passed = 0
@@ -55,7 +66,8 @@ def check_backend(
             found = _as_mask(read(build(batch, **options), batch), expected.shape)
         except Exception as error:
             raise AssertionError(f"{name}: {type(error).__name__}: {error}") from error
-        for item, row, column in np.argwhere(found != expected)[:1].tolist():
+        if (found != expected).any():
+            item, row, column = np.argwhere(found != expected)[0]
             fault = "sees a hidden key" if found[item, row, column] else "misses a visible key"
             raise AssertionError(
                 f"{name}: item {item}, row {row} {fault} in column {column}; "
@@ -65,6 +77,58 @@ def check_backend(
             raise AssertionError(f"{name}: the back end changed the batch, which others share")
         passed += 1
     return passed
+
+
+def check_attention(
+    path: str | AttentionPath,
+    /,
+    *,
+    device: torch.device | str = "cpu",
+    dtype: torch.dtype = torch.float32,
+    softcap: bool = False,
+    bias: bool = False,
+    sinks: bool = False,
+    dropout: bool = False,
+) -> int:
+    """Raise an `AssertionError` at the first wrong case, or return the number of cases passed.
+
+    It tests just which keys get weight, and then the output and gradients, with NaN in padding.
+
+    Args:
+        path: A function `attend(q, k, v, batch, scores)`, or its registered name.
+        device, dtype: Those of the tensors.
+        softcap, bias, sinks, dropout: Whether to set that field of `Scores`.
+
+    >>> from perceive_graph.conformance import check_attention
+    >>> check_attention("dense", dtype=torch.bfloat16, sinks=True)
+    80
+    """
+    attend = attention_path(path) if isinstance(path, str) else path
+    features = {"softcap": softcap, "bias": bias, "sinks": sinks, "dropout": dropout}
+    case = Case(torch.device(device), dtype, bias_gradient=bias, **features)
+
+    def read(_: None, batch: Batch) -> Array:
+        if not all(batch.visibility.shape):  # `attend` hands no such call to a path
+            return np.zeros(batch.visibility.shape, bool)
+        return attended_keys(partial(_by_slices, attend, batch, case), batch)
+
+    passed = check_backend(lambda batch: None, read, blind_padding=True)
+    for name, batch in cases():
+        try:
+            if all(batch.visibility.shape):
+                compare(attend, batch, case)
+        except Exception as error:
+            raise AssertionError(f"{name}: {type(error).__name__}: {error}") from error
+    return passed
+
+
+def _by_slices(attend: AttentionPath, batch: Batch, case: Case, *qkv: torch.Tensor) -> torch.Tensor:
+    """Takes one-hot values a usual head size at a time, since a kernel may limit that."""
+    width = case.head_size
+    q, k, v = (pad(each, (0, -each.shape[3] % width)).to(case.device, case.dtype) for each in qkv)
+    q, k, batch = q[..., :width], k[..., :width], batch.to(q.device)
+    parts = [attend(q, k, part, batch, Scores(1.0)) for part in v.split(width, dim=3)]
+    return torch.cat(parts, dim=3).float()
 
 
 def attended_keys(attention: Callable[..., Any], batch: Batch) -> Array:

@@ -1,15 +1,19 @@
 """Attention under one batch's mask, by the path that the caller names or that `auto` chooses."""
 
-import math
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from perceive_graph.backends.attention.inputs import read_scores, require_fit, require_tensors
+from perceive_graph.backends.attention.self_check import case_of, known_objection
+from perceive_graph.backends.attention.tracing import require_untraced
 from perceive_graph.backends.autocast import autocast, without_autocast
+from perceive_graph.backends.cpu.attention import worthwhile
 from perceive_graph.plugins import Batch, Scores, attention_path
 
-_FEW_SCORES = 2**18
+_FEW_ROWS = 16  # up to here a call is a decode step, which no plan repays
+_DENSE_KEYS = 512  # in float64, which the CPU kernel does not take
 
 
 class Choice(NamedTuple):
@@ -21,7 +25,7 @@ class Choice(NamedTuple):
 
 
 class Attention:
-    """Call it as `pg.attend`, less the batch. Plans and masks stay with the batch."""
+    """What `pg.lower(batch, "attention")` gives. Call it as `pg.attend`, less the batch."""
 
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
@@ -31,21 +35,27 @@ class Attention:
     ) -> Tensor:
         q, k, v, batch, scores = self._read(q, k, v, options)
         with without_autocast(q):
-            if backend == "auto":
-                backend = choose(q, k, v, batch, scores).path
-            path = attention_path(backend)
+            path = attention_path(_usable(backend, q, k, v, batch, scores))
             if not all(batch.visibility.shape):
-                return (q @ k[:, :1].mT) @ v[:, :1]  # zeros that autograd can follow
+                return _without_pairs(q, k, v, scores)
             return path(q, k, v, batch, scores)
 
     def explain(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Choice:
-        """The path that `auto` takes for these tensors, and why."""
-        return choose(*self._read(q, k, v, options | {"seed": 0}))
+        """The path that `auto` takes for these tensors and these options of `attend`, and why.
+
+        >>> x = torch.randn(1, 2, 6, 8)
+        >>> pg.lower(pg.load("causal").bind(text=6), "attention").explain(x, x, x).path
+        'dense'
+        """
+        q, k, v, batch, scores = self._read(q, k, v, options | {"seed": 0})
+        with without_autocast(q):
+            return _choose(q, k, v, batch, scores)
 
     def _read(
         self, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]
     ) -> tuple[Tensor, Tensor, Tensor, Batch, Scores]:
         require_tensors(q, k, v)
+        require_untraced(q)
         q, k, v = autocast(q), autocast(k), autocast(v)
         batch = self.batch
         require_fit(q, k, v, batch.visibility.shape)
@@ -54,11 +64,39 @@ class Attention:
         return q, k, v, batch, read_scores(q, k, **options)
 
 
-def choose(q: Tensor, k: Tensor, v: Tensor, batch: Batch, scores: Scores) -> Choice:
-    if scores.softcap is not None or scores.bias is not None or scores.sinks is not None:
-        return Choice("dense", "no other path takes these scores")
-    if q.shape[2] <= 16:
-        return Choice("dense", "with so few rows, planning would take longer than it can save")
-    if math.prod(q.shape[:3]) * k.shape[2] < _FEW_SCORES:
-        return Choice("dense", "the whole mask is too little work to be worth planning")
-    return Choice("sdpa", "it computes only some of the pairs")
+def _usable(backend: str, q: Tensor, k: Tensor, v: Tensor, batch: Batch, scores: Scores) -> str:
+    """The path to take. One that is named gives way only if it fails on an accelerator."""
+    if backend == "auto":
+        return _choose(q, k, v, batch, scores).path
+    if backend != "dense" and not q.is_cpu and not q.is_meta:
+        objection = known_objection(str(backend), case_of(q, k, v, scores))
+        if objection and objection.is_fault:
+            return _choose(q, k, v, batch, scores).path
+    return backend
+
+
+def _choose(q: Tensor, k: Tensor, v: Tensor, batch: Batch, scores: Scores) -> Choice:
+    """It reads neither values nor clocks, so a repeated call takes the same path."""
+    queries, keys = q.shape[2], k.shape[2]
+    is_step = queries <= _FEW_ROWS and queries < keys
+    if q.is_cpu and not worthwhile(q, k, v, batch):
+        if q.dtype == torch.float64 and keys > _DENSE_KEYS and not is_step:
+            return Choice("sdpa", "the CPU kernel takes no float64")
+        return Choice("dense", "so few rows or pairs do not repay the CPU kernel")
+    paths = ["fused" if q.is_cpu else "hybrid"]
+    if not is_step:
+        paths.append("sdpa")
+    case, reasons = case_of(q, k, v, scores), []
+    for path in paths:
+        objection = known_objection(path, case)
+        if objection is None:
+            return Choice(path, "; ".join(reasons) or f"it is the default on {q.device.type}")
+        reasons.append(f"not '{path}', since {objection.reason}")
+    return Choice("dense", "; ".join(reasons))
+
+
+def _without_pairs(q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> Tensor:
+    """Zeros that autograd can follow to every input: sums over a dimension of size 0."""
+    inputs = [each for each in (q, k, v, scores.bias, scores.sinks) if each is not None]
+    zero = sum(each[..., :0].sum().to(q.dtype) for each in inputs)
+    return q.new_zeros(*q.shape[:3], v.shape[3]) + zero

@@ -15,15 +15,20 @@ def attend(q: Tensor, k: Tensor, v: Tensor, batch: Batch, scores: Scores) -> Ten
 
 def _by_sdpa(q: Tensor, k: Tensor, v: Tensor, batch: Batch, scores: Scores) -> Tensor:
     seen, blind = _mask(batch)
+    size, heads, queries, width = q.shape
     if scores.bias is None:
-        mask = batch.kept(
-            ("additive mask", q.dtype), lambda: _additive(q.new_zeros(()), seen, blind)
-        )
+        mask = batch.kept(("additive mask", q.dtype), lambda: _hide(q.new_zeros(()), seen, blind))
     else:
-        mask = _additive(scores.bias.to(q.dtype), seen, blind)
+        mask = _hide(scores.bias.to(q.dtype), seen, blind)
+    if queries == 1:
+        # As rows of one head, the queries that share keys read them once, and need no copy.
+        q = q.reshape(size, k.shape[1], -1, width)
+        if mask.shape[1] > 1:
+            mask = mask.reshape(size, k.shape[1], -1, k.shape[2])
     grouped = q.shape[1] != k.shape[1]
     out = scaled_dot_product_attention(q, k, v, mask, scale=scores.scale, enable_gqa=grouped)
-    return out.masked_fill(blind, 0)
+    out = out.reshape(size, heads, queries, -1)
+    return out if blind is None else out.masked_fill(blind, 0)
 
 
 def _by_formula(q: Tensor, k: Tensor, v: Tensor, batch: Batch, scores: Scores) -> Tensor:
@@ -38,7 +43,7 @@ def _by_formula(q: Tensor, k: Tensor, v: Tensor, batch: Batch, scores: Scores) -
         logits = scores.softcap * torch.tanh(logits / scores.softcap)
     if scores.bias is not None:
         logits = logits + scores.bias.to(wide)
-    logits = _additive(logits, seen, blind)
+    logits = _hide(logits, seen, blind)
     if scores.sinks is None:
         weights = logits.softmax(dim=3)
     else:
@@ -49,19 +54,20 @@ def _by_formula(q: Tensor, k: Tensor, v: Tensor, batch: Batch, scores: Scores) -
         draws = torch.rand(weights.shape, generator=generator, device=q.device, dtype=wide)
         weights = weights * (draws >= scores.dropout_p) / (1 - scores.dropout_p)
     out = (weights.reshape(by_key_head) @ v).view(size, heads, queries, -1)
-    return out.masked_fill(blind, 0).to(dtype)
+    return (out if blind is None else out.masked_fill(blind, 0)).to(dtype)
 
 
-def _mask(batch: Batch) -> tuple[Tensor, Tensor]:
-    """The visible pairs, and the rows that have none."""
+def _mask(batch: Batch) -> tuple[Tensor, Tensor | None]:
+    """The visible pairs, and the rows that have none, unless every row sees itself."""
 
-    def make() -> tuple[Tensor, Tensor]:
+    def make() -> tuple[Tensor, Tensor | None]:
         seen = lower(batch, "dense")
-        return seen, ~seen.any(dim=3, keepdim=True)
+        return seen, None if (batch.visibility.own >= 0).all() else ~seen.any(dim=3, keepdim=True)
 
     return batch.kept("dense mask", make)
 
 
-def _additive(logits: Tensor, seen: Tensor, blind: Tensor) -> Tensor:
+def _hide(logits: Tensor, seen: Tensor, blind: Tensor | None) -> Tensor:
     """Hides pairs from a softmax. A row that sees nothing gets zeros, since it must not be NaN."""
-    return logits.where(seen, -torch.inf).masked_fill(blind, 0)
+    logits = logits.where(seen, -torch.inf)
+    return logits if blind is None else logits.masked_fill(blind, 0)

@@ -49,6 +49,11 @@ def with_zero_padding(
     return _with_zero_rows(path, q, k, v, batch, scores)
 
 
+def promise_zero_padding(batch: Batch) -> None:
+    """Says that k and v will hold zeros in this batch's padding keys, which spares copying them."""
+    batch.kept("padding keys", lambda: None)
+
+
 def needs_gradients(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 

@@ -1,10 +1,8 @@
 """The paths "sdpa", "flex" and "triton", until each has a folder of its own."""
 
-from functools import cache, partial
+from functools import partial
 from importlib import import_module
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from perceive_graph.backends.attention import run
@@ -27,15 +25,6 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, batch: Batch, scores: Scores) -> Tens
     return run.with_planned_backward(forward, lambda _: plan, settings, q, k, v)
 
 
-def _flex(q: Tensor, k: Tensor, v: Tensor, batch: Batch, scores: Scores) -> Tensor:
-    _require_plain("flex", scores)
-    mask = kept(batch, ("attention blocks",), partial(lower, batch, "flex"))
-    options = {"scale": scores.scale, "enable_gqa": q.shape[1] != k.shape[1]}
-    attend = partial(_compiled_flex(), block_mask=mask, **options)
-    settings = run.Settings(scores.scale)
-    return run.with_planned_backward(attend, partial(plan_for, batch), settings, q, k, v)
-
-
 def _triton(q: Tensor, k: Tensor, v: Tensor, batch: Batch, scores: Scores) -> Tensor:
     _require_plain("triton", scores)
     kernels = import_module("perceive_graph.backends.triton.attention")
@@ -46,11 +35,4 @@ def _triton(q: Tensor, k: Tensor, v: Tensor, batch: Batch, scores: Scores) -> Te
     return out
 
 
-sdpa, flex, triton = (partial(guarded, path) for path in (_sdpa, _flex, _triton))
-
-
-@cache
-def _compiled_flex() -> Any:
-    from torch.nn.attention.flex_attention import flex_attention
-
-    return torch.compile(flex_attention)
+sdpa, triton = (partial(guarded, path) for path in (_sdpa, _triton))

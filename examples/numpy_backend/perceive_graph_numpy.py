@@ -1,11 +1,13 @@
-"""An example back end: masks and attention in NumPy, read straight from a batch's lanes."""
+"""An example plug-in: masks and attention in NumPy, and an attention path for `pg.attend`."""
 
 from collections.abc import Callable
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
 
-from perceive_graph import Batch
+from perceive_graph.plugins import Batch, BindError, Scores
 
 
 def mask(batch: Batch) -> NDArray[np.bool]:
@@ -32,3 +34,25 @@ def attention(batch: Batch, *, scale: float | None = None) -> Callable[..., NDAr
         return weights / weights.sum(axis=3, keepdims=True).clip(min=1) @ v
 
     return attend
+
+
+def path(q: Tensor, k: Tensor, v: Tensor, batch: Batch, scores: Scores) -> Tensor:
+    """The textbook formula under `mask`. It is written in torch, so autograd can follow it."""
+    for field in "softcap", "bias", "sinks":
+        if getattr(scores, field) is not None:
+            raise BindError(f"the 'textbook' path takes no {field}")
+    if scores.dropout_p:
+        raise BindError("the 'textbook' path has no dropout")
+
+    def upload() -> list[Tensor]:
+        visibility = batch.visibility
+        seen = mask(batch) & visibility.valid[:, :, None]
+        arrays = seen, seen.any(axis=2, keepdims=True), visibility.valid_keys[:, :, None]
+        return [torch.tensor(array[:, None], device=batch.device) for array in arrays]
+
+    seen, rows, keys = batch.kept("textbook masks", upload)  # once for all the layers
+    group = q.shape[1] // k.shape[1]
+    # Padding may hold NaN, which a weight of zero would not hide.
+    k, v = (each.where(keys, 0).repeat_interleave(group, dim=1) for each in (k, v))
+    logits = (q.where(rows, 0) @ k.mT * scores.scale).masked_fill(rows & ~seen, -torch.inf)
+    return (logits.softmax(dim=3) @ v).where(rows, 0)

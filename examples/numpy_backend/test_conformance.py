@@ -1,4 +1,4 @@
-from perceive_graph.conformance import attended_keys, check_backend
+from perceive_graph.conformance import attended_keys, check_attention, check_backend
 
 
 def test_mask():
@@ -7,3 +7,7 @@ def test_mask():
 
 def test_attention():
     check_backend("numpy_attention", attended_keys, blind_padding=True)
+
+
+def test_path():
+    check_attention("textbook")

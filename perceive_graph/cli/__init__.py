@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from perceive_graph import __version__
-from perceive_graph.cli import build, check, codegen, compare, probe, show
+from perceive_graph.cli import build, check, codegen, compare, doctor, probe, show
 from perceive_graph.cli.common import refusing
 
 app = typer.Typer(
@@ -41,6 +41,7 @@ _VERBS: dict[str, Callable[..., None]] = {
     "diff": compare.diff,
     "codegen": codegen.codegen,
     "probe": probe.probe,
+    "doctor": doctor.doctor,
     "schema": check.schema,
 }
 for _name, _verb in _VERBS.items():

@@ -6,14 +6,12 @@ import sys
 
 import pytest
 import torch
-from torch.testing import assert_close
 
 import perceive_graph as pg
-from perceive_graph import KeyCache, live_keys
+from perceive_graph import live_keys
 from perceive_graph.compiler.analysis.bounds import Bounds, bounds_of
 from perceive_graph.compiler.analysis.liveness import describe
 from perceive_graph.compiler.ir.expr import Var, condition, evaluate, make, number
-from perceive_graph.compiler.proof.decoding import forward_rule
 from tests.support.oracle import Oracle, Token, bundled
 from tests.support.random_specs import RandomSpec, random_params
 
@@ -166,76 +164,3 @@ def test_describe_needs_no_torch():
         "assert describe(pg.load('gist').instance) and 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
-
-
-@pytest.mark.parametrize("bound_ahead", [False, True])
-def test_the_cache_gives_the_rows_of_a_full_pass_for_random_specs(bound_ahead):
-    compared = 0
-    for seed in range(120):
-        spec, oracle, rng = random_case(f"cache {seed}")
-        items = [random_item(oracle, rng, documents=3) for _ in range(2)]
-        if not all(any(t.valid for t in item) for item in items) or forward_rule(spec.instance):
-            continue
-        width, layer = max(map(len, items)), rng.randrange(3)
-        kind = oracle.layers[layer % len(oracle.layers)] if oracle.layers else None
-        mask = torch.zeros(2, 1, width, width, dtype=torch.bool)
-        for own, item in zip(mask, items, strict=True):
-            valid = torch.tensor([token.valid for token in item])
-            own[0, : len(item), : len(item)] = (
-                torch.tensor(oracle.mask(item, kind)) & valid[:, None]
-            )
-        q, k, v = torch.randn(3, 2, 1, width, 4, dtype=torch.float64)
-        expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask)
-        cache, start, whole = KeyCache(), 0, bind(spec, items)
-        for stop in range(1, width + 1):
-            if stop == width or (
-                rng.random() < (0.9 if bound_ahead else 0.5) and not mask[..., :stop, stop:].any()
-            ):
-                batch = whole if bound_ahead else bind(spec, [item[:stop] for item in items])
-                new = slice(start, stop)
-                out = cache.attend(
-                    *(x[:, :, new] for x in (q, k, v)), batch, layer=layer, queries=new
-                )
-                assert_close(out, expected[:, :, start:stop])
-                start, compared = stop, compared + 1
-    assert compared > 300
-
-
-@pytest.mark.parametrize("bound_ahead", [False, True])
-def test_the_cache_of_a_window_stays_small(bound_ahead):
-    spec, cache = pg.load("attention_sinks", window=8, sinks=2), KeyCache()
-    q, k, v = torch.randn(3, 1, 1, 150, 4)
-    expected = pg.attend(q, k, v, whole := spec.bind(text=150))
-    for at in range(150):
-        batch, new = whole if bound_ahead else spec.bind(text=at + 1), slice(at, at + 1)
-        out = cache.attend(*(x[:, :, new] for x in (q, k, v)), batch, layer=0, queries=new)
-        assert_close(out, expected[:, :, at, None])
-        assert cache.nbytes <= 2 * (10 + 32) * 4 * 4
-
-
-def test_later_tokens_in_the_batch_may_turn_out_otherwise():
-    """The first guess would make the thought dead, and the steps that come true need it."""
-    spec, cache = pg.load("compressed_thoughts"), KeyCache()
-    guess = spec.bind(question=1, thought=[45], summary=[1], answer=20)
-    true = spec.bind(question=1, thought=[66], summary=[1], answer=0)
-    q, k, v = torch.randn(3, 1, 1, 68, 4)
-    expected = pg.attend(q, k, v, true)
-    for at in range(68):
-        new, batch = slice(at, at + 1), guess if at < 43 else true
-        out = cache.attend(*(x[:, :, new] for x in (q, k, v)), batch, layer=0, queries=new)
-        assert_close(out, expected[:, :, new])
-
-
-def test_the_cache_refuses_steps_that_would_be_wrong():
-    spec, cache, x = pg.load("prefix_lm"), KeyCache(), torch.randn(1, 1, 2, 4)
-    cache.attend(x, x, x, spec.bind(prefix=2, suffix=0), layer=0)
-    with pytest.raises(pg.BindError, match="token 0 sees a token of a later step"):
-        cache.attend(x, x, x, spec.bind(prefix=4, suffix=0), layer=0)
-    for suffix in 1, 3:
-        with pytest.raises(pg.BindError, match="a step must hold those that come next"):
-            cache.attend(x, x, x, spec.bind(prefix=2, suffix=suffix), layer=0)
-    with pytest.raises(pg.BindError, match="token 0 sees a token of a later step"):
-        KeyCache().attend(x, x, x, spec.bind(prefix=4, suffix=1), layer=0, queries=slice(2))
-    both_ways = pg.loads("layout: [text]\nrules: [text sees text]")
-    with pytest.raises(pg.BindError, match="cannot be decoded"):
-        KeyCache().attend(x, x, x, both_ways.bind(text=2), layer=0)

@@ -1,8 +1,10 @@
+import importlib
 import os
 import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +17,12 @@ from typer.testing import CliRunner
 import perceive_graph as pg
 from perceive_graph.cli import app
 from perceive_graph.compiler import registry
-from perceive_graph.conformance import attended_keys, cases, check_backend
+from perceive_graph.conformance import attended_keys, cases, check_attention, check_backend
+from perceive_graph.distributed import Shard
+from perceive_graph.models import MaskedModel
+from perceive_graph.plugins import Scores, attention_path
+from tests.models.tiny import tiny
+from tests.support.attention import assert_right, mask_of, tensors
 
 EXAMPLE = Path(__file__).parents[2] / "examples/numpy_backend"
 
@@ -54,12 +61,20 @@ def batch():
     return pg.load("gist").bind(prompt=pg.from_lengths([3, 2]), gist=1, output=2)
 
 
-def test_the_example_package_installs_and_conforms(tmp_path, on_path, batch):
-    source, target = shutil.copytree(EXAMPLE, tmp_path / "source"), tmp_path / "target"
+@pytest.fixture(scope="module")
+def target(tmp_path_factory):
+    """A folder in which the example package is installed."""
+    folder = tmp_path_factory.mktemp("example")
+    source, target = shutil.copytree(EXAMPLE, folder / "source"), folder / "target"
     pip = "install", "--no-deps", "--no-index", "--no-build-isolation", "--target", target, source
     done = subprocess.run([sys.executable, "-m", "pip", *pip], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    return target
+
+
+def test_the_example_package_installs_and_conforms(target, on_path, batch):
     on_path(target)
+    assert check_attention("textbook") == len(list(cases()))
     assert {"numpy", "numpy_attention", "dense"} <= set(pg.backend_names())
     assert check_backend("numpy") == len(list(cases()))
     check_backend("numpy_attention", attended_keys, blind_padding=True)
@@ -71,6 +86,63 @@ def test_the_example_package_installs_and_conforms(tmp_path, on_path, batch):
     np.testing.assert_allclose(found, expected * batch.valid[:, None, :, None], atol=1e-12)
     built = CliRunner().invoke(app, ["build", "causal", "text=4", "-b", "numpy"])
     assert "built   numpy: a ndarray" in built.output
+
+
+@pytest.fixture
+def calls(target, on_path, monkeypatch):
+    """The example's path is installed, and this list has the shape of each `q` that it is given."""
+    on_path(target)
+    module, shapes = importlib.import_module("perceive_graph_numpy"), []
+    path = module.path
+    monkeypatch.setattr(module, "path", lambda q, *rest: shapes.append(q.shape) or path(q, *rest))
+    return shapes
+
+
+def test_a_plug_in_serves_attend_and_compiled_graphs_with_one_forward_call(calls, batch):
+    attend = partial(pg.attend, batch=batch, backend="textbook")
+    for run in attend, torch.compile(attend, fullgraph=True, backend="aot_eager"):
+        calls.clear()
+        assert_right(run, mask_of(batch), tensors(2, 6, 6))
+        assert len(calls) == 2  # one without gradients, and one with
+    with pytest.raises(pg.BindError, match="'textbook' path takes no softcap"):
+        attend(*tensors(2, 6, 6)[:3], softcap=1.0)
+
+
+def test_a_plug_in_serves_the_cache(calls, batch):
+    cache, x = pg.KeyCache(), torch.randn(2, 1, 6, 4)
+    steps = [
+        cache.attend(*[x[:, :, new]] * 3, batch, "textbook", layer=0, queries=new)
+        for new in (slice(5), slice(5, 6))
+    ]
+    torch.testing.assert_close(torch.cat(steps, dim=2), pg.attend(x, x, x, batch))
+    assert len(calls) == 2
+
+
+def test_a_plug_in_serves_a_shard_with_or_without_a_graph(calls, batch, tmp_path):
+    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        shard = Shard(batch)
+        *qkv, _ = tensors(2, 6, 6)
+        scores = {"softcap": 2.0, "bias": torch.randn(6, 6), "sinks": torch.randn(4)}
+        for attend in shard.attend, torch.compile(shard.attend, backend="aot_eager"):
+            assert_right(partial(attend, backend="textbook"), mask_of(batch), tensors(2, 6, 6))
+            torch.testing.assert_close(attend(*qkv, **scores), pg.attend(*qkv, batch, **scores))
+    finally:
+        torch.distributed.destroy_process_group()
+    assert len(calls) == 4
+
+
+def test_a_plug_in_serves_a_model(calls):
+    model, spec = tiny("llama"), pg.load("prefix_lm")
+    logits = []
+    for backend in "textbook", "dense":
+        masked = MaskedModel(model, spec, backend=backend)
+        logits.append(
+            masked(**masked.collate(prefix=[[1, 2, 3], [4]], suffix=[[5], [6, 7]])).logits
+        )
+    torch.testing.assert_close(*logits)
+    assert len(calls) == model.config.num_hidden_layers
 
 
 @pytest.mark.parametrize(
@@ -185,3 +257,19 @@ def test_attention_that_only_dampens_hidden_keys_fails():
 
     with pytest.raises(AssertionError, match="equal share"):
         check_backend(dampening, attended_keys)
+
+
+WRONG_PATHS = {
+    "misses a visible key": lambda q, k, v, batch, scores: (q, k, v * 0, batch, scores),
+    "dq is off": lambda q, k, v, batch, scores: (q.detach() + q * 0, k, v, batch, scores),
+    "the output is off": lambda q, k, v, batch, scores: (q, k, v, batch, Scores(scores.scale)),
+}
+
+
+@pytest.mark.parametrize("message", WRONG_PATHS)
+def test_a_wrong_path_fails(message):
+    def path(*arguments):
+        return attention_path("dense")(*WRONG_PATHS[message](*arguments))
+
+    with pytest.raises(AssertionError, match=message):
+        check_attention(path, softcap=True)

@@ -3,13 +3,13 @@
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache, partial
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch
 
-from perceive_graph.compiler.binding.handle import handle_of
+from perceive_graph.compiler.binding.handle import handle_to
 from perceive_graph.compiler.ir.definition import Selection, select_given
 from perceive_graph.compiler.ir.expr import scopes
 from perceive_graph.compiler.ir.instance import Instance
@@ -45,8 +45,10 @@ class Batch:
     _by_layer: dict[str | None, Visibility] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        # Made now, since a graph that is being traced cannot make it.
-        self.memo["handle"] = handle_of(self)
+        # Made now, since a graph that is being traced cannot make it. It leads to a twin of this
+        # batch, because the batch itself holds the handle.
+        fields = {name: vars(self)[name] for name in self.__dataclass_fields__}
+        self.memo["handle"] = handle_to(cache(partial(type(self), **fields)))
 
     @cached_property
     def memo(self) -> dict[Any, Any]:

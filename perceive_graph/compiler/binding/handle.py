@@ -1,12 +1,11 @@
-"""A tensor that stands for a batch, so that a compiled graph can take the batch as data.
+"""A tensor that stands for a Python object, so that a compiled graph can take the object as data.
 
-A graph that read the batch's own fields would be compiled anew for each batch.
+The tensor holds 128 random bits, so a copy of it that outlives the object, or that reaches another
+process, stands for nothing.
 """
 
-from collections.abc import Callable
-from functools import cached_property
-from itertools import count
-from typing import TYPE_CHECKING
+import secrets
+from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -14,37 +13,32 @@ import torch
 
 from perceive_graph.compiler.support.errors import BindError
 
-if TYPE_CHECKING:
-    from perceive_graph.compiler.binding.batch import Batch
+HANDLE_BYTES = 16
 
 
-class _Holder(np.ndarray):
-    """The handle's memory. It keeps the batch's data for as long as a graph keeps the handle."""
+class _Memory(np.ndarray):
+    """The handle's memory, which keeps the object for as long as a graph keeps the handle."""
 
-    rebuild: Callable[[], "Batch"]
-
-    @cached_property
-    def batch(self) -> "Batch":
-        return self.rebuild()
+    value: Any
 
 
-_holders: WeakValueDictionary[int, _Holder] = WeakValueDictionary()
-_numbers = count()
+_live: WeakValueDictionary[bytes, _Memory] = WeakValueDictionary()
 
 
-def handle_of(batch: "Batch") -> torch.Tensor:
-    # The holder gets a twin: a cycle through a tensor's memory would never be collected.
-    kind, state = type(batch), vars(batch)
-    fields = {name: state[name] for name in batch.__dataclass_fields__}
-    holder = _Holder((), np.int64)
-    holder[()] = number = next(_numbers)
-    holder.rebuild = lambda: kind(**fields)
-    _holders[number] = holder
-    return torch.from_numpy(holder)
+def handle_to(value: Any) -> torch.Tensor:
+    """`value` must not hold the handle: a cycle through a tensor's memory is never collected."""
+    name = secrets.token_bytes(HANDLE_BYTES)
+    memory = _Memory(HANDLE_BYTES, np.uint8, bytearray(name))
+    memory.value = value
+    _live[name] = memory
+    return torch.from_numpy(memory)
 
 
-def batch_of(handle: torch.Tensor) -> "Batch":
-    holder = _holders.get(int(handle))
-    if holder is None:
-        raise BindError("the batch of this compiled call is gone; keep it until backward has run")
-    return holder.batch
+def value_of(handle: torch.Tensor) -> Any:
+    memory = _live.get(bytes(handle.tolist()))
+    if memory is None:
+        raise BindError(
+            "this graph refers to a batch or a forward pass that is gone, or that belongs to "
+            "another process; a graph with attend in it cannot be saved, nor its state offloaded"
+        )
+    return memory.value

@@ -1,30 +1,27 @@
 """Which token each slot of a key cache holds, and what a step writes, attends to and drops."""
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from perceive_graph.backends.attention.guard import promise_zero_padding
 from perceive_graph.compiler.analysis import liveness
 from perceive_graph.compiler.binding.batch import Batch
 from perceive_graph.compiler.lowering.tokens import Tokens
-from perceive_graph.compiler.proof.decoding import require_decodable
 from perceive_graph.compiler.support.arguments import require_batch
 from perceive_graph.compiler.support.arrays import Array
-from perceive_graph.runtime.cache.order import begin_steps, require_next
-
-_MOST_AHEAD = 64
+from perceive_graph.runtime.cache.history import History, extended
 
 
-class _Ahead(NamedTuple):
-    """Steps of one token that were planned together, of which some are still to come."""
+class Move(NamedTuple):
+    """Copies some tokens of a [B, H, n, D] tensor into a [B, H, capacity, D] buffer."""
 
-    batch: Batch
-    new: Array  # [B, steps]: the columns, or -1 for an item that rests
-    view: Batch  # those rows against the slots as they will be at the end
-    counts: Array  # [B]: the slots that were in use at the start
-    done: int = 0
+    places: Array  # [3, tokens]: the item, the place in the source and the slot of each
+    on_device: tuple[Tensor, ...]  # the same
+    capacity: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,102 +29,69 @@ class Slots:
     """Layers of one kind share one of these, and so the work of each step."""
 
     columns: Array  # [B, capacity], increasing and then -1
-    taken: Array  # [B]: the valid tokens so far, those dropped included
-    ahead: _Ahead | None = None
-    is_pruned: bool = False  # whether the last step was of one token, and looked for dead keys
-
-
-class Move(NamedTuple):
-    """Copies slots into a [B, H, capacity, D] buffer: `buffer[target] = source[origin]`."""
-
-    target: tuple[Any, ...]
-    origin: tuple[Any, ...]
-    capacity: int
+    history: History
+    last_write: Move | None = None
 
 
 class Step(NamedTuple):
     write: Move | None  # None: nothing is stored yet, so the new keys are all that there is
-    view: Batch  # the new rows against the first `width` slots
-    width: int
+    view: Batch  # the new rows against the slots in use
+    columns: Array  # [B, slots in use]
     keep: Move | None  # None: too few keys are dead to be worth a copy
     slots: Slots
 
 
-def live_keys(batch: Batch, layer: int | str | None = None) -> torch.Tensor:
-    """Bool [B, L]: the keys that a later token may see. With no `layer`, in any layer."""
+def live_keys(batch: Batch, layer: int | str | None = None) -> Tensor:
+    """Bool [B, L]: the keys that a later token may see, however the sequence goes on.
+
+    Args:
+        batch: The sequence so far.
+        layer: A layer's number or kind. By default a key is live if it is in any layer.
+
+    >>> pg.live_keys(pg.load("sliding_window", window=3).bind(text=5))
+    tensor([[False, False, False,  True,  True]])
+    """
     require_batch(batch)
     return torch.from_numpy(_live(batch.layer(layer), batch.tokens)).to(batch.device)
 
 
-def plan_step(batch: Batch, before: Slots | None, new: Array, drop_dead: bool) -> Step:
+def plan_step(
+    batch: Batch, before: Slots | None, new: Array, device: torch.device, drop_dead: bool
+) -> Step:
     """`new` is [B, n]: the columns of the step's tokens, increasing and then -1."""
     valid = batch.tokens.valid
-    arriving = valid[np.arange(len(new))[:, None], new] & (new >= 0)
-    own = np.where(arriving, new, -1)
-    if before and (ahead := before.ahead) and ahead.batch is batch:
-        expected = ahead.new[:, ahead.done, None]
-        if own.tolist() == expected.tolist():
-            return _next_of(ahead, before)
-    require_decodable(batch.instance)
-    require_next(batch, before.taken if before else None, new, arriving)
-    is_single = new.shape[1] == 1
-    if before and before.is_pruned and is_single and (ahead := _look_ahead(batch, before, own)):
-        return _next_of(ahead, before)
+    arriving = np.take_along_axis(valid, new, axis=1) & (new >= 0)
+    history = extended(before.history if before else None, batch, np.where(arriving, new, -1))
 
-    write, columns = None, new
-    if before is not None:
+    if before is None:
+        write, columns, view = None, new, batch
+        if new.shape != valid.shape or (new < 0).any():
+            view = _rectangle(batch, new, new, device)
+    else:
         counts = (before.columns >= 0).sum(axis=1)
         width, capacity = int((counts + arriving.sum(axis=1)).max()), before.columns.shape[1]
-        capacity = capacity if width <= capacity else width + _slack(width)
-        stored = np.pad(
-            before.columns, [(0, 0), (0, capacity - before.columns.shape[1])], constant_values=-1
-        )
-        write = _move(arriving, counts, new, stored)
+        stored = np.full((len(new), capacity if width <= capacity else width + _slack(width)), -1)
+        stored[:, :capacity] = before.columns
+        write = _move(arriving, counts, new, stored, device, before.last_write)
         columns = stored[:, :width]
-    view = batch
-    if before is not None or new.shape != valid.shape or (new < 0).any():
-        view = batch.select(torch.from_numpy(new), torch.from_numpy(columns))
+        view = _rectangle(batch, new, columns, device)
+        promise_zero_padding(view)
 
     # Later tokens in the batch may be a guess, so they decide nothing about what is dead.
-    taken = arriving.sum(axis=1) + (before.taken if before else 0)
-    so_far = replace(
-        batch.tokens, valid=valid & (batch.tokens.valid_before[:, :-1] < taken[:, None])
-    )
-    wanted = np.take_along_axis(_live(batch, so_far) if drop_dead else valid, columns, axis=1)
-    wanted &= columns >= 0
-    width, needed = columns.shape[1], int(wanted.sum(axis=1).max(initial=0))
+    wanted = valid & (np.arange(valid.shape[1]) < history.ends[:, None])
+    if drop_dead:
+        wanted = _live(batch, replace(batch.tokens, valid=wanted))
+    wanted = np.take_along_axis(wanted, columns, axis=1) & (columns >= 0)
+    needed = int(wanted.sum(axis=1).max())
     keep = None
-    if before is None or width - needed >= _slack(needed):
+    if before is None or columns.shape[1] - needed >= _slack(needed):
         stored = np.full((len(new), needed + _slack(needed)), -1)
-        keep = _move(wanted, np.zeros(len(new), np.int64), columns, stored)
-    return Step(write, view, width, keep, Slots(stored, taken, is_pruned=is_single))
+        keep = _move(wanted, np.zeros(len(new), np.int64), columns, stored, device)
+    return Step(write, view, columns, keep, Slots(stored, history, write))
 
 
-def _look_ahead(batch: Batch, before: Slots, first: Array) -> _Ahead | None:
-    """The steps that the batch has tokens for and the cache has room for, if they are several."""
-    counts = (before.columns >= 0).sum(axis=1)
-    room = min(before.columns.shape[1] - counts.max(), batch.shape[1] - first.max(), _MOST_AHEAD)
-    (items,) = (first[:, 0] >= 0).nonzero()
-    if room < 2 or not len(items):
-        return None
-    new = np.where(first >= 0, first + np.arange(room), -1)
-    usable = batch.tokens.valid[items[:, None], new[items]] & begin_steps(batch, new)[items]
-    new = new[:, : np.append(usable.all(axis=0), False).argmin()]
-    if new.shape[1] < 2:
-        return None
-    stored = before.columns[:, : counts.max() + new.shape[1]].copy()
-    _move(new >= 0, counts, new, stored)
-    return _Ahead(batch, new, batch.select(torch.from_numpy(new), torch.from_numpy(stored)), counts)
-
-
-def _next_of(ahead: _Ahead, before: Slots) -> Step:
-    """The slots of later steps hold zeros, and no row sees a token that is generated after it."""
-    new, stored = ahead.new[:, ahead.done, None], before.columns.copy()
-    write = _move(new >= 0, ahead.counts + ahead.done, new, stored)
-    rest = ahead._replace(done=ahead.done + 1) if ahead.done + 1 < ahead.new.shape[1] else None
-    view = ahead.view.row(ahead.done)
-    slots = Slots(stored, before.taken + (new[:, 0] >= 0), rest)
-    return Step(write, view, view.visibility.shape[2], None, slots)
+def _rectangle(batch: Batch, rows: Array, keys: Array, device: torch.device) -> Batch:
+    return batch.select(torch.from_numpy(rows), torch.from_numpy(keys)).to(device)
 
 
 def _live(batch: Batch, tokens: Tokens) -> Array:
@@ -142,14 +106,22 @@ def _slack(slots: int) -> int:
     return max(16, slots // 8)
 
 
-def _move(chosen: Array, starts: Array, columns: Array, stored: Array) -> Move:
-    """Puts each item's chosen slots in a row from its start, and notes them in `stored`."""
-    items, origin = chosen.nonzero()
-    target = (starts[:, None] + chosen.cumsum(axis=1) - 1)[items, origin]
-    stored[items, target] = columns[items, origin]
-    every, capacity = slice(None), stored.shape[1]
-    if chosen.all() and (starts == starts[0]).all():
-        run = slice(int(starts[0]), int(starts[0]) + chosen.shape[1])
-        return Move((every, every, run), (every,), capacity)
-    rows, to, source = (torch.from_numpy(each) for each in (items, target, origin))
-    return Move((rows, every, to), (rows, every, source), capacity)
+def _move(
+    chosen: Array,
+    starts: Array,
+    columns: Array,
+    stored: Array,
+    device: torch.device,
+    previous: Move | None = None,
+) -> Move:
+    """Puts each item's chosen tokens in a row from its start, and notes them in `stored`."""
+    items, origins = chosen.nonzero()
+    slots = (starts[:, None] + chosen.cumsum(axis=1) - 1)[items, origins]
+    stored[items, slots] = columns[items, origins]
+    places = np.stack([items, origins, slots])
+    # A step like the one before writes one slot further on, which takes no upload.
+    if previous and np.array_equal(previous.places, [items, origins, slots - 1]):
+        on_device = (*previous.on_device[:2], previous.on_device[2] + 1)
+    else:
+        on_device = torch.from_numpy(places).to(device).unbind()
+    return Move(places, on_device, stored.shape[1])
