@@ -92,16 +92,18 @@ class _RowSummary:
         self.first_piece = cuts.searchsorted(borders)  # of each block row, and then their number
         self.sticks_out = queries.shape[2] % block[0] != 0
         self.least, self.most = extremes = _extremes(np.minimum, np.maximum, bounds, cuts)
-        self.wants = _extremes(np.bitwise_or, np.bitwise_and, wants, cuts)
+        wants = _extremes(np.bitwise_or, np.bitwise_and, wants, cuts)
+        self.wants = _narrowed(wants, wants.max(initial=0))
 
         first, last = extremes[:, : 1 + lanes].copy(), extremes[::-1, lanes : 1 + 2 * lanes].copy()
         last[:, 0] = extremes[::-1, OWN] + 1
         if (self.least[OWN] < 0).any():
             own = np.where(queries[OWN] < 0, keys, queries[OWN])
-            first[_MAYBE, 0] = np.minimum.reduceat(own, cuts, axis=-1)
+            first[:, 0] = _extremes(np.minimum, np.maximum, own[None], cuts)[:, 0]
         first[_SURELY] += block[1] - 1
         last[_MAYBE] += block[1] - 1
-        self.first, self.last = first // block[1], last // block[1]
+        self.first = _narrowed(first // block[1], keys // block[1] + 1)
+        self.last = _narrowed(last // block[1], keys // block[1] + 1)
 
     def pieces(self, rows: slice) -> slice:
         return slice(self.first_piece[rows.start], self.first_piece[rows.stop])
@@ -118,7 +120,7 @@ class _RowSummary:
 
     def count_within_reach(self, size: int, width: int) -> int:
         """At most how many blocks of all items are not empty."""
-        reach = (self.last[_MAYBE] - self.first[_MAYBE]).clip(0).sum(axis=0, dtype=np.int64)
+        reach = (self.last[_MAYBE].astype(np.int64) - self.first[_MAYBE]).clip(0).sum(axis=0)
         reach = np.add.reduceat(reach, self.first_piece[:-1], axis=1).clip(max=width)
         return int(reach.sum()) * size // len(reach)
 
@@ -131,7 +133,8 @@ class _KeySummary:
         edges = np.arange(0, columns.keys.shape[2], block[1])
         words = [lane.bits for lane in self.lanes]
         bits = columns.keys[: max(words, default=-1) + 1]
-        self.bits = _extremes(np.bitwise_or, np.bitwise_and, bits, edges)[:, words]
+        summary = _extremes(np.bitwise_or, np.bitwise_and, bits, edges)
+        self.bits = _narrowed(summary, summary.max(initial=0))[:, words]
         if len(bits) < len(columns.keys):
             self.least, self.most = _extremes(np.minimum, np.maximum, columns.keys, edges)
 
@@ -141,9 +144,9 @@ def _kinds(queries: _RowSummary, keys: _KeySummary, rows: slice, key_blocks: Arr
         return summary[..., queries.pieces(rows), None]
 
     def by_key_block(summary: Array) -> Array:
-        return summary[..., None, key_blocks]
+        return summary.take(key_blocks, axis=-1)[..., None, :]
 
-    at = key_blocks.astype(np.int32)
+    at = key_blocks.astype(queries.first.dtype)
     inside = (by_piece(queries.first) <= at) & (at < by_piece(queries.last))
     allowed = (by_piece(queries.wants) & by_key_block(keys.bits)) != 0
     allowed &= inside[:, 1:]
@@ -154,19 +157,21 @@ def _kinds(queries: _RowSummary, keys: _KeySummary, rows: slice, key_blocks: Arr
             allowed[_MAYBE, number] &= least < by_piece(queries.most[high])
             allowed[_SURELY, number] &= by_piece(queries.most[low]) <= least
             allowed[_SURELY, number] &= most < by_piece(queries.least[high])
-    maybe, surely = allowed.any(axis=1) | inside[:, 0]
+    by_pieces = allowed.any(axis=1) | inside[:, 0]
 
-    # Most block rows are one piece, so take the first of each, and then join in the others.
+    # The pieces of a block row join many times faster as bits.
+    maybe, surely = np.packbits(by_pieces, axis=-1)
     heads = queries.first_piece[rows] - queries.first_piece[rows.start]
-    counts = np.diff(heads, append=maybe.shape[1])
-    seen, full = maybe[:, heads], surely[:, heads]
-    for later in range(1, counts.max()):
-        (some,) = np.nonzero(counts > later)
-        seen[:, some] |= maybe[:, heads[some] + later]
-        full[:, some] &= surely[:, heads[some] + later]
+    full = np.bitwise_and.reduceat(surely, heads, axis=1)
     if queries.sticks_out and rows.stop == len(queries.first_piece) - 1:
-        full[:, -1] = False
-    return np.array([full, seen & ~full])
+        full[:, -1] = 0
+    partial = np.bitwise_or.reduceat(maybe, heads, axis=1) & ~full
+    return np.unpackbits(np.array([full, partial]), axis=-1, count=len(at)).view(bool)
+
+
+def _narrowed(summary: Array, largest: int) -> Array:
+    """In as few bytes as hold the largest entry, since those compare faster."""
+    return summary.astype(np.min_scalar_type(largest))
 
 
 def _extremes(one: np.ufunc, other: np.ufunc, columns: Array, cuts: Array) -> Array:
@@ -188,4 +193,4 @@ def _cuts(wants: Array, borders: Array, block: int) -> Array:
             return borders
         is_cut[changes[1:-1]] = beside_a_long_run
     is_cut[borders] = True
-    return np.flatnonzero(is_cut[:-1])
+    return is_cut[:-1].nonzero()[0]

@@ -60,15 +60,15 @@ def write_by_formula(visibility: Visibility, device: torch.device) -> torch.Tens
 
 
 def write_on_host(visibility: Visibility) -> Array:
-    size, queries, _ = visibility.shape
+    size, queries, keys = visibility.shape
     has_bands = any(lane.bands for lane in visibility.lanes)
     if has_bands or count_runs(visibility) * _CELLS_PER_RUN > math.prod(visibility.shape):
         mask = write_bits(visibility)
     else:
         mask = write_runs(visibility)
-    own = np.broadcast_to(visibility.own, (size, queries))
-    item, row = np.nonzero(own >= 0)
-    mask[item, row, own[item, row]] = True
+    first_cells = np.arange(size * queries).reshape(size, queries) * keys
+    has_own = np.broadcast_to(visibility.own >= 0, (size, queries))
+    mask.ravel()[(first_cells + visibility.own)[has_own]] = True
     return mask
 
 

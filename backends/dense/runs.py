@@ -43,11 +43,14 @@ def _ends_run(lane: Lane) -> Array:
 def _write_lane(mask: Array, lane: Lane, before: Array, is_blank: bool) -> None:
     start, stop, wants = lane.start[0], lane.stop[0], lane.wants[0]
     borders = [0, *(np.flatnonzero(_ends_run(lane)) + 1).tolist(), len(start)]
+    wanted: dict[int, Array] = {}
     for top, bottom in pairwise(borders):
-        if wants[top] and start[top] < stop[bottom - 1]:
-            wanted = (lane.bits[:, None] & wants[top]) != 0
+        want = wants.item(top)
+        if want and start.item(top) < stop.item(bottom - 1):
+            if want not in wanted:
+                wanted[want] = (lane.bits[:, None] & want) != 0
             for rows in chunks(top, bottom, _ROWS_AT_ONCE):
-                _write_run(mask[:, rows], start[rows], stop[rows], wanted, before, is_blank)
+                _write_run(mask[:, rows], start[rows], stop[rows], wanted[want], before, is_blank)
 
 
 def _write_run(

@@ -35,7 +35,7 @@ def require_order(instance: Instance, tokens: Tokens, unfinished: bool, inferred
     """For spans that were read from labels: each step from one to the next must be a move."""
     steps = _Steps(instance, tokens)
     steps.require_possible()
-    may_stop = steps.ends_item if unfinished else np.zeros_like(steps.ends_item)
+    may_stop = steps.ends_item if unfinished else np.zeros(len(steps.span), bool)
     if inferred:
         steps.require_unambiguous(may_stop)
     steps.require_none_missing(may_stop)
@@ -52,18 +52,18 @@ class _Steps:
         self.segment, self.index = spans.segment[self.span], spans.index[self.span]
         document = spans.document[self.span]
         opens = changes(document, heads=np.arange(len(document)) == 0)
-        self.ends_document = np.roll(opens, -1)
+        self.ends_document = _next(opens, True)
         item = (tokens.starts == 0).cumsum()[self.span]
-        self.ends_item = item != np.append(item[1:], -1)
-        self.previous = np.where(opens, automaton.start, np.roll(self.segment, 1))
-        self.previous_index = np.where(opens, 0, np.roll(self.index, 1))
+        self.ends_item = item != _next(item, -1)
+        self.previous = np.where(opens, automaton.start, _previous(self.segment))
+        self.previous_index = np.where(opens, 0, _previous(self.index))
 
         # A unit has begun one round more than the index of its latest span in the document.
         unit = automaton.unit[self.segment]
         order = unit.argsort(kind="stable")
         is_first = changes(unit[order], document[order], heads=np.arange(len(order)) == 0)
         self.rounds = np.empty_like(self.index)
-        self.rounds[order] = np.where(is_first, 0, np.roll(self.index[order], 1) + 1)
+        self.rounds[order] = np.where(is_first, 0, _previous(self.index[order]) + 1)
 
     def require_possible(self) -> None:
         automaton, segment, index = self.automaton, self.segment, self.index
@@ -87,10 +87,12 @@ class _Steps:
         count, block = automaton.count[segment], automaton.block[segment]
         stands_alone = np.bincount(automaton.block[: automaton.end])[block] == 1
         is_open = (automaton.shortest != automaton.longest)[segment]
-        could_be_two = self.tokens.lengths[0, self.span] >= 2 * automaton.shortest[segment].clip(1)
+        could_be_two = (
+            self.tokens.lengths[0, self.span] >= 2 * np.maximum(automaton.shortest, 1)[segment]
+        )
         if at := first_true(stands_alone & is_open & could_be_two & (count > 1)):
             self._fail(at, f"nothing shows where one '{automaton.names[segment[at]]}' ends; {_ASK}")
-        leaves_block = self.ends_document | (block != np.roll(block, -1))
+        leaves_block = self.ends_document | (block != _next(block, -1))
         has_more_rounds = (self.index + 1 < count) & (count < UNLIMITED)
         if at := first_true(leaves_block & has_more_rounds & ~may_stop):
             shown = f"the labels show {self.index[at] + 1} of the {count[at]} rounds"
@@ -120,6 +122,14 @@ class _Steps:
 
     def _fail(self, at: tuple[int, ...], cause: str) -> NoReturn:
         raise BindError(f"{_place(self.tokens, 0, self.span[at])}: {cause}")
+
+
+def _previous(values: Array) -> Array:
+    return np.concatenate((values[-1:], values[:-1]))
+
+
+def _next(values: Array, after_last: int) -> Array:
+    return np.concatenate((values, [after_last]))[1:]
 
 
 def _require_lengths(instance: Instance, tokens: Tokens, unfinished: bool, inferred: bool) -> None:

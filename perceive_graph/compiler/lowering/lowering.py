@@ -8,7 +8,7 @@ import numpy as np
 
 from perceive_graph.compiler.ir.expr import Expr, Op, Var
 from perceive_graph.compiler.lowering.intervals import OrderedKeys, value_range
-from perceive_graph.compiler.lowering.plan import LanePlan, MaskPlan, PlannedClause
+from perceive_graph.compiler.lowering.plan import IntervalForm, LanePlan, MaskPlan
 from perceive_graph.compiler.lowering.selector_bits import on_spans
 from perceive_graph.compiler.lowering.tokens import UNBOUNDED, Spans, Tokens
 from perceive_graph.compiler.lowering.visibility import Band, Lane, Visibility
@@ -57,27 +57,30 @@ def _on_spans(plan: MaskPlan, spans: Spans) -> _SpanLanes:
     shape = len(plan.lanes), count
     first, last = np.full(shape, count - 1), np.zeros(shape, np.int64)
     active, causal = np.zeros(shape, bool), np.zeros(shape, bool)
-    possible = [selector.possible(spans) * spans.real for selector in plan.bits]
-    for number, lane in enumerate(plan.lanes):
-        for clause in lane.clauses:
-            (keys,) = (possible[lane.word] & clause.bit).nonzero()
-            queries, begin, end = _key_spans(clause, keys, spans)
-            first[number, queries] = np.minimum(first[number, queries], begin)
-            last[number, queries] = np.maximum(last[number, queries], end)
-            active[number, queries], causal[number, queries] = True, clause.form.causal
     wants, bits = (
         np.array([each.certain(spans) for each in side], np.int32).reshape(len(side), count)
         for side in (plan.wants, plan.bits)
     )
+    for number, lane in enumerate(plan.lanes):
+        may_want = plan.wants[number].possible(wants[number], spans)
+        may_have = plan.bits[lane.word].possible(bits[lane.word], spans) * spans.real
+        for clause in lane.clauses:
+            (queries,) = ((may_want & clause.bit) * clause.is_query[spans.segment]).nonzero()
+            (keys,) = (may_have & clause.bit).nonzero()
+            queries, begin, end = _key_spans(clause.form, queries, keys, spans)
+            first[number, queries] = np.minimum(first[number, queries], begin)
+            last[number, queries] = np.maximum(last[number, queries], end)
+            active[number, queries], causal[number, queries] = True, clause.form.causal
     return _SpanLanes(first, last, causal, wants, bits, active)
 
 
-def _key_spans(clause: PlannedClause, keys: Array, spans: Spans) -> tuple[Array, Array, Array]:
-    """The spans whose rows may see some of the spans `keys`, and the first and last of those."""
-    (queries,) = clause.wants.possible(spans).nonzero()
+def _key_spans(
+    form: IntervalForm, queries: Array, keys: Array, spans: Spans
+) -> tuple[Array, Array, Array]:
+    """Those of the spans `queries` that may see some of `keys`, and the first and last of these."""
     document = spans.document[queries]
-    if clause.form.on_index:
-        low, high = value_range(clause.form.on_index, partial(on_spans, index=spans.index[queries]))
+    if form.on_index:
+        low, high = value_range(form.on_index, partial(on_spans, index=spans.index[queries]))
         ordered = OrderedKeys(spans.document[keys], spans.index[keys])
         begin = ordered.count_before(document, -UNBOUNDED if low is None else low)
         end = ordered.count_before(document, UNBOUNDED if high is None else high)

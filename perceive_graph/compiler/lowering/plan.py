@@ -6,11 +6,14 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
+
 from perceive_graph.compiler.ir.definition import CAUSALLY, Clause, Comparison, Selection
 from perceive_graph.compiler.ir.expr import Expr, Var
 from perceive_graph.compiler.ir.instance import Instance
 from perceive_graph.compiler.layout.automaton import automaton_of
 from perceive_graph.compiler.lowering.selector_bits import SelectorBits, reads_only_index
+from perceive_graph.compiler.support.arrays import Array
 
 BITS_PER_WORD = 31
 _KEY_INDEX = Var("key", "index")
@@ -30,7 +33,7 @@ class PlannedClause(NamedTuple):
     """A clause whose keys have been given a bit."""
 
     queries: Selection
-    wants: SelectorBits  # gives that bit to the queries
+    is_query: Array  # by segment
     bit: int
     form: IntervalForm
 
@@ -52,13 +55,13 @@ class MaskPlan:
         for clause in clauses:
             on_index = frozenset(filter(_is_on_index, clause.comparisons))
             on_tokens = tuple(c for c in clause.comparisons if c not in on_index and c != CAUSALLY)
+            is_query = np.array([name in clause.queries for name in ids] + [False])
             for unit, keys in _keys_by_unit(clause, instance).items():
                 number = key_sets.setdefault(frozenset(keys.items()), len(key_sets))
                 word, bit = number // BITS_PER_WORD, 1 << number % BITS_PER_WORD
                 words[word].append((keys, bit))
                 form = IntervalForm(clause.causal, on_index, on_tokens, unit, word)
-                wants = SelectorBits([(clause.queries, bit)], ids)
-                by_form[form].append(PlannedClause(clause.queries, wants, bit, form))
+                by_form[form].append(PlannedClause(clause.queries, is_query, bit, form))
         self.self_edges = self_edges
         self.lanes = _pack(by_form)
         self.bits = [SelectorBits(word, ids) for word in words.values()]

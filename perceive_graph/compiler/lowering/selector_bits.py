@@ -40,12 +40,11 @@ class SelectorBits:
             bits |= table[spans.segment] * on_spans(test, spans.index)
         return bits
 
-    def possible(self, spans: Spans) -> Array:
-        """The bits that some token of each span may have."""
-        bits = self.certain(spans)
+    def possible(self, certain: Array, spans: Spans) -> Array:
+        """The bits that some token of each span may have, given those that are certain."""
         for table in self._by_token.values():
-            bits |= table[spans.segment]
-        return bits
+            certain = certain | table[spans.segment]
+        return certain
 
     def complete(self, certain: Array, tokens: Tokens) -> Array:
         """The bits of each token, given those that its span makes certain."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from perceive_graph.compiler.ir.definition import BUILT_IN_FIELDS, COLUMN
 from perceive_graph.compiler.ir.expr import Expr, Var, evaluate, magnitude
+from perceive_graph.compiler.support import limits
 from perceive_graph.compiler.support.arrays import Array
 from perceive_graph.compiler.support.errors import BindError
 
@@ -83,6 +84,8 @@ class Tokens:
     def lengths(self) -> Array:
         """The valid tokens in each span, as [B, spans] where items share them, else [1, spans]."""
         valid = self.valid if self.spans.rows == 1 else self.valid.reshape(1, -1)
+        if valid.all():
+            return self.widths[None].repeat(len(valid), axis=0)
         (filled,) = self.widths.nonzero()
         firsts = (self.widths.cumsum() - self.widths)[filled]
         lengths = np.zeros((len(valid), len(self.widths)), np.int64)
@@ -170,10 +173,13 @@ class Tokens:
 def evaluate_exactly(expr: Expr, column_of: Callable[[Var], Any]) -> Any:
     """An expression over arrays, refused where 64 bits might give another result than Python."""
 
+    def largest_possible(var: Var) -> int:
+        return limits.INTEGER if var.name in BUILT_IN_FIELDS else UNBOUNDED - 1
+
     def largest(var: Var) -> int:
         values = np.asarray(column_of(var))
         return max(int(values.max(initial=0)), -int(values.min(initial=0)))
 
-    if not isinstance(expr, Var) and magnitude(expr, largest) >= UNBOUNDED:
+    if magnitude(expr, largest_possible) >= UNBOUNDED and magnitude(expr, largest) >= UNBOUNDED:
         raise BindError("an expression in the spec may overflow 64 bits on this data")
     return evaluate(expr, column_of)
