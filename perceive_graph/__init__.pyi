@@ -1,6 +1,5 @@
 from .codegen.output import write_module as write_module
 from .compiler.analysis.audit import audit as audit
-from .compiler.analysis.diff import diff as diff
 from .compiler.binding.batch import Batch as Batch
 from .compiler.binding.collate import documents as documents
 from .compiler.binding.collate import from_lengths as from_lengths
@@ -8,6 +7,7 @@ from .compiler.binding.lower import backend_names as backend_names
 from .compiler.binding.lower import lower as lower
 from .compiler.binding.positions import positions as positions
 from .compiler.checks.verdicts import Report as Report
+from .compiler.diff import diff as diff
 from .compiler.label_tokens import label_tokens as label_tokens
 from .compiler.lowering.visibility import Lane as Lane
 from .compiler.lowering.visibility import Visibility as Visibility

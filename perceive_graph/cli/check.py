@@ -26,11 +26,11 @@ def check(
         list[str] | None, typer.Argument(help="Files, folders or bundled names.")
     ] = None,
     settings: Settings = None,
-    strict: Annotated[bool, typer.Option("--strict", help="Fail on bounded too.")] = False,
+    strict: Annotated[bool, typer.Option("--strict", help="Fail on all but a proof.")] = False,
     format: Annotated[Format, typer.Option(help="How to print the report.")] = Format.text,
     library: Annotated[bool, typer.Option("--library", help="Check every bundled spec.")] = False,
 ) -> None:
-    """Prove the checks of specs. Exits 1 if one is refuted, and 2 on bad input."""
+    """Prove the checks of specs. Exits 1 if one fails or a `never` is unproved, 2 on bad input."""
     targets: list[str | Path] = [*(specs or []), *(bundled().values() if library else [])]
     outcomes = check_all(targets, parse_settings(settings))
     reports.PRINTERS[format](outcomes, strict)

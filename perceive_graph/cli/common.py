@@ -7,6 +7,7 @@ from typing import Annotated, ParamSpec
 
 import typer
 
+from perceive_graph.cli.progress import showing_progress
 from perceive_graph.compiler.checks.verdicts import Result
 from perceive_graph.compiler.support.errors import BindError, SpecError, printable
 
@@ -24,7 +25,6 @@ Inputs = Annotated[
 ]
 Layer = Annotated[str | None, typer.Option(help="A kind of layer, where the spec has several.")]
 
-_COLOURS = {"proved": "green", "refuted": "red", "bounded": "yellow"}
 _Arguments = ParamSpec("_Arguments")
 
 
@@ -47,19 +47,21 @@ def say(text: object, colour: str | None = None, indent: int = 0, err: bool = Fa
         typer.secho(" " * indent + line, fg=colour, err=err)
 
 
-def say_result(result: Result, indent: int = 0) -> None:
-    verdict = typer.style(f"{result.verdict:<8}", fg=_COLOURS[result.verdict], bold=True)
+def say_result(result: Result, indent: int = 0, strict: bool = False) -> None:
+    colour = "green" if result.verdict == "proved" else "red" if result.fails(strict) else "yellow"
+    verdict = typer.style(f"{result.verdict:<8}", fg=colour, bold=True)
     typer.echo(" " * indent + verdict + printable(f"{result.name}: {result.check.text}"))
     say(result.detail, indent=indent + 8)
 
 
 def refusing(verb: Callable[_Arguments, None]) -> Callable[_Arguments, None]:
-    """Bad input ends in a message and exit status 2."""
+    """Bad input ends in a message and exit status 2. A long run shows its progress."""
 
     @wraps(verb)
     def run(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> None:
         try:
-            verb(*arguments, **options)
+            with showing_progress():
+                verb(*arguments, **options)
         except BrokenPipeError:
             raise
         except (SpecError, BindError, OSError) as error:

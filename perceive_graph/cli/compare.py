@@ -28,7 +28,7 @@ def diff(
     exit_code: Annotated[bool, typer.Option("--exit-code", help="Exit 1 if they differ.")] = False,
 ) -> None:
     """List the edges gained and lost, and the verdicts that changed."""
-    from perceive_graph.compiler.analysis.diff import diff as compare
+    from perceive_graph.compiler.diff import diff as compare
 
     difference = compare(*load_pair(old, new, settings))
     say(difference)

@@ -21,7 +21,7 @@ def print_text(outcomes: Sequence[Outcome], strict: bool) -> None:
         for error in outcome.errors:
             say(f"error: {error}", "red", indent=2)
         for result in outcome.report.values():
-            say_result(result, indent=2)
+            say_result(result, indent=2, strict=strict)
         for warning in outcome.report.warnings:
             say(f"warning: {warning}", "yellow", indent=2)
     say(_summary(outcomes))
@@ -33,7 +33,7 @@ def print_json(outcomes: Sequence[Outcome], strict: bool) -> None:
             "spec": outcome.label,
             "errors": [_problem(error) for error in outcome.errors],
             "warnings": [_problem(warning) for warning in outcome.report.warnings],
-            "checks": [_result(result) for result in outcome.report.values()],
+            "checks": [_result(result, strict) for result in outcome.report.values()],
         }
         for outcome in outcomes
     ]
@@ -116,12 +116,14 @@ def _problem(problem: Problem) -> dict[str, Any]:
     return {"message": problem.message, **_at(problem.place)}
 
 
-def _result(result: Result) -> dict[str, Any]:
+def _result(result: Result, strict: bool) -> dict[str, Any]:
     return {
         "name": result.name,
         "claim": result.check.text,
         **_at(result.check.place),
         "verdict": result.verdict,
+        "passes": not result.fails(strict),
+        "unproved": result.check.may_stay_unproved,
         "holds_up_to": result.holds_up_to,
         "witness": result.witness and _witness(result.witness),
     }
@@ -131,6 +133,8 @@ def _witness(witness: Witness) -> dict[str, Any]:
     return {
         "params": witness.params,
         "i": witness.i,
+        "replayed": witness.replayed,
+        "unlisted_spans": witness.unlisted_spans,
         "sequence": [
             {"segment": span.segment, "index": span.number, "length": span.length}
             for span in witness.sequence

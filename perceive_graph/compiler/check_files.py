@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from perceive_graph.compiler.checks.decide import in_threads
 from perceive_graph.compiler.checks.verdicts import Report
 from perceive_graph.compiler.ir.definition import Definition
 from perceive_graph.compiler.language.inheritance import bundled, find
 from perceive_graph.compiler.language.loader import read_file
+from perceive_graph.compiler.solver.threads import in_threads
 from perceive_graph.compiler.spec import Spec, validated
 from perceive_graph.compiler.support.errors import Place, Problem, SpecError, unknown
 from perceive_graph.compiler.support.files import SPEC_SUFFIXES

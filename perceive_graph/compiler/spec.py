@@ -7,42 +7,63 @@ from typing import TYPE_CHECKING, Any
 
 import networkx as nx
 
-from perceive_graph.compiler.checks.decide import decide, first_refuted, in_threads
-from perceive_graph.compiler.checks.verdicts import Report, Result
-from perceive_graph.compiler.ir.definition import Definition
+from perceive_graph.compiler.analysis.explain import Explanation, explain
+from perceive_graph.compiler.analysis.lint import warnings_for
+from perceive_graph.compiler.checks.decide import decide
+from perceive_graph.compiler.checks.verdicts import FailedCheck, Report, Result
+from perceive_graph.compiler.ir.definition import Check, Definition
 from perceive_graph.compiler.ir.instance import instantiate
 from perceive_graph.compiler.language.loader import read_claim, read_file, read_text
-from perceive_graph.compiler.proof.flow import Flow, Graph
-from perceive_graph.compiler.proof.validity import require_nonzero_divisors, require_subjects
+from perceive_graph.compiler.proof.flow import Flow
+from perceive_graph.compiler.proof.graph import Graph, attention_graph
+from perceive_graph.compiler.proof.validity import require_subjects
 from perceive_graph.compiler.registry import DISPLAYS, load_entry
-from perceive_graph.compiler.support.errors import BindError, Problem
+from perceive_graph.compiler.solver.threads import in_threads, in_worker
+from perceive_graph.compiler.support.errors import Problem
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # checking and drawing do without torch
     import torch
 
-    from perceive_graph.compiler.analysis.explain import Explanation
     from perceive_graph.compiler.binding.batch import Batch
 
 
 def load(name_or_path: str | os.PathLike[str], /, **params: int) -> "Spec":
-    """Load a bundled spec by name, or a file. Keywords fix params."""
+    """Load a spec. A mistake in it is a `SpecError` with the file, line and column.
+
+    Args:
+        name_or_path: The name of a bundled spec, or a YAML file.
+        params: Values to fix. Masks use the defaults of the others, and checks cover them all.
+
+    >>> pg.load("sliding_window", window=4)
+    Spec('sliding_window', window=4)
+    """
     return validated(read_file(name_or_path), params)
 
 
 def loads(text: str, /, **params: int) -> "Spec":
-    """Load a spec from its YAML text. Keywords fix params."""
+    """Load a spec from its YAML `text`. `params` are values to fix, as in `load`.
+
+    >>> pg.loads("{layout: [prompt, answer], rules: [answer sees prompt]}").segments
+    ('prompt', 'answer')
+    """
     return validated(read_text(text), params)
 
 
 def validated(definition: Definition, params: Mapping[str, int]) -> "Spec":
-    require_nonzero_divisors(definition)
     spec = Spec(definition, params)
-    require_subjects(definition, definition.checks)
+    in_worker(lambda: require_subjects(definition, definition.checks))
     return spec
 
 
 class Spec:
-    """Masks use the fixed params and the defaults of the others. Checks cover all the others."""
+    """Says which tokens may see which. `load` and `loads` make one.
+
+    Masks use the fixed params and the defaults of the others. Checks cover all the others.
+
+    >>> spec = pg.load("sliding_window")
+    >>> spec.name, spec.segments, list(spec.params)
+    ('sliding_window', ('text',), ['window'])
+    """
 
     def __init__(self, definition: Definition, fixed: Mapping[str, int]) -> None:
         self.definition = definition
@@ -59,10 +80,12 @@ class Spec:
 
     @property
     def name(self) -> str:
+        """The stem of the spec's file."""
         return self.definition.name
 
     @property
     def doc(self) -> str:
+        """The text under the key `doc`."""
         return self.definition.doc
 
     @property
@@ -76,7 +99,11 @@ class Spec:
         return tuple(self.definition.segments)
 
     def with_params(self, /, **params: int) -> "Spec":
-        """The spec with further params fixed. It reuses the proofs made so far."""
+        """The spec with these `params` fixed too. It reuses the proofs made so far.
+
+        >>> pg.load("sliding_window").with_params(window=8).params
+        {'window': 8}
+        """
         spec = Spec(self.definition, {**self.fixed, **params})
         if self.fixed.items() <= spec.fixed.items():
             spec._proved.update(self._proved)
@@ -85,7 +112,15 @@ class Spec:
     def check(self, *claims: str, warnings: bool = True) -> Report:
         """The verdict on each check, for all sequences and all values of the params not fixed.
 
-        With `claims`, on those in place of the spec's own. Each is named by its text.
+        Args:
+            claims: Checks to try in place of the spec's own. Each is named by its text.
+            warnings: Whether to look for rules, spans and guards that do nothing, too.
+
+        >>> spec = pg.load("transition_conditioned")
+        >>> spec.check()["bottleneck"].verdict
+        'proved'
+        >>> spec.check("answer never reaches image").ok
+        False
         """
         if claims:
             checks = [read_claim(self.definition, text) for text in claims]
@@ -93,56 +128,48 @@ class Spec:
             return Report(tuple(in_threads(partial(decide, self._flow), checks)))
         return Report(self._results, self._warnings if warnings else ())
 
+    def check_at_params(self) -> Report:
+        """The verdict on each check at just the params that masks use. Binding goes by this.
+
+        >>> spec = pg.loads('''
+        ... params: {debug: false}
+        ... layout: [secret, answer]
+        ... rules: [answer sees secret if debug]
+        ... checks: {safe: answer never sees secret}''')
+        >>> spec.check().ok, spec.check_at_params().ok
+        (False, True)
+        """
+        return Report(self._results_at_params)
+
     def graph(self, layer: str | None = None) -> Graph:
         """A networkx graph of spans, with an edge from each to those that it sees.
 
         Under `mix` and `repeat: any` a node is a segment. An edge has its `rule` and `line`, and
         all of its `rules`. With `layer`, only that kind of layer counts.
-        """
-        from perceive_graph.compiler.analysis.graph import span_graph
 
+        >>> pg.load("perceive_deliberate").graph().edges["look[1]", "think[0]"]["rule"]
+        'look[i] sees think[i-1] if chain_links'
+        """
         self.definition.require_layer(layer)
-        return span_graph(self.instance, layer)
+        return attention_graph(self.definition, self.instance.params, layer)
 
     def dag(self, layer: str | None = None) -> "nx.DiGraph[int]":
-        """The graph with each cycle as one node, whose `members` are its spans."""
+        """`graph(layer)` with each cycle as one node, whose `members` are its spans.
+
+        >>> spec = pg.loads("{layout: [a, b, c], rules: [a sees b, b sees a, c sees a]}")
+        >>> sorted(sorted(members) for _, members in spec.dag().nodes(data="members"))
+        [['a', 'b'], ['c']]
+        """
         return nx.condensation(self.graph(layer))
 
-    def explain(self, source: str, target: str) -> "Explanation":
-        """Whether and how the tokens of one selector reach those of another."""
-        from perceive_graph.compiler.analysis.explain import explain
+    def explain(self, source: str, target: str) -> Explanation:
+        """Whether and how the tokens of the selector `source` reach those of `target`.
 
-        return explain(self.instance, self.fixed, source, target)
-
-    @cached_property
-    def _flow(self) -> Flow:
-        return Flow(self.definition, self.fixed)
-
-    @cached_property
-    def _warnings(self) -> tuple[Problem, ...]:
-        from perceive_graph.compiler.analysis.lint import warnings_for
-
-        return warnings_for(self._flow, self.instance, self._results)
-
-    @cached_property
-    def _results(self) -> tuple[Result, ...]:
-        flow = self._flow
-        checks = self.definition.checks
-        results = tuple(in_threads(lambda c: self._proved.get(c.name) or decide(flow, c), checks))
-        self._proved.update({each.name: each for each in results if each.verdict == "proved"})
-        return results
-
-    @cached_property
-    def _refutation(self) -> Result | None:
-        """A check that fails at the params that masks use."""
-        unproved = [check for check in self.definition.checks if check.name not in self._proved]
-        return first_refuted(self.instance, unproved)
-
-    def _require_unrefuted(self) -> None:
-        if self._refutation is not None:
-            raise BindError(
-                f"{self.name} cannot be bound, since a check fails:\n{self._refutation}"
-            )
+        >>> found = pg.load("transition_conditioned").explain("answer", "image")
+        >>> found.reaches, found.layers, found.crossings
+        (True, 3, ('think[3]', 'look'))
+        """
+        return in_worker(lambda: explain(self.instance, self.fixed, source, target))
 
     def bind(
         self,
@@ -152,15 +179,24 @@ class Spec:
         unfinished: bool = False,
         **inputs: Any,
     ) -> "Batch":
-        """Bind segments side by side: a [B, n] validity mask or a length each, tags and attrs."""
+        """Bind segments side by side. Data that no proof covers is a `BindError`.
+
+        Args:
+            device: Where masks go. By default, where the inputs are.
+            unfinished: Whether the sequence may stop before the layout does, as in decoding.
+            inputs: For each segment a length, a [B, n] validity mask, or a list of those with one
+                for each span. For each tag and attr, its value at each token that has it.
+
+        >>> pg.dense(pg.load("causal").bind(text=2))[0, 0].tolist()
+        [[True, False], [True, True]]
+        """
         from perceive_graph.compiler.binding.batch import Batch
         from perceive_graph.compiler.binding.inputs import Inputs
         from perceive_graph.compiler.binding.side_by_side import bind_side_by_side
 
-        self._require_unrefuted()
         reader = Inputs(device)
         tokens = bind_side_by_side(self.instance, inputs, reader, unfinished)
-        return Batch(self.instance, tokens, reader.device)
+        return self._admitted(Batch(self.instance, tokens, reader.device))
 
     def bind_tokens(
         self,
@@ -173,13 +209,76 @@ class Spec:
         unfinished: bool = False,
         **tags_and_attrs: "torch.Tensor",
     ) -> "Batch":
-        """Bind a label per token. All inputs are [B, L], and `segment` indexes `segments`."""
+        """Bind a label per token. All tensors are [B, L].
+
+        Args:
+            segment: Each token's place in `segments`.
+            index: Which of its segment's spans a token is in. By default, inferred from the order.
+            valid: False for padding.
+            document: Tells apart the documents that are packed into one row.
+            device: Where masks go. By default, where the inputs are.
+            unfinished: Whether the sequence may stop before the layout does, as in decoding.
+            tags_and_attrs: The value of each at each token.
+
+        >>> segment, document = torch.tensor([[0, 0, 0]]), torch.tensor([[0, 1, 1]])
+        >>> batch = pg.load("causal").bind_tokens(segment, document=document)
+        >>> pg.dense(batch)[0, 0, -1].tolist()
+        [False, True, True]
+        """
         from perceive_graph.compiler.binding.batch import Batch
         from perceive_graph.compiler.binding.inputs import Inputs
         from perceive_graph.compiler.binding.labelled import bind_labelled
 
-        self._require_unrefuted()
         reader = Inputs(device)
         labels = {"segment": segment, "index": index, "valid": valid, "document": document}
         tokens = bind_labelled(self.instance, labels | tags_and_attrs, reader, unfinished)
-        return Batch(self.instance, tokens, reader.device)
+        return self._admitted(Batch(self.instance, tokens, reader.device))
+
+    def _admitted(self, batch: "Batch") -> "Batch":
+        """Every batch passes here: a check with no proof must hold on the batch itself."""
+        for check in self._unproved:
+            from perceive_graph.compiler.analysis.on_batch import require_holds
+
+            require_holds(check, batch)
+        return batch
+
+    @cached_property
+    def _unproved(self) -> list[Check]:
+        """The checks that each batch must be searched for. A refuted one admits no batch."""
+        for result in self._results_at_params:
+            if result.verdict == "refuted":
+                raise FailedCheck(f"{self.name} cannot be bound, since a check fails:\n{result}")
+        return [result.check for result in self._results_at_params if result.fails()]
+
+    @cached_property
+    def _flow(self) -> Flow:
+        return Flow(self.definition, self.fixed)
+
+    @cached_property
+    def _warnings(self) -> tuple[Problem, ...]:
+        results = self._results
+        return in_worker(lambda: warnings_for(self._flow, self.instance, results))
+
+    @cached_property
+    def _results(self) -> tuple[Result, ...]:
+        results = self._decided(self._flow)
+        self._proved.update({each.name: each for each in results if each.verdict == "proved"})
+        return results
+
+    @cached_property
+    def _results_at_params(self) -> tuple[Result, ...]:
+        if self.fixed.keys() == self.params.keys():
+            return self._results
+        results = self._decided(Flow(self.definition, self.params))
+        if any(result.verdict == "bounded" for result in results):
+            # What `check` can prove must bind, whether or not it has been called.
+            pairs = zip(results, self._results, strict=True)
+            return tuple(wider if wider.verdict == "proved" else own for own, wider in pairs)
+        return results
+
+    def _decided(self, flow: Flow) -> tuple[Result, ...]:
+        def result_of(check: Check) -> Result:
+            # A proved result is true, so `or` takes it.
+            return self._proved.get(check.name) or decide(flow, check)
+
+        return tuple(in_threads(result_of, self.definition.checks))

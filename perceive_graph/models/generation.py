@@ -108,7 +108,10 @@ def _sample(
     hides = could_leak(masked.spec.definition, processors)
     if hides and any(type(each).__name__.startswith("Encoder") for each in processors):
         raise BindError("the options 'encoder_...' read the whole prompt, which a check forbids")
+    is_proved = masked.spec.check_at_params().ok
     while running.any():
+        if not is_proved:
+            decoding.upcoming(running.tolist())  # binding tries the checks on the token to come
         logits = decoding.logits.to(ids.device, torch.float32)
         shown = ids
         if hides:

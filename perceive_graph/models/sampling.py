@@ -3,9 +3,10 @@
 from dataclasses import replace
 from functools import lru_cache
 
-from perceive_graph.compiler.checks.decide import first_refuted
+from perceive_graph.compiler.checks.decide import decide
 from perceive_graph.compiler.ir.instance import Instance
 from perceive_graph.compiler.proof.decoding import require_decodable
+from perceive_graph.compiler.proof.flow import Flow
 from perceive_graph.compiler.support.errors import BindError
 
 
@@ -17,10 +18,13 @@ def require_safe_to_sample(instance: Instance, segments: frozenset[str]) -> None
         return
     sampled = instance.with_segments(marked)
     require_decodable(sampled)
-    refuted = first_refuted(sampled, [c for c in sampled.definition.checks if c.sampling])
-    if refuted is not None:
-        names = ", ".join(map(repr, marked))
-        raise BindError(
-            f"the spec does not mark {names} as generated, and sampling into it would break a "
-            f"check:\n{refuted}"
-        )
+    flow = Flow(sampled.definition, sampled.params)
+    for check in (check for check in sampled.definition.checks if check.sampling):
+        result = decide(flow, check)
+        if result.fails():
+            names = ", ".join(map(repr, marked))
+            harm = "break a check" if result.verdict == "refuted" else "leave a check unproved"
+            raise BindError(
+                f"the spec does not mark {names} as generated, and sampling into it would "
+                f"{harm}:\n{result}"
+            )

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from perceive_graph.compiler.analysis.diff import Edge, diff
 from perceive_graph.compiler.checks.verdicts import Hop, describe_params
+from perceive_graph.compiler.diff import Edge, diff
 from perceive_graph.compiler.ir.instance import Instance, instantiate
 from perceive_graph.compiler.proof.document import Document
 from perceive_graph.compiler.spec import Spec

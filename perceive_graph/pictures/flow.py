@@ -1,16 +1,16 @@
 """The graph that pictures show: that of spans, with the middle of a long repeat as one node."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
-from perceive_graph.compiler.analysis.graph import span_graph
 from perceive_graph.compiler.ir.instance import Instance
+from perceive_graph.compiler.proof.graph import attention_graph
 
 _WHOLE_REPEATS = 5
 _SHOWN_AT_EACH_END = 2
-_SPAN_REPEATS = 128  # with more, nodes are segments
+_SPANS_BELOW = 129  # with so many repeats, nodes are segments
 
 
 class Arrow(NamedTuple):
@@ -32,12 +32,7 @@ class FlowGraph:
 def flow_graph(instance: Instance, layer: str | None, kept: Collection[int] = ()) -> FlowGraph:
     """Spans with a `kept` index have nodes of their own."""
     instance.definition.require_layer(layer)
-    layout = tuple(
-        replace(block, count=None) if (count or 0) > _SPAN_REPEATS else block
-        for block, count in zip(instance.definition.layout, instance.counts, strict=True)
-    )
-    instance = Instance(replace(instance.definition, layout=layout), instance.params)
-    graph = span_graph(instance, layer)
+    graph = attention_graph(instance.definition, instance.params, layer, spans_below=_SPANS_BELOW)
     folded = _folded(instance, kept)
     spans = {name: (facts["segment"], facts["index"]) for name, facts in graph.nodes(data=True)}
     homes = {span: folded.get(span, name) for name, span in spans.items()}
@@ -53,7 +48,7 @@ def flow_graph(instance: Instance, layer: str | None, kept: Collection[int] = ()
 def _folded(instance: Instance, kept: Collection[int]) -> dict[tuple[str, int | None], str]:
     names: dict[tuple[str, int | None], str] = {}
     for block, count in zip(instance.layout, instance.counts, strict=True):
-        if count is None or count <= _WHOLE_REPEATS:
+        if count is None or not _WHOLE_REPEATS < count < _SPANS_BELOW:
             continue
         segments = [segment.name for segment in block.segments]
         middle = range(_SHOWN_AT_EACH_END, count - _SHOWN_AT_EACH_END)

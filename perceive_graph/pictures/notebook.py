@@ -2,9 +2,9 @@
 
 from html import escape
 
-from perceive_graph.compiler.checks.verdicts import Report
+from perceive_graph.compiler.checks.verdicts import Report, Result
 
-_COLOURS = {"proved": "#1A7F37", "refuted": "#D1242F", "bounded": "#9A6700"}
+_GREEN, _RED, _AMBER = "#1A7F37", "#D1242F", "#9A6700"
 # Notebooks typeset whatever stands between dollar signs, unless a class tells them not to.
 _TABLE = '<table class="tex2jax_ignore mathjax_ignore">{}</table>'
 _CELL = '<td style="text-align:left;vertical-align:top">{}</td>'
@@ -13,7 +13,7 @@ _CELL = '<td style="text-align:left;vertical-align:top">{}</td>'
 def report_html(report: Report) -> str:
     rows = [
         (
-            f'<b style="color:{_COLOURS[result.verdict]}">{result.verdict}</b>',
+            f'<b style="color:{_colour(result)}">{result.verdict}</b>',
             escape(result.name),
             f"<code>{escape(result.check.text)}</code>{_block(result.detail)}",
         )
@@ -22,6 +22,12 @@ def report_html(report: Report) -> str:
     rows += [("<b>warning</b>", "", _block(str(warning))) for warning in report.warnings]
     rows = rows or [("no checks", "", "")]
     return _TABLE.format("".join(f"<tr>{''.join(map(_CELL.format, row))}</tr>" for row in rows))
+
+
+def _colour(result: Result) -> str:
+    if result.verdict == "proved":
+        return _GREEN
+    return _RED if result.fails() else _AMBER
 
 
 def _block(text: str) -> str:

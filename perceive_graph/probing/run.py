@@ -38,8 +38,24 @@ def probe(
 ) -> Findings:
     """Test the `never` checks of the batch's spec on `model(*args, **keywords)`, or on `call()`.
 
-    `layers` are the modules that mix tokens, one attention step each. By default they are the
-    members of the model's lists of modules. The model runs in eval mode, and is left as it was.
+    The model runs in eval mode, and is left as it was.
+
+    Args:
+        batch: The bound spec, which says what each token of the model's input is.
+        model: The module to put hooks on.
+        args: The model's arguments.
+        call: Runs the model once, where plain arguments cannot.
+        layers: The modules that mix tokens, one attention step each. By default, the members of
+            the model's lists of modules.
+        keywords: The model's keyword arguments.
+
+    >>> batch, x = pg.load("causal").bind(text=4), torch.randn(1, 4, 8)
+    >>> layer = torch.nn.TransformerEncoderLayer(8, 2, batch_first=True)
+    >>> model = torch.nn.TransformerEncoder(layer, 2)
+    >>> pg.probe(batch, model, x)["no_future"].outcome
+    'leaks'
+    >>> pg.probe(batch, model, x, mask=~pg.dense(batch)[0, 0]).ok
+    True
     """
     if not isinstance(batch, Batch) or not isinstance(model, nn.Module):
         raise BindError("probe takes a batch from bind or bind_tokens, and then an nn.Module")
@@ -90,6 +106,8 @@ def _finding(
     found = partial(Finding, claim.name, claim.text)
     if not claim.in_force:
         return found("skipped", "its condition is false at these params")
+    if claim.gap:
+        return found("untested", claim.gap)
     if not claim.trials:
         advice = "give more tokens, other tags or attrs, or other params, such as a smaller window"
         return found("untested", f"this sample has no pair of tokens that it speaks of; {advice}")
@@ -110,7 +128,7 @@ def _finding(
         )
     leak, trial = _narrowed(rig, leak, trial)
     source, target = (sample.name(trial.item, each) for each in (leak.source, trial.targets[0]))
-    others = f" and {len(trial.targets) - 1} more together" * (len(trial.targets) > 1)
+    others = f" and {len(trial.targets) - 1} more together" if len(trial.targets) > 1 else ""
     detail = f"{source} depends on {target}{others}, first {stage.where}, by {leak.change:.1e}"
     return found("leaks", detail, stage.layer)
 
@@ -118,7 +136,9 @@ def _finding(
 def _narrowed(rig: Rig, leak: _Leak, trial: Trial) -> tuple[_Leak, Trial]:
     """Halve the targets for as long as one half leaks as early."""
     middle = len(trial.targets) // 2
-    for half in (trial.targets[middle:], trial.targets[:middle]) if middle else ():
+    if middle == 0:
+        return leak, trial
+    for half in trial.targets[middle:], trial.targets[:middle]:
         own = _first_leak(rig, smaller := trial._replace(targets=half))
         if own and own.is_certain and own.stage <= leak.stage:
             return _narrowed(rig, own, smaller)

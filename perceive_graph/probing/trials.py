@@ -2,17 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from perceive_graph.compiler.analysis.documents import check_indices, document_at, documents_with
+from perceive_graph.compiler.analysis.documents import document_at, documents_with
 from perceive_graph.compiler.binding.batch import Batch
-from perceive_graph.compiler.checks.search import Search
+from perceive_graph.compiler.checks.indices import check_indices
+from perceive_graph.compiler.checks.search import Search, require_fields
 from perceive_graph.compiler.ir.definition import Check
 from perceive_graph.compiler.ir.expr import substitute
 from perceive_graph.compiler.proof.document import Document, members
+from perceive_graph.compiler.solver.solver import Undecided
 from perceive_graph.compiler.support.arrays import Array
 from perceive_graph.compiler.support.errors import BindError
 
@@ -34,6 +36,7 @@ class Claim:
     text: str
     trials: list[Trial]
     in_force: bool = True
+    gap: str | None = None  # why the trials may miss pairs that the claim speaks of
 
 
 class Sample:
@@ -67,11 +70,15 @@ class Sample:
         claims = []
         passes = 0
         for (name, text, in_force), trials in planned.items():
-            claims.append(Claim(name, text, [], in_force))
-            for trial in trials:
-                claims[-1].trials.append(trial)
-                if (passes := passes + 1) > MOST_PASSES:
-                    raise _too_many(name)
+            claim = Claim(name, text, [], in_force)
+            try:
+                for trial in trials:
+                    claim.trials.append(trial)
+                    if (passes := passes + 1) > MOST_PASSES:
+                        raise _too_many(name)
+            except Undecided as reason:
+                claim = replace(claim, gap=str(reason))
+            claims.append(claim)
         return claims
 
     def control(self) -> Trial | None:
@@ -83,7 +90,7 @@ class Sample:
         return None
 
     def name(self, item: int, column: int) -> str:
-        place = f"item {item}, " * (len(self.valid) > 1) + f"column {column}"
+        place = f"item {item}, column {column}" if len(self.valid) > 1 else f"column {column}"
         for own, columns, document in self.documents:
             if own == item and column in columns:
                 return f"{document.at(int(columns.searchsorted(column))).span} ({place})"
@@ -91,6 +98,7 @@ class Sample:
 
     def _of_check(self, check: Check) -> Iterator[Trial]:
         for item, columns, document in self.documents:
+            require_fields(document, check)
             groups: dict[tuple[int, int], int] = defaultdict(int)
             for i in check_indices(document, check):
                 search = Search(document, check, i)

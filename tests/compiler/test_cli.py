@@ -16,7 +16,12 @@ from perceive_graph.compiler.language.inheritance import bundled
 from tests.support.oracle import LIBRARY
 
 LEAKY = "extends: perceive_deliberate\nrules:\n  - answer sees look\n"
-BOUNDED = "layout: [a]\nrules: [a sees a where key.pos == 100000000]\nchecks: {far: a never sees a}"
+BOUNDED = """
+layout: [a]
+rules: [a sees a where key.pos * key.pos * key.pos == 2 * query.pos * query.pos * query.pos]
+checks: {far: a never sees a}
+unproved: [far]
+"""
 LENGTHS = "prompt=40,30", "question=8", "answer=5,7"
 
 

@@ -4,7 +4,7 @@ import yaml
 
 import perceive_graph as pg
 from perceive_graph.compiler.language.inheritance import bundled
-from perceive_graph.compiler.proof import solver
+from perceive_graph.compiler.solver import solver
 
 PAIRS = [{"repeat": "n", "of": [{"look": 1}, {"think": 1}]}]
 CHAIN = ["look[i] sees think[i-1]", "think[i] sees look[i]"]
@@ -170,13 +170,6 @@ def test_a_witness_reads_as_a_story_and_is_on_the_real_mask():
     sound = pg.load("transition_conditioned", pairs=2, chain_links=False)
     mask = pg.dense(sound.bind(prompt=2, question=0, answer=0, visual=torch.tensor([[0, 1]])))[0, 0]
     assert (mask[4, 1].item(), mask[1, 0].item(), mask[4, 0].item()) == (True, True, False)
-
-
-def test_a_witness_too_large_to_replay_is_bounded_and_binds():
-    spec = spec_of(["a"], ["a sees a where key.pos == 100000000"], "a never sees a")
-    result = spec.check()["claim"]
-    assert (result.verdict, result.holds_up_to, spec.check().ok) == ("bounded", 1, True)
-    assert spec.bind(a=3).shape == (1, 3)
 
 
 @pytest.mark.parametrize("claim", ["look[i] never reaches think[>=i]", "think[i] reaches look[0]"])

@@ -10,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import perceive_graph as pg
 from perceive_graph.compiler.checks import never, never_invariants, reaches
 from perceive_graph.compiler.ir.definition import CAUSALLY
-from perceive_graph.compiler.proof import flow, geometry, world
+from perceive_graph.compiler.proof import flow, geometry, symbolic
 from tests.support.oracle import Oracle
 from tests.support.random_specs import RandomSpec
 from tests.support.soundness import random_document, trial, witness_document
@@ -29,7 +29,7 @@ def test_verdicts_agree_with_the_oracle():
 
 
 def forget_sampling(patch):
-    patch(world.World, "sampled_from", lambda *_: "false")
+    patch(symbolic.SymbolicSequence, "sampled_from", lambda *_: "false")
 
 
 def cut_whole_segments(patch):
@@ -40,7 +40,7 @@ def cut_whole_segments(patch):
 
 def trust_any_invariant(patch):
     def only_no_leak(self, inside):
-        return not self.world.solver.possible(*self.leak(inside))
+        return not self.sequence.solver.possible(*self.leak(inside))
 
     patch(never_invariants.Induction, "proves", only_no_leak)
 
@@ -51,7 +51,11 @@ def stop_at_short_chains(patch):
 
 def keep_params_at_their_defaults(patch):
     defaults = lambda definition: {n: p.default for n, p in definition.params.items()}  # noqa: E731
-    patch(flow.Flow, "world", lambda self: world.World(self.definition, defaults(self.definition)))
+    patch(
+        flow.Flow,
+        "symbolic_sequence",
+        lambda self: symbolic.SymbolicSequence(self.definition, defaults(self.definition)),
+    )
 
 
 def assume_spans_are_as_short_as_can_be(patch):
@@ -59,16 +63,20 @@ def assume_spans_are_as_short_as_can_be(patch):
 
 
 def take_one_chain_for_all(patch):
-    patch(reaches.Reach, "_learn", lambda self, *_: self.world.solver.assume("false"))
+    patch(reaches.Reaches, "_learn", lambda self, *_: self.sequence.solver.assume("false"))
 
 
 def take_every_rule_for_causal(patch):
-    sees = world.World.sees
+    sees = symbolic.SymbolicSequence.sees
 
     def causal(clauses):
         return [replace(each, comparisons=(*each.comparisons, CAUSALLY)) for each in clauses]
 
-    patch(world.World, "sees", lambda self, clauses, *ends: sees(self, causal(clauses), *ends))
+    patch(
+        symbolic.SymbolicSequence,
+        "sees",
+        lambda self, clauses, *ends: sees(self, causal(clauses), *ends),
+    )
 
 
 def overlook_edges_that_point_forward(patch):

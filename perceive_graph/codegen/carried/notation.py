@@ -165,7 +165,6 @@ def define(
         clauses=tuple(rules),
         self_edges=self_edges,
         checks=(),
-        divisors=(),
     )
 
 
@@ -204,7 +203,7 @@ def _instance(definition: Definition, *values: Any) -> Instance:
     return instantiate(definition, dict(zip(definition.params, values, strict=True)))
 
 
-def read_selector(definition: Definition, text: str, label: str) -> Selection:
+def read_selector(definition: Definition, text: str, label: str, fixed: object) -> Selection:
     """With no parser here, a selector is the name of a segment or group, or `all`."""
     known: dict[str, Selection] = {name: {name: True} for name in definition.segments}
     known |= {**definition.groups, "all": dict.fromkeys(definition.segments, True)}

@@ -7,11 +7,15 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from perceive_graph.compiler.analysis.documents import check_indices, document_at, documents_with
+from perceive_graph.compiler.analysis.documents import document_at, documents_with
 from perceive_graph.compiler.binding.batch import Batch
 from perceive_graph.compiler.binding.lower import lower
-from perceive_graph.compiler.checks.search import Search
-from perceive_graph.compiler.checks.verdicts import Result
+from perceive_graph.compiler.checks.indices import check_indices
+from perceive_graph.compiler.checks.search import Search, require_fields
+from perceive_graph.compiler.checks.verdicts import Result, Witness
+from perceive_graph.compiler.ir.definition import Check
+from perceive_graph.compiler.proof.document import Document
+from perceive_graph.compiler.solver.solver import Undecided
 from perceive_graph.compiler.support.arguments import require_batch
 from perceive_graph.compiler.support.arrays import Array
 from perceive_graph.compiler.support.errors import BindError
@@ -43,21 +47,35 @@ class Audit:
 
     mismatches: tuple[Mismatch, ...]
     broken: dict[str, Result]  # the checks that the mask breaks, by name
+    untested: dict[str, str]  # the checks that could not be tried, each with the reason
 
     @property
     def ok(self) -> bool:
-        return not self.mismatches
+        return not (self.mismatches or self.broken)
 
     def __bool__(self) -> bool:
         return self.ok
 
     def __str__(self) -> str:
         lines = [*map(str, self.mismatches), *map(str, self.broken.values())]
-        return "\n".join(lines) or "the mask equals the spec on every valid row of this batch"
+        lines = lines or ["the mask equals the spec on every valid row of this batch"]
+        lines += [f"untested {name}: {reason}" for name, reason in self.untested.items()]
+        return "\n".join(lines)
 
 
 def audit(batch: Batch, mask: Any, *, layer: int | str | None = None) -> Audit:
-    """Compare a tensor, a `mask_mod` or a `BlockMask` with the spec, on the batch's valid rows."""
+    """Compare a hand-written mask with the spec's, on the valid rows of one batch.
+
+    Args:
+        batch: The bound spec.
+        mask: A `mask_mod`, a `BlockMask`, or a boolean or additive tensor.
+        layer: The number or kind of the layer that uses the mask, where the spec has several.
+
+    >>> batch = pg.load("causal").bind(text=3)
+    >>> found = pg.audit(batch, torch.ones(3, 3, dtype=torch.bool))
+    >>> found.ok, found.mismatches[0].count, list(found.broken)
+    (False, 3, ['no_future'])
+    """
     require_batch(batch)
     batch.require_whole("an audit")
     batch = batch.layer(layer)
@@ -78,8 +96,15 @@ def audit(batch: Batch, mask: Any, *, layer: int | str | None = None) -> Audit:
     }
     some, every = np.broadcast_to(some, expected.shape), np.broadcast_to(every, expected.shape)
     broken: dict[str, Result] = {}
-    # The spec's own verdicts cover the documents in which nothing differs.
-    for item, columns in documents_with(batch, (extra | missing).any(axis=2)):
+    untested: dict[str, str] = {}
+    differs = (extra | missing).any(axis=2)
+    for item, columns in documents_with(batch, batch.tokens.valid):
+        # Where nothing differs, binding has vouched for each check but those it let go unproved.
+        checks = [c for c in definition.checks if c.may_stay_unproved]
+        if differs[item, columns].any():
+            checks = list(definition.checks)
+        if not checks:
+            continue
         valid = batch.tokens.valid[item, columns]
         cells = np.ix_(valid, valid)
         own = some[item, columns, columns]
@@ -89,16 +114,21 @@ def audit(batch: Batch, mask: Any, *, layer: int | str | None = None) -> Audit:
             "reaches": every[item, columns, columns][cells],
         }
         rest = {each: whole[item, columns, columns][cells] for each, whole in others.items()}
-        for check in definition.checks:
-            if check.name not in broken:
-                document = document_at(batch, item, columns, {**rest, kind: edges[check.claim]})
-                failures = (
-                    Search(document, check, i).first_failure()
-                    for i in check_indices(document, check)
-                )
-                if witness := next(filter(None, failures), None):
+        for check in (check for check in checks if check.name not in broken):
+            document = document_at(batch, item, columns, {**rest, kind: edges[check.claim]})
+            try:
+                if witness := _first_failure(document, check):
                     broken[check.name] = Result(check, "refuted", witness)
-    return Audit(mismatches, broken)
+                    untested.pop(check.name, None)
+            except Undecided as reason:
+                untested[check.name] = str(reason)
+    return Audit(mismatches, broken, untested)
+
+
+def _first_failure(document: Document, check: Check) -> Witness | None:
+    require_fields(document, check)
+    failures = (Search(document, check, i).first_failure() for i in check_indices(document, check))
+    return next(filter(None, failures), None)
 
 
 def _visible(mask: Any, batch: Batch) -> Array:

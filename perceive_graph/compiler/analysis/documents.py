@@ -5,13 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from perceive_graph.compiler.binding.batch import Batch
-from perceive_graph.compiler.ir.definition import Check
-from perceive_graph.compiler.ir.expr import magnitude, substitute
 from perceive_graph.compiler.proof.document import Document
 from perceive_graph.compiler.proof.places import Span
 from perceive_graph.compiler.support.arrays import Array
-
-_MOST_INDICES = 10_000
 
 
 def documents_with(batch: Batch, marked: Array) -> Iterator[tuple[int, slice]]:
@@ -40,13 +36,3 @@ def document_at(
         for name, column in tokens.fields.items()
     }
     return Document(batch.instance, spans, fields, mask)
-
-
-def check_indices(document: Document, check: Check) -> range:
-    """The values of the check's `i` that can select anything new in this document."""
-    if not check.uses_index:
-        return range(1)
-    highest = max(span.number for span in document.spans)
-    values = document.instance.values
-    reach = max(magnitude(substitute(test, values), lambda _: highest + 1) for test in check.tests)
-    return range(min(reach, highest + _MOST_INDICES) + 2)

@@ -25,6 +25,7 @@ class Explanation:
     is_fewest: bool = False  # whether it is proved that no chain is shorter
     crossings: tuple[str, ...] = ()  # spans, or else segments, inside every chain
     elsewhere: Witness | None = None  # if it does not reach: a chain at other params
+    needs_sampling: bool = False  # whether it is proved that attention alone has no chain
 
     def __str__(self) -> str:
         if self.reaches is None:
@@ -35,10 +36,10 @@ class Explanation:
                 lines += ["at other params it does:", *_indented(self.elsewhere)]
             return "\n".join(lines)
         if self.layers is None:
-            how = "only through sampling"
+            how = "only through sampling" if self.needs_sampling else "through sampling, at least"
         else:
             fewest = "at the fewest" if self.is_fewest else "on the shortest chain found"
-            how = f"in {self.layers} layer{'s' * (self.layers > 1)} {fewest}"
+            how = f"in {self.layers} layer{'s' if self.layers > 1 else ''} {fewest}"
         crossed = ", ".join(abridged(list(self.crossings)))
         closing = (
             f"every chain crosses {crossed}" if crossed else "no span was found on every chain"
@@ -82,9 +83,15 @@ def explain(instance: Instance, fixed: dict[str, int], source: str, target: str)
             ]
             crossings += spans or [segment]
     hops = result.witness.hops
-    layers = None if any(hop.kind == "sampling" for hop in hops) else len(hops)
     return Explanation(
-        source, target, True, result.witness, layers, result.witness.is_shortest, tuple(crossings)
+        source,
+        target,
+        reaches=True,
+        witness=result.witness,
+        layers=None if any(hop.kind == "sampling" for hop in hops) else len(hops),
+        is_fewest=result.witness.is_shortest,
+        crossings=tuple(crossings),
+        needs_sampling=by_attention.verdict == "proved",
     )
 
 

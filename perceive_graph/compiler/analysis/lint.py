@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 
 import networkx as nx
 
-from perceive_graph.compiler.analysis.graph import span_graph
 from perceive_graph.compiler.checks.decide import decide
 from perceive_graph.compiler.checks.verdicts import Result, abridged, describe_params
 from perceive_graph.compiler.ir.definition import Clause, Rule
@@ -14,13 +14,16 @@ from perceive_graph.compiler.ir.instance import Instance
 from perceive_graph.compiler.language.loader import read_claim
 from perceive_graph.compiler.proof.document import Document
 from perceive_graph.compiler.proof.flow import Flow
-from perceive_graph.compiler.proof.samples import padded_out, sample, smallest
-from perceive_graph.compiler.proof.solver import Undecided, any_of, negated
-from perceive_graph.compiler.proof.world import World
-from perceive_graph.compiler.support.errors import Problem, SpecError
+from perceive_graph.compiler.proof.geometry import TOTAL
+from perceive_graph.compiler.proof.graph import attention_graph, clauses_by_rule
+from perceive_graph.compiler.proof.samples import padded_out, smallest
+from perceive_graph.compiler.proof.symbolic import SymbolicSequence
+from perceive_graph.compiler.solver.solver import Undecided, any_of, negated
+from perceive_graph.compiler.support.errors import BindError, Problem, SpecError
 
 _MOST_SPANS = 256  # with more, warnings speak of whole segments
 _MOST_TOKENS = 4_096
+_COMPARED_CLAUSES = 20_000  # pairs of clauses, in the search for rules that add nothing
 
 
 def warnings_for(flow: Flow, instance: Instance, results: Sequence[Result]) -> tuple[Problem, ...]:
@@ -37,24 +40,26 @@ def warnings_for(flow: Flow, instance: Instance, results: Sequence[Result]) -> t
 def _idle_rules(flow: Flow) -> Iterator[Problem]:
     """Rules are judged over all params, since a flag that is off today is no mistake."""
     definition = flow.definition
-    world = flow.world()
-    query, key = world.some_token(), world.some_token()
-    not_own = [negated(query.same(key))] * definition.self_edges
+    sequence = flow.symbolic_sequence()
+    query, key = sequence.some_token(), sequence.some_token()
+    not_own = negated(query.same(key)) if definition.self_edges else "true"
     layers = [definition.clauses_given({}, kind) for kind in definition.mask_kinds]
-    kept = [_by_rule(clauses) for clauses in layers]
+    kept = [clauses_by_rule(clauses) for clauses in layers]
+    most = max(1, _COMPARED_CLAUSES // max(1, sum(map(len, layers))))
     problems = []
     # From the last rule back, so that of two rules that say the same, only the later is named.
     for rule in reversed(definition.rules):
         own = [by_rule.pop(rule, []) for by_rule in kept]
-        matches = [world.sees(clauses, query, key) for clauses in own]
+        matches = [sequence.sees(clauses, query, key) for clauses in own]
         others = [
-            world.sees(_overlapping(*pair), query, key) for pair in zip(own, kept, strict=True)
+            sequence.sees(islice(_overlapping(clauses, by_rule), most), query, key)
+            for clauses, by_rule in zip(own, kept, strict=True)
         ]
         adds = any_of(f"(and {a} (not {b}))" for a, b in zip(matches, others, strict=True))
-        if world.solver.maybe(adds, *not_own):
+        if sequence.solver.maybe(adds, not_own):
             for by_rule, clauses in zip(kept, own, strict=True):
                 by_rule[rule] = clauses
-        elif world.solver.maybe(any_of(matches)):
+        elif sequence.solver.maybe(any_of(matches)):
             message = "this rule adds nothing: other rules or the self edges give all of its edges"
             problems.append(Problem(message, rule.place))
         else:
@@ -62,17 +67,10 @@ def _idle_rules(flow: Flow) -> Iterator[Problem]:
     return reversed(problems)
 
 
-def _by_rule(clauses: Sequence[Clause]) -> dict[Rule, list[Clause]]:
-    grouped: dict[Rule, list[Clause]] = {}
-    for clause in clauses:
-        grouped.setdefault(clause.rule, []).append(clause)
-    return grouped
-
-
-def _overlapping(own: Sequence[Clause], others: dict[Rule, list[Clause]]) -> list[Clause]:
+def _overlapping(own: Sequence[Clause], others: dict[Rule, list[Clause]]) -> Iterator[Clause]:
     queries = {name for clause in own for name in clause.queries}
     keys = {name for clause in own for name in clause.keys}
-    return [c for clauses in others.values() for c in clauses if c.joins(queries, keys)]
+    return (c for clauses in others.values() for c in clauses if c.joins(queries, keys))
 
 
 def _idle_spans(flow: Flow, instance: Instance) -> Iterator[Problem]:
@@ -80,11 +78,10 @@ def _idle_spans(flow: Flow, instance: Instance) -> Iterator[Problem]:
     segments = instance.segments
     if not any(segment.generated for segment in segments.values()):
         return
-    spans = {name: [name] for name in segments}
     graph = flow.attention
     if sum(count or 1 for count in instance.counts) <= _MOST_SPANS:
-        graph = span_graph(instance, exact=False)
-        spans = {s: [n for n in graph if graph.nodes[n]["segment"] == s] for s in segments}
+        graph = attention_graph(instance.definition, instance.params, exact=False)
+    spans = {s: [n for n in graph if graph.nodes[n]["segment"] == s] for s in segments}
     outputs = [span for name in segments if segments[name].generated for span in spans[name]]
     for generated, before in flow.sampling:
         block_of = instance.definition.block_of
@@ -119,10 +116,10 @@ def _blind_rows(instance: Instance) -> Iterator[Problem]:
 
 def _blind_in(instance: Instance, segment: str) -> Document | None:
     """Tries the shortest sequence with a token of the segment, and a fuller one."""
-    world = World(instance.definition, instance.params)
-    world.some_token([segment])
-    with suppress(Undecided):
-        if found := sample(world, smallest(world, [f"(<= total {_MOST_TOKENS})"])):
+    sequence = SymbolicSequence(instance.definition, instance.params)
+    sequence.some_token([segment])
+    with suppress(Undecided, BindError):
+        if found := smallest(sequence, [f"(<= {TOTAL} {_MOST_TOKENS})"]):
             for document in found.document, padded_out(found.document, False):
                 rows = [
                     pos for pos in range(document.length) if document.at(pos).segment == segment

@@ -222,7 +222,7 @@ _unpickled = lru_cache(maxsize=256)(pickle.loads)
 @lru_cache(maxsize=256)
 def _selection(instance: Instance, selector: str) -> Selection:
     selection = select_given(
-        read_selector(instance.definition, selector, "selector"), instance.values
+        read_selector(instance.definition, selector, "selector", instance.params), instance.values
     )
     if scopes(*selection.values()) - {"key"}:
         raise BindError(f"'{selector}' cannot use 'i' here, nor 'last' unless params fix the count")

@@ -14,14 +14,17 @@ from perceive_graph.compiler.checks.never_invariants import (
     vocabularies,
 )
 from perceive_graph.compiler.checks.never_routes import Routes
+from perceive_graph.compiler.checks.replay import confirm
+from perceive_graph.compiler.checks.search import Search
 from perceive_graph.compiler.checks.verdicts import Result, Verdict, Witness
 from perceive_graph.compiler.ir.definition import LATER, Check
 from perceive_graph.compiler.ir.expr import operands
 from perceive_graph.compiler.proof.flow import Flow
 from perceive_graph.compiler.proof.geometry import TOTAL
-from perceive_graph.compiler.proof.samples import padded_out, sample, smallest
-from perceive_graph.compiler.proof.solver import Term, Undecided, negated
-from perceive_graph.compiler.proof.world import Token, World
+from perceive_graph.compiler.proof.samples import padded_out, smallest, solve
+from perceive_graph.compiler.proof.symbolic import SymbolicSequence, SymbolicToken
+from perceive_graph.compiler.solver.solver import Term, Undecided, negated
+from perceive_graph.compiler.support.errors import BindError
 
 _SEARCHED_TOKENS = 20_000  # in a document where every chain is followed
 
@@ -49,7 +52,7 @@ class Never:
         if not self.fewest or (is_of_the_future and self.flow.looks_only_back):
             return Result(self.check, "proved")
         for attempt in self._attempts():
-            with suppress(Undecided):
+            with suppress(Undecided, BindError):  # the latter: an example overflows a mask
                 if found := attempt():
                     return Result(self.check, *found)
         return Result(self.check, "bounded", holds_up_to=self.cleared + 1)
@@ -68,14 +71,14 @@ class Never:
         yield lambda: self._search(self.fewest + 8) or self._none_longer()
 
     @cached_property
-    def _world(self) -> World:
-        return self.flow.world()
+    def _sequence(self) -> SymbolicSequence:
+        return self.flow.symbolic_sequence()
 
     @cached_property
     def _induction(self) -> Induction:
         return Induction(self.flow, self.check, self.routes)
 
-    def _by_invariant(self, inside: Callable[[Token], Term]) -> _Found | None:
+    def _by_invariant(self, inside: Callable[[SymbolicToken], Term]) -> _Found | None:
         return PROVED if self._induction.proves(inside) else None
 
     def _by_classes(self, vocabulary: Vocabulary) -> _Found | None:
@@ -85,33 +88,37 @@ class Never:
             return proof
         return self._search_far(self._induction.leak(inside))
 
-    def _unroll(self, world: World, stages: list[list[str]]) -> list[Token]:
+    def _unroll(self, sequence: SymbolicSequence, stages: list[list[str]]) -> list[SymbolicToken]:
         """A chain with no shortcut to a target, and each token in its stage's segments."""
-        chain = [world.some_token(names) for names in stages]
-        world.solver.assume(
-            world.starts(self.check, chain[0]),
+        chain = [sequence.some_token(names) for names in stages]
+        sequence.solver.assume(
+            sequence.starts(self.check, chain[0]),
             f"(distinct {' '.join(token.pos for token in chain)})",
-            *(negated(world.selects(self.check.via or {}, token)) for token in chain[1:-1]),
-            *(negated(world.ends(self.check, chain[0], token)) for token in chain[1:-1]),
+            *(negated(sequence.selects(self.check.via or {}, token)) for token in chain[1:-1]),
+            *(negated(sequence.ends(self.check, chain[0], token)) for token in chain[1:-1]),
         )
         for (query, key), ends in zip(pairwise(chain), pairwise(stages), strict=True):
-            world.solver.assume(
-                world.hop(self.flow.joining(*ends), query, key, self.check.sampling)
+            sequence.solver.assume(
+                sequence.hop(self.flow.joining(*ends), query, key, self.check.sampling)
             )
         return chain
 
     def _search(self, most_hops: int) -> _Found | None:
         """Ask for a chain of each length in turn. The answer covers every sequence."""
-        world = self._world
+        sequence = self._sequence
         while self._tried < most_hops:
             self._tried = hops = self._tried + 1
             inner = [self.routes.inner_at(hop, hops) for hop in range(1, hops)]
-            with world.assuming():
-                chain = self._unroll(world, [self.routes.sources, *inner, self.routes.targets])
-                world.solver.assume(world.ends(self.check, chain[0], chain[-1]))
-                if world.solver.possible():
-                    return self._replay(world, chain)
-            self.cleared += self.cleared == hops - 1
+            with sequence.assuming():
+                chain = self._unroll(sequence, [self.routes.sources, *inner, self.routes.targets])
+                sequence.solver.assume(sequence.ends(self.check, chain[0], chain[-1]))
+                if not self.wants_witness and solve(sequence):
+                    return _Found("refuted")
+                if self.wants_witness and (found := smallest(sequence)):
+                    witness = confirm(self.check, found, [found.tokens[each] for each in chain])
+                    return self._refuted(witness) if witness else None
+            if self.cleared == hops - 1:
+                self.cleared = hops
         return None
 
     def _none_longer(self) -> _Found | None:
@@ -120,23 +127,11 @@ class Never:
             return None
         if self.routes.inner:
             stages = [self.routes.sources, *[self.routes.inner] * self.cleared]
-            with self._world.assuming():
-                self._unroll(self._world, stages)
-                if self._world.solver.possible():
+            with self._sequence.assuming():
+                self._unroll(self._sequence, stages)
+                if self._sequence.solver.possible():
                     return None
         return PROVED
-
-    def _replay(self, world: World, chain: list[Token]) -> _Found | None:
-        if not self.wants_witness:
-            return _Found("refuted")
-        from perceive_graph.compiler.checks.search import Search
-
-        found = sample(world, smallest(world))
-        if found is None:
-            return None
-        positions = [found.positions[token] for token in chain]
-        witness = Search(found.document, self.check, found.i).replay(positions)
-        return self._refuted(witness) if witness else None
 
     def _refuted(self, witness: Witness) -> _Found:
         is_shortest = len(witness.hops) == self.cleared + 1
@@ -144,17 +139,15 @@ class Never:
 
     def _search_far(self, leak: list[Term]) -> _Found | None:
         """A chain too long to unroll: the invariant's way out says which documents to try."""
-        from perceive_graph.compiler.checks.search import Search
-
-        world = self._induction.world
-        with world.assuming(*leak, f"(<= {TOTAL} {_SEARCHED_TOKENS})"):
+        sequence = self._induction.sequence
+        with sequence.assuming(*leak, f"(<= {TOTAL} {_SEARCHED_TOKENS})"):
             for _ in range(6):
-                found = sample(world, smallest(world))
+                found = smallest(sequence)
                 if found is None:
                     break
                 plain = found.document
                 for document in plain, padded_out(plain, False), padded_out(plain, True):
                     if witness := Search(document, self.check, found.i).first_failure():
                         return self._refuted(witness)
-                world.solver.assume(f"(> {TOTAL} {plain.length * 3 // 2})")
+                sequence.solver.assume(f"(> {TOTAL} {plain.length * 3 // 2})")
         return None

@@ -17,8 +17,8 @@ from perceive_graph.compiler.ir.expr import (
     variables,
 )
 from perceive_graph.compiler.proof.flow import Flow
-from perceive_graph.compiler.proof.solver import Term, Undecided, all_of, any_of, negated
-from perceive_graph.compiler.proof.world import Token
+from perceive_graph.compiler.proof.symbolic import SymbolicToken
+from perceive_graph.compiler.solver.solver import Term, Undecided, all_of, any_of, negated
 
 _STEPS_PER_SEARCH = 5_000_000
 _STARTS = [make("-", Var(side, "pos"), Var(side, "offset")) for side in ("key", "query")]
@@ -36,61 +36,61 @@ class Induction:
     """One hop of an unknown chain: from its source, or from a token inside it, to the next."""
 
     def __init__(self, flow: Flow, check: Check, routes: Routes) -> None:
-        self.world = world = flow.world()
+        self.sequence = sequence = flow.symbolic_sequence()
         self.check = check
         ends = [*routes.sources, *routes.inner], [*routes.inner, *routes.targets]
-        self.source = world.some_token(routes.sources)
-        self.here, self.next = (world.some_token(dict.fromkeys(names)) for names in ends)
-        world.solver.assume(
-            world.starts(check, self.source),
-            world.ends(check, self.source, world.some_token(routes.targets)),
-            world.hop(flow.joining(*ends), self.here, self.next, check.sampling),
+        self.source = sequence.some_token(routes.sources)
+        self.here, self.next = (sequence.some_token(dict.fromkeys(names)) for names in ends)
+        sequence.solver.assume(
+            sequence.starts(check, self.source),
+            sequence.ends(check, self.source, sequence.some_token(routes.targets)),
+            sequence.hop(flow.joining(*ends), self.here, self.next, check.sampling),
         )
-        self._arrives = world.ends(check, self.source, self.next)
+        self._arrives = sequence.ends(check, self.source, self.next)
         # A shortest chain neither returns to its source nor passes a target.
         self._goes_on, self._came_through = (
             all_of(
                 [
-                    world.within(routes.inner, token),
-                    negated(world.selects(check.via or {}, token)),
+                    sequence.within(routes.inner, token),
+                    negated(sequence.selects(check.via or {}, token)),
                     negated(token.same(self.source)),
-                    negated(world.ends(check, self.source, token)),
+                    negated(sequence.ends(check, self.source, token)),
                 ]
             )
             for token in (self.next, self.here)
         )
 
-    def _on_chain(self, inside: Callable[[Token], Term]) -> Term:
+    def _on_chain(self, inside: Callable[[SymbolicToken], Term]) -> Term:
         return f"(or {self.here.same(self.source)} (and {self._came_through} {inside(self.here)}))"
 
-    def leak(self, inside: Callable[[Token], Term]) -> list[Term]:
+    def leak(self, inside: Callable[[SymbolicToken], Term]) -> list[Term]:
         """Facts that hold of a hop from the invariant to a target."""
         return [self._on_chain(inside), self._arrives]
 
-    def escape(self, inside: Callable[[Token], Term]) -> list[Term]:
+    def escape(self, inside: Callable[[SymbolicToken], Term]) -> list[Term]:
         """Facts that hold of a hop out of the invariant, after which the chain may go on."""
         return [self._on_chain(inside), self._goes_on, negated(inside(self.next))]
 
-    def proves(self, inside: Callable[[Token], Term]) -> bool:
+    def proves(self, inside: Callable[[SymbolicToken], Term]) -> bool:
         """The whole proof: however the invariant was found, only these two answers are trusted."""
-        solver = self.world.solver
+        solver = self.sequence.solver
         return not (solver.possible(*self.leak(inside)) or solver.possible(*self.escape(inside)))
 
-    def stating(self, test: Expr) -> Callable[[Token], Term]:
-        return lambda token: self.world.test(test, self.source, token)
+    def stating(self, test: Expr) -> Callable[[SymbolicToken], Term]:
+        return lambda token: self.sequence.test(test, self.source, token)
 
-    def strongest(self, vocabulary: Vocabulary) -> Callable[[Token], Term]:
+    def strongest(self, vocabulary: Vocabulary) -> Callable[[SymbolicToken], Term]:
         """Grow classes of tokens from nothing, until no hop leaves them."""
-        world, solver = self.world, self.world.solver
+        sequence, solver = self.sequence, self.sequence.solver
         tests = [*vocabulary.splitting, *vocabulary.describing]
         facts = {
-            token: [solver.name(world.test(test, self.source, token)) for test in tests]
+            token: [solver.name(sequence.test(test, self.source, token)) for test in tests]
             for token in (self.here, self.next)
         }
         split = len(vocabulary.splitting)
         classes: dict[tuple[int, ...], set[tuple[int, int]]] = {}
 
-        def inside(token: Token) -> Term:
+        def inside(token: SymbolicToken) -> Term:
             def member(segment: int, literals: set[tuple[int, int]]) -> Term:
                 held = (
                     facts[token][n] if v else negated(facts[token][n]) for n, v in sorted(literals)

@@ -3,7 +3,8 @@
 import networkx as nx
 
 from perceive_graph.compiler.ir.definition import Check
-from perceive_graph.compiler.proof.flow import Flow, Graph
+from perceive_graph.compiler.proof.flow import Flow
+from perceive_graph.compiler.proof.graph import Graph
 
 
 class Routes:

@@ -9,19 +9,18 @@ whose tokens join the pool. A chain that repeats itself joins as a loop of any n
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import pairwise
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from perceive_graph.compiler.checks.reaches_addresses import Addresses, Loop, find_loop
+from perceive_graph.compiler.checks.search import Search
 from perceive_graph.compiler.checks.verdicts import Result, Witness
 from perceive_graph.compiler.ir.definition import Check, Clause
 from perceive_graph.compiler.proof.flow import Flow
 from perceive_graph.compiler.proof.geometry import TOTAL
-from perceive_graph.compiler.proof.samples import Sample, sample, small_sample, smallest
-from perceive_graph.compiler.proof.solver import Term, Undecided, all_of, by_case, negated
-from perceive_graph.compiler.proof.world import Token
-
-if TYPE_CHECKING:
-    from perceive_graph.compiler.checks.search import Search
+from perceive_graph.compiler.proof.samples import Solution, small, smallest
+from perceive_graph.compiler.proof.symbolic import SymbolicToken
+from perceive_graph.compiler.solver.solver import Term, Undecided, all_of, by_case, negated
+from perceive_graph.compiler.support.errors import BindError
 
 _ROUNDS = 40
 _POOL_SIZE = 64
@@ -33,36 +32,39 @@ class _State(NamedTuple):
     layers: Term  # how many it takes at most, counted from the top of the stack
 
 
-class Reach:
+class Reaches:
     def __init__(self, flow: Flow, check: Check) -> None:
         self.flow, self.check = flow, check
-        self.world = world = flow.world()
-        self.depth = None if check.within is None else world.number(check.within)
+        self.sequence = sequence = flow.symbolic_sequence()
+        self.depth = None if check.within is None else sequence.number(check.within)
         kinds = flow.definition.layer_kinds if self.depth else ()
         self.clauses: dict[str | None, list[Clause]] = {
             kind: flow.definition.clauses_given(flow.fixed, kind) for kind in kinds
         } or {None: flow.clauses}
-        self.source, self.target = world.some_token(check.sources), world.some_token(check.targets)
-        world.solver.assume(
-            world.starts(check, self.source), world.ends(check, self.source, self.target)
+        self.source, self.target = (
+            sequence.some_token(check.sources),
+            sequence.some_token(check.targets),
         )
-        self.pool: dict[Token, _State] = {}
+        sequence.solver.assume(
+            sequence.starts(check, self.source), sequence.ends(check, self.source, self.target)
+        )
+        self.pool: dict[SymbolicToken, _State] = {}
         self._admit(self.source)
         self._admit(self.target)
-        world.solver.assume(
+        sequence.solver.assume(
             self.pool[self.source].reached, f"(= {self.pool[self.source].layers} 0)"
         )
 
     def decide(self) -> Result:
         cleared = 1
-        with suppress(Undecided):
+        with suppress(Undecided, BindError):  # the latter: an example overflows a mask
             for _ in range(_ROUNDS):
-                found = small_sample(self.world)
+                found = small(self.sequence)
                 if found is None:
                     return Result(self.check, "proved")
                 search, source = self._search(found)
                 if witness := search.failure_at(source):
-                    with suppress(Undecided):
+                    with suppress(Undecided, BindError):
                         witness = self._least_failure() or witness
                     return Result(self.check, "refuted", witness)
                 if len(self.pool) > _POOL_SIZE or not (chain := search.chain(source)):
@@ -70,25 +72,23 @@ class Reach:
                 self._learn(found, chain)
         with suppress(Undecided):
             # Short sequences are mostly settled even where the solver gives up on the least.
-            while cleared < 64 and not self.world.solver.possible(f"(<= {TOTAL} {2 * cleared})"):
+            while cleared < 64 and not self.sequence.solver.possible(f"(<= {TOTAL} {2 * cleared})"):
                 cleared *= 2
-            fewest = self.world.solver.least(TOTAL)
+            fewest = self.sequence.solver.least(TOTAL)
             if fewest is None:
                 return Result(self.check, "proved")
             cleared = fewest - 1
         return Result(self.check, "bounded", holds_up_to=cleared)
 
-    def _search(self, found: Sample) -> tuple["Search", int]:
-        from perceive_graph.compiler.checks.search import Search
-
-        if found.document.length > _SEARCHED_TOKENS:
+    def _search(self, found: Solution) -> tuple[Search, int]:
+        if found.length > _SEARCHED_TOKENS:
             raise Undecided
-        return Search(found.document, self.check, found.i), found.positions[self.source]
+        return Search(found.document, self.check, found.i), found.tokens[self.source].pos
 
     def _least_failure(self) -> Witness | None:
         """Learn the chains of smaller sequences, until the smallest one left has none."""
         for _ in range(_ROUNDS):
-            found = sample(self.world, smallest(self.world))
+            found = smallest(self.sequence)
             if found is None:
                 break
             search, source = self._search(found)
@@ -97,30 +97,30 @@ class Reach:
             self._learn(found, chain)
         return None
 
-    def _admit(self, token: Token) -> None:
+    def _admit(self, token: SymbolicToken) -> None:
         """State what the true set of reached tokens satisfies, and that it holds no target."""
         if token in self.pool:
             return
-        world, solver = self.world, self.world.solver
+        sequence, solver = self.sequence, self.sequence.solver
         state = self.pool[token] = _State(solver.fresh("Bool"), solver.fresh())
         in_time = f"(<= {state.layers} {self.depth})" if self.depth else "true"
-        arrived = [state.reached, in_time, world.ends(self.check, self.source, token)]
+        arrived = [state.reached, in_time, sequence.ends(self.check, self.source, token)]
         solver.assume(negated(all_of(arrived)))
         for other in list(self.pool)[:-1]:
             for query, key in (token, other), (other, token):
                 self._implies(query, key, query.same(key), "0")
                 for kind, clauses in self.clauses.items():
                     self._implies(
-                        query, key, world.sees(clauses, query, key), self._wait(query, kind)
+                        query, key, sequence.sees(clauses, query, key), self._wait(query, kind)
                     )
 
-    def _implies(self, query: Token, key: Token, link: Term, layers: Term) -> None:
+    def _implies(self, query: SymbolicToken, key: SymbolicToken, link: Term, layers: Term) -> None:
         before, after = self.pool[query], self.pool[key]
         in_time = f"(<= {after.layers} (+ {before.layers} {layers}))" if self.depth else "true"
         premise = all_of([before.reached, key.exists, link])
-        self.world.solver.assume(f"(=> {premise} (and {after.reached} {in_time}))")
+        self.sequence.solver.assume(f"(=> {premise} (and {after.reached} {in_time}))")
 
-    def _wait(self, query: Token, kind: str | None) -> Term:
+    def _wait(self, query: SymbolicToken, kind: str | None) -> Term:
         """How many layers a hop takes, if it must wait for the next layer of its kind."""
         if kind is None:
             return "1"
@@ -132,9 +132,9 @@ class Reach:
         ]
         return by_case(f"(mod (- {self.depth} {self.pool[query].layers}) {period})", waits)
 
-    def _learn(self, found: Sample, chain: Sequence[int]) -> None:
-        addresses = Addresses(self.world, self.check, found, self.source, self.target)
-        known = {found.positions[t]: t for t in reversed(self.pool) if t in found.positions}
+    def _learn(self, found: Solution, chain: Sequence[int]) -> None:
+        addresses = Addresses(self.sequence, self.check, found, self.source, self.target)
+        known = {found.tokens[t].pos: t for t in reversed(self.pool) if t in found.tokens}
         at, token = 0, self.source
         while at < len(chain) - 1:
             loop = find_loop(found.document, chain[at:])
@@ -151,14 +151,14 @@ class Reach:
             self._admit(token)
             at += 1
 
-    def _admit_loop(self, loop: Loop, first: Token, last: Token) -> None:
+    def _admit_loop(self, loop: Loop, first: SymbolicToken, last: SymbolicToken) -> None:
         """By induction: either all turns from `first` to `last` are chains, or one is not."""
-        world, solver = self.world, self.world.solver
-        turns, aligned = loop.between(world, first, last)
+        sequence, solver = self.sequence, self.sequence.solver
+        turns, aligned = loop.between(sequence, first, last)
         broken = solver.fresh()
-        body = loop.turn(world, first, broken)
+        body = loop.turn(sequence, first, broken)
         holds = all_of(
-            f"(and {key.exists} {world.sees(clauses, query, key)})"
+            f"(and {key.exists} {sequence.sees(clauses, query, key)})"
             for query, key in pairwise(body)
             for clauses in self.clauses.values()
         )

@@ -4,16 +4,14 @@ A bad guess costs time and never soundness: the solver checks each address and e
 """
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from perceive_graph.compiler.ir.definition import Check
 from perceive_graph.compiler.ir.expr import Expr, Var, atoms, scopes, variables
-from perceive_graph.compiler.proof.samples import Sample
-from perceive_graph.compiler.proof.solver import Term, all_of, integer
-from perceive_graph.compiler.proof.world import Token, World
-
-if TYPE_CHECKING:
-    from perceive_graph.compiler.proof.document import Document
+from perceive_graph.compiler.proof.document import Document
+from perceive_graph.compiler.proof.samples import Solution
+from perceive_graph.compiler.proof.symbolic import SymbolicSequence, SymbolicToken
+from perceive_graph.compiler.solver.solver import Term, all_of, integer
 
 _Guesses = Iterator[tuple[Term, int]]  # terms, each with its value in the document at hand
 _LONGEST_TURN = 8
@@ -21,13 +19,18 @@ _LONGEST_TURN = 8
 
 class Addresses:
     def __init__(
-        self, world: World, check: Check, found: Sample, source: Token, target: Token
+        self,
+        sequence: SymbolicSequence,
+        check: Check,
+        found: Solution,
+        source: SymbolicToken,
+        target: SymbolicToken,
     ) -> None:
-        self.world, self.check, self.document, self.i = world, check, found.document, found.i
-        self.source = source, found.positions[source]
-        self.anchors = [(target, found.positions[target]), self.source]
+        self.sequence, self.check, self.document, self.i = sequence, check, found.document, found.i
+        self.source = source, found.tokens[source].pos
+        self.anchors = [(target, found.tokens[target].pos), self.source]
 
-    def after(self, query: Token, query_pos: int, pos: int) -> Token:
+    def after(self, query: SymbolicToken, query_pos: int, pos: int) -> SymbolicToken:
         """An address for a token, in the terms of the hop that leads to it."""
         clause = self.document.clause_between(query_pos, pos)
         segment = self.document.at(pos).segment
@@ -36,7 +39,7 @@ class Addresses:
             pos, [(test, query, query_pos) for test in tests], [(query, query_pos)]
         )
 
-    def anchored(self, pos: int, rest: Sequence[int]) -> Token:
+    def anchored(self, pos: int, rest: Sequence[int]) -> SymbolicToken:
         """An address for the token where a loop ends, in the terms of the hop that leaves it."""
         clause = self.document.clause_between(pos, rest[0]) if rest else None
         tests = [clause.queries[self.document.at(pos).segment]] if clause else []
@@ -47,11 +50,11 @@ class Addresses:
     def _address(
         self,
         pos: int,
-        tests: list[tuple[Expr, Token, int]],
-        nearby: list[tuple[Token, int]],
+        tests: list[tuple[Expr, SymbolicToken, int]],
+        nearby: list[tuple[SymbolicToken, int]],
         sides: tuple[str, ...] = ("key",),
-    ) -> Token:
-        world, wanted = self.world, self.document.at(pos)
+    ) -> SymbolicToken:
+        sequence, wanted = self.sequence, self.document.at(pos)
         claimed = [self.check.targets.get(wanted.segment, True), self.check.where]
 
         def bounds(name: str, exact: bool) -> _Guesses:
@@ -70,11 +73,11 @@ class Addresses:
             return next((term for each in guesses for term, v in each if v == value), None)
 
         if by_rule := first(pos, bounds("pos", True), bounds("pos", False)):
-            return world.token_at(by_rule)
-        segment = str(world.definition.segment_ids[wanted.segment])
-        block = world.definition.block_of[wanted.segment]
-        last = self.document.value(Var("last", wanted.segment), 0)
-        ends = [("0", 0), (f"(- {world.counts[wanted.segment]} 1)", last)]
+            return sequence.token_at(by_rule)
+        segment = str(sequence.definition.segment_ids[wanted.segment])
+        block = sequence.definition.block_of[wanted.segment]
+        last = self.document.value(Var("last", wanted.segment))
+        ends = [("0", 0), (f"(- {sequence.counts[wanted.segment]} 1)", last)]
         index = (
             "0"
             if block.kind == "single"
@@ -97,10 +100,10 @@ class Addresses:
             bounds("offset", False),
             like("offset", (0, -1, 1)),
         )
-        return world.mention(Token(segment, index, offset or str(wanted.offset)))
+        return sequence.mention(SymbolicToken(segment, index, offset or str(wanted.offset)))
 
     def _bounds(
-        self, test: Expr, fields: list[Var], query: Token, at: int, exact: bool
+        self, test: Expr, fields: list[Var], query: SymbolicToken, at: int, exact: bool
     ) -> _Guesses:
         """The values at which a field of the wanted token just meets a comparison."""
         for atom in atoms(test):
@@ -111,7 +114,7 @@ class Addresses:
                     and (atom.op == "==") == exact
                 ):
                     term, value = (
-                        self.world.number(other, query),
+                        self.sequence.number(other, query),
                         self.document.value(other, at, i=self.i),
                     )
                     for shift in (0,) if exact else (0, -1, 1):
@@ -137,11 +140,13 @@ class Loop(NamedTuple):
     def stride(self) -> int:
         return self.body[-1][1]
 
-    def between(self, world: World, first: Token, last: Token) -> tuple[Term, Term]:
+    def between(
+        self, sequence: SymbolicSequence, first: SymbolicToken, last: SymbolicToken
+    ) -> tuple[Term, Term]:
         """The number of turns from one token to another, and whether whole turns join them."""
         start, stop = (token.pos if self.by_position else token.index for token in (first, last))
         stride = integer(self.stride)
-        turns = world.solver.name(f"(floor-div (- {stop} {start}) {stride})", "Int")
+        turns = sequence.solver.name(f"(floor-div (- {stop} {start}) {stride})", "Int")
         aligned = [f"(> {turns} 0)", f"(= {stop} (+ {start} (* {turns} {stride})))"]
         if not self.by_position:
             segment, _, offset = self.body[0]
@@ -149,18 +154,20 @@ class Loop(NamedTuple):
             aligned += [f"(= {first.offset} {last.offset} {offset})"]
         return turns, all_of(aligned)
 
-    def turn(self, world: World, first: Token, number: Term) -> list[Token]:
+    def turn(
+        self, sequence: SymbolicSequence, first: SymbolicToken, number: Term
+    ) -> list[SymbolicToken]:
         """The tokens of one turn, from its start to the start of the next."""
         origin = first.pos if self.by_position else first.index
         tokens = []
         for segment, shift, offset in self.body:
             at = f"(+ {origin} (* {number} {integer(self.stride)}) {integer(shift)})"
-            address = Token(str(segment), at, str(offset))
-            tokens.append(world.token_at(at) if self.by_position else world.mention(address))
+            address = SymbolicToken(str(segment), at, str(offset))
+            tokens.append(sequence.token_at(at) if self.by_position else sequence.mention(address))
         return tokens
 
 
-def find_loop(document: "Document", chain: Sequence[int]) -> Loop | None:
+def find_loop(document: Document, chain: Sequence[int]) -> Loop | None:
     """The loop that covers most of the chain's beginning."""
     tokens = [document.at(pos) for pos in chain]
     ids = document.definition.segment_ids

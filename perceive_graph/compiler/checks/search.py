@@ -3,11 +3,22 @@
 from collections.abc import Iterator, Sequence
 from itertools import count, pairwise
 
-import numpy as np
-
 from perceive_graph.compiler.checks.verdicts import Hop, Witness
 from perceive_graph.compiler.ir.definition import Check
-from perceive_graph.compiler.proof.document import Document, as_set, members
+from perceive_graph.compiler.ir.expr import substitute, variables
+from perceive_graph.compiler.proof.document import Document, members
+from perceive_graph.compiler.solver.solver import Undecided
+from perceive_graph.compiler.solver.threads import end_if_stopped
+
+
+def require_fields(document: Document, check: Check) -> None:
+    """A tag or attr that was not bound is unknown, though a document reads it as 0."""
+    segments = document.definition.segments
+    present = {span.segment for span in document.spans if span.length}
+    carried = {name for segment in present for name in segments[segment].fields}
+    for var in variables(*(substitute(test, document.constants) for test in check.tests)):
+        if var.scope != "check" and var.name in carried and var.name not in document.fields:
+            raise Undecided(f"it reads '{var.name}', which was not given when the batch was bound")
 
 
 class Search:
@@ -15,20 +26,25 @@ class Search:
 
     def __init__(self, document: Document, check: Check, i: int) -> None:
         self.document, self.check, self.i = document, check, i
-        in_force = document.value(check.condition, 0, i=i)
+        values = document.values(i)
+        in_force = substitute(check.condition, values)
         self.sources = document.select(check.sources, i) if in_force else 0
         self._targets = document.select(check.targets, i)
         self._cut = document.select(check.via or {}, i)
+        self._where = substitute(check.where, values)
         self._closures: dict[int, int] = {}
+        self._with_closure = 0
 
     def targets(self, source: int) -> int:
-        related = self.document.value(self.check.where, source, i=self.i)
-        allowed = as_set(related) if np.ndim(related) else -int(related)
-        return self._targets & allowed & ~(1 << source)
+        others = self._targets & ~(1 << source)
+        if not others or self._where is True:
+            return others
+        return others & self.document.related(self._where, source)
 
     def first_failure(self) -> Witness | None:
         is_deep = self.check.claim != "never sees" and self.check.within is None
         for source in members(self.sources):
+            end_if_stopped()
             if targets := self.targets(source):
                 found = self._closure(source) & targets if is_deep else self.chain(source)
                 if bool(found) != (self.check.claim == "reaches"):
@@ -83,7 +99,7 @@ class Search:
         if self.check.within is None:
             hops = range(1) if self.check.claim == "never sees" else count()
             return (None for _ in hops)
-        depth = self.document.value(self.check.within, 0, i=self.i)
+        depth = self.document.value(self.check.within, i=self.i)
         return (pattern[layer % len(pattern)] for layer in reversed(range(depth)))
 
     def _closure(self, source: int) -> int:
@@ -91,11 +107,12 @@ class Search:
         reached = self.document.step(source, self.check.sampling)
         done = self._cut | 1 << source
         while pending := reached & ~done:
-            token = pending.bit_length() - 1
+            token = (pending & self._with_closure or pending).bit_length() - 1
             known = self._closures.get(token)
             reached |= self.document.step(token, self.check.sampling) if known is None else known
             done |= 1 << token | (known or 0)
         self._closures[source] = reached
+        self._with_closure |= 1 << source
         return reached
 
     def _witness(self, chain: Sequence[int], target: int) -> Witness:

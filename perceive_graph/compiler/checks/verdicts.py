@@ -8,10 +8,14 @@ from typing import Literal, Protocol, TypeVar
 from perceive_graph.compiler.ir.definition import Check, Rule
 from perceive_graph.compiler.proof.places import Span, TokenAt
 from perceive_graph.compiler.registry import DISPLAYS, load_entry
-from perceive_graph.compiler.support.errors import Problem, unknown
+from perceive_graph.compiler.support.errors import BindError, Problem, unknown
 
 Verdict = Literal["proved", "refuted", "bounded"]
 _SHOWN = 24  # spans or hops; a longer list loses its middle
+
+
+class FailedCheck(BindError):
+    """A check is refuted, or has no proof and was not shown to hold on the batch."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,8 @@ class Witness:
     hops: tuple[Hop, ...]
     i: int | None = None
     is_shortest: bool = False  # whether it is proved that no sequence has a shorter chain
+    replayed: bool = True  # on a real mask; otherwise each hop was only held against its rule
+    unlisted_spans: int = 0  # where there are too many, `sequence` has only those on the chain
 
     @property
     def chain(self) -> tuple[TokenAt, ...]:
@@ -50,11 +56,15 @@ class Witness:
     def __str__(self) -> str:
         settings = {**self.params, **({} if self.i is None else {"i": self.i})}
         spans = [f"{span.name} x{span.length}" for span in self.sequence if span.length]
+        if self.unlisted_spans:
+            spans.append(f"among {self.unlisted_spans:,} other spans")
         lines = [f"with {describe_params(settings)}"] if settings else []
         lines.append(f"in the sequence {', '.join(abridged(spans))}")
         lines += abridged([f"{number}. {hop}" for number, hop in enumerate(self.hops, 1)])
         if not self.hops:
             lines.append(f"{self.source} reaches no target as claimed, though {self.target} is one")
+        if not self.replayed:
+            lines.append("this is too large for a mask, so each hop was checked against its rule")
         return "\n".join(lines)
 
 
@@ -70,7 +80,13 @@ class Result:
         return self.check.name
 
     def fails(self, strict: bool = False) -> bool:
-        return self.verdict == "refuted" or (strict and self.verdict == "bounded")
+        """Whether it is refuted, or a `never` check whose lack of a proof the spec does not accept.
+
+        With `strict`, everything but a proof fails.
+        """
+        if self.verdict != "bounded":
+            return self.verdict == "refuted"
+        return strict or not (self.check.claim == "reaches" or self.check.may_stay_unproved)
 
     def __bool__(self) -> bool:
         # So that `assert report[name]` means what it seems to.
@@ -78,11 +94,16 @@ class Result:
 
     @property
     def detail(self) -> str:
+        if self.verdict != "bounded":
+            return str(self.witness or "")
+        lines = [f"no proof, but it holds in all sequences of up to {self.holds_up_to} tokens"]
         if self.holds_up_to == 1:
-            return "neither a proof nor a counterexample was found"
-        if self.verdict == "bounded":
-            return f"no proof, but it holds in all sequences of up to {self.holds_up_to} tokens"
-        return str(self.witness or "")
+            lines = ["neither a proof nor a counterexample was found"]
+        if self.check.may_stay_unproved:
+            lines.append("the spec accepts this risk under 'unproved'")
+        elif self.fails():
+            lines.append("that is no pass: fix params, or accept the risk under 'unproved'")
+        return "\n".join(lines)
 
     def __repr__(self) -> str:
         return f"Result({self.name!r}, {self.verdict!r})"
@@ -132,11 +153,21 @@ class ByCheck(Mapping[str, _Entry]):
 
 @dataclass(frozen=True)
 class Report(ByCheck[Result]):
+    """What `Spec.check` returns: a mapping from each check's name to its result.
+
+    A result has a `verdict`, a `witness` if it is refuted, and `holds_up_to` if it is bounded.
+    A report is true if it is `ok`. Its `warnings` never change that.
+
+    >>> report = pg.load("causal").check("text never sees later text", "text never sees text")
+    >>> [result.verdict for result in report.values()], report.ok
+    (['proved', 'refuted'], False)
+    """
+
     warnings: tuple[Problem, ...] = ()
 
     @property
     def ok(self) -> bool:
-        """Nothing is refuted."""
+        """No check is refuted, and each `never` check is proved or listed under `unproved`."""
         return not any(result.fails() for result in self.results)
 
     def _repr_html_(self) -> str:

@@ -167,7 +167,6 @@ class Definition:
     clauses: tuple[Clause, ...]
     self_edges: bool
     checks: tuple[Check, ...]
-    divisors: tuple[tuple[Expr, Place], ...]
     files: tuple[Path, ...] = ()  # all that were read for it: those that it extends, and its own
 
     @cached_property

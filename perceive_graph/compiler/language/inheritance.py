@@ -16,7 +16,7 @@ from perceive_graph.compiler.language.yaml_text import (
     read_document,
 )
 from perceive_graph.compiler.support import limits
-from perceive_graph.compiler.support.errors import SpecError, did_you_mean
+from perceive_graph.compiler.support.errors import SpecError, did_you_mean, unknown
 from perceive_graph.compiler.support.files import SPEC_SUFFIXES
 
 
@@ -58,7 +58,8 @@ def read_merged(source: Source, path: Path | None, chain: tuple[Path, ...] = ())
     validate(document)
     own: dict[str, Any] = {str(key): value for key, value in document.items()}
     _refuse_split_rules(own.get("rules"))
-    merged: dict[str, Any] = {"params": {}, "groups": {}, "checks": {}, "rules": [], "files": ()}
+    merged: dict[str, Any] = {"params": {}, "groups": {}, "checks": {}, "files": ()}
+    merged |= {"rules": [], "unproved": []}
     if (name := own.pop("extends", None)) is not None:
         chain = (*chain, path.resolve()) if path else chain
         parent = _find_parent(name, path, chain)
@@ -76,8 +77,13 @@ def read_merged(source: Source, path: Path | None, chain: tuple[Path, ...] = ())
             # A dict would keep the parent's key, and with it the parent's place.
             keys = {name: name for name in value}
             merged[key] = {keys.get(name, name): v for name, v in (merged[key] | value).items()}
+        elif key in ("rules", "unproved"):
+            merged[key] = merged[key] + value
         else:
-            merged[key] = merged[key] + value if key == "rules" else value
+            merged[key] = value
+    for name in own.get("unproved", []):
+        if name not in merged["checks"]:
+            raise SpecError(unknown("check", name, merged["checks"]), name.place)
     return merged
 
 
@@ -111,6 +117,8 @@ def _drop(merged: dict[str, Any], entry: Text) -> None:
         raise SpecError(f"'{entry}' matches no inherited rule or check{hint}", entry.place)
     merged["rules"] = kept
     merged["checks"].pop(entry, None)
+    # A check that is defined anew under this name is another risk.
+    merged["unproved"] = [name for name in merged["unproved"] if name != entry]
 
 
 def _words(text: str) -> list[str]:

@@ -3,12 +3,14 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any
 
 from perceive_graph.compiler.ir.definition import Block, Check, Clause, Definition, Rule, Selection
 from perceive_graph.compiler.language.checks import read_check
+from perceive_graph.compiler.language.divisors import require_nonzero
 from perceive_graph.compiler.language.expressions import Scope, param_names
 from perceive_graph.compiler.language.inheritance import find, read_merged
 from perceive_graph.compiler.language.layout import read_layers, read_layout, read_params
@@ -32,21 +34,30 @@ def read_text(text: str) -> Definition:
     return _define("spec", Source("<spec>", text), None)
 
 
-def read_selector(definition: Definition, text: str, label: str) -> Selection:
-    """A selector that a caller passed as the argument `label`. It reads its token as `key`."""
+def read_selector(
+    definition: Definition, text: str, label: str, fixed: Mapping[str, int] | None = None
+) -> Selection:
+    """A selector that a caller passed as the argument `label`. It reads its token as `key`.
+
+    It has a meaning at all values of the params that are not `fixed`.
+    """
     written = Text.alone(text, f"<{label}>")
-    return _selectors(definition).resolve(written, parse(written, "selector"))
+    with _reading(definition, fixed or {}) as selectors:
+        return selectors.resolve(written, parse(written, "selector"))
 
 
 def read_claim(definition: Definition, text: str, name: str | None = None) -> Check:
     """A check that a caller passed as text."""
-    written = Text.alone(text, "<claim>")
-    return read_check(_selectors(definition), definition.layers, name or text, written)
+    with _reading(definition, {}) as selectors:
+        return read_check(selectors, definition.layers, name or text, Text.alone(text, "<claim>"))
 
 
-def _selectors(definition: Definition) -> Selectors:
-    names = param_names({name: param.is_flag for name, param in definition.params.items()})
-    return Selectors(definition.layout, definition.groups, Scope(names))
+@contextmanager
+def _reading(definition: Definition, fixed: Mapping[str, int]) -> Iterator[Selectors]:
+    """The one way to read a caller's text, so that no divisor in it goes unchecked."""
+    scope = Scope(param_names({name: param.is_flag for name, param in definition.params.items()}))
+    yield Selectors(definition.layout, definition.groups, scope)
+    require_nonzero(scope.divisors, definition.params, fixed)
 
 
 def _define(name: str, source: Source, path: Path | None) -> Definition:
@@ -74,8 +85,10 @@ def _define(name: str, source: Source, path: Path | None) -> Definition:
         with _noting(problems):
             if not check_name.isprintable():
                 raise SpecError("a check's name is one line of printable text", check_name.place)
-            checks.append(read_check(selectors, layers, str(check_name), text))
+            check = read_check(selectors, layers, str(check_name), text)
+            checks.append(replace(check, may_stay_unproved=check_name in keys["unproved"]))
     raise_problems(problems)
+    require_nonzero(scope.divisors, params, {})
     return Definition(
         name=name,
         file=source.file,
@@ -89,7 +102,6 @@ def _define(name: str, source: Source, path: Path | None) -> Definition:
         clauses=tuple(clauses),
         self_edges=keys.get("self_edges", True),
         checks=tuple(checks),
-        divisors=tuple(dict.fromkeys(scope.divisors)),
     )
 
 

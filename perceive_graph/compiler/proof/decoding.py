@@ -4,7 +4,7 @@ from functools import lru_cache
 
 from perceive_graph.compiler.ir.definition import Rule
 from perceive_graph.compiler.ir.instance import Instance
-from perceive_graph.compiler.proof.world import World
+from perceive_graph.compiler.proof.symbolic import SymbolicSequence
 from perceive_graph.compiler.support.errors import BindError
 
 
@@ -21,11 +21,15 @@ def forward_rule(instance: Instance) -> Rule | None:
     """A rule whose edges may point forward across a step. With no `generated`, any token is one."""
     definition = instance.definition
     clauses = [c for c in definition.clauses_in_any_layer(instance.params) if not c.causal]
-    world = World(definition, instance.params)
+    sequence = SymbolicSequence(definition, instance.params)
     generated = [name for name, segment in definition.segments.items() if segment.generated]
-    query, key, step = world.some_token(), world.some_token(), world.some_token(generated or None)
-    world.solver.assume(f"(< {query.pos} {key.pos})", f"(<= {query.pos} {step.pos} {key.pos})")
+    query, key, step = (
+        sequence.some_token(),
+        sequence.some_token(),
+        sequence.some_token(generated or None),
+    )
+    sequence.solver.assume(f"(< {query.pos} {key.pos})", f"(<= {query.pos} {step.pos} {key.pos})")
     for clause in clauses:
-        if world.solver.maybe(world.sees([clause], query, key)):
+        if sequence.solver.maybe(sequence.sees([clause], query, key)):
             return clause.rule
     return None

@@ -5,19 +5,23 @@ Sets of tokens are Python integers, with one bit per position.
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
-from itertools import count
-from typing import Any
 
 import numpy as np
 
 from perceive_graph.compiler.ir.definition import Clause, Selection, select_given
-from perceive_graph.compiler.ir.expr import CHECK_INDEX, Expr, Var, evaluate, make, substitute
+from perceive_graph.compiler.ir.expr import CHECK_INDEX, Expr, Var
 from perceive_graph.compiler.ir.instance import Instance
 from perceive_graph.compiler.lowering.lowering import lower
 from perceive_graph.compiler.lowering.plan import plan_for
 from perceive_graph.compiler.lowering.selector_bits import selected
-from perceive_graph.compiler.lowering.tokens import Spans, Tokens
-from perceive_graph.compiler.proof.places import Span, TokenAt
+from perceive_graph.compiler.lowering.tokens import Spans, Tokens, evaluate_exactly
+from perceive_graph.compiler.proof.places import (
+    Span,
+    TokenAt,
+    clause_between,
+    typed_fields,
+    value_between,
+)
 from perceive_graph.compiler.support.arrays import Array
 
 _CELLS_AT_ONCE = 2**18
@@ -42,8 +46,9 @@ class Document:
         self.visibility = cache(lambda kind: lower(plan_for(instance, kind), self.tokens))
         self._rows: dict[tuple[str | None, int], int] = {}
         self._generated = [segment.generated for segment in definition.segments.values()]
-        self._lasts = {Var("last", name): -1 for name in definition.segments}
-        self._lasts |= {Var("last", span.segment): span.number for span in self.spans}
+        lasts = {Var("last", name): -1 for name in definition.segments}
+        lasts |= {Var("last", span.segment): span.number for span in self.spans}
+        self.constants: dict[Var, Expr] = {**instance.values, **lasts}
 
     def row(self, query: int, kind: str | None = None) -> int:
         """The keys that a token sees in one kind of layer, or with None in any."""
@@ -56,7 +61,8 @@ class Document:
                     tile = self.visibility(each).tile(slice(None), rows)[0]
                 else:
                     tile = self._given[each][rows]
-                self._rows.update(zip(((each, r) for r in count(rows.start)), map(as_set, tile)))  # noqa: B905
+                for number, flags in enumerate(tile, rows.start):
+                    self._rows[each, number] = as_set(flags)
             keys |= self._rows[each, query]
         return keys
 
@@ -65,7 +71,7 @@ class Document:
         return self.row(query, kind) | (1 << query - 1 if sampled else 0)
 
     def values(self, i: int) -> dict[Var, Expr]:
-        return {**self.instance.values, **self._lasts, CHECK_INDEX: i}
+        return {**self.constants, CHECK_INDEX: i}
 
     def select(self, selection: Selection, i: int) -> int:
         chosen = selected(
@@ -73,30 +79,32 @@ class Document:
         )
         return as_set(chosen[0])
 
-    def value(self, expr: Expr, query: int, key: int | None = None, i: int = 0) -> Any:
-        """An expression between two tokens, or with no `key` between one token and each."""
+    def value(self, expr: Expr, query: int = 0, i: int = 0) -> int:
+        """An expression that reads no token but the query, in Python's integers."""
+        token = self.at(query)
+        return value_between(expr, self.values(i), token, token)
 
-        def value_of(var: Var) -> Any:
-            column, at = self.tokens.column(var.name)[0], query if var.scope == "query" else key
-            return column if at is None else int(column[at])
+    def related(self, test: Expr, query: int) -> int:
+        """The keys that meet a test with this query. The test reads nothing but tokens."""
 
-        return evaluate(substitute(expr, self.values(i)), value_of)
+        def column_of(var: Var) -> Array:
+            column: Array = self.tokens.column(var.name)[0]
+            return column[query : query + 1] if var.scope == "query" else column
+
+        return as_set(np.broadcast_to(evaluate_exactly(test, column_of), self.length))
+
+    def largest(self, field: str) -> int:
+        """The greatest absolute value that a field has in any token."""
+        return int(np.abs(self.tokens.column(field)).max(initial=0))
 
     def clause_between(self, query: int, key: int) -> Clause | None:
-        segments = self.at(query).segment, self.at(key).segment
-        for clause in self.definition.open_clauses:
-            ends = clause.queries.get(segments[0], False), clause.keys.get(segments[1], False)
-            if self.value(make("all", *ends, clause.relation), query, key):
-                return clause
-        return None
+        return clause_between(self.definition, self.constants, self.at(query), self.at(key))
 
     def at(self, pos: int) -> TokenAt:
         span = self.spans[int(self.tokens.stops.searchsorted(pos, side="right"))]
         segment = self.definition.segments[span.segment]
-        fields = {
-            name: (bool if name in segment.tags else int)(self.fields.get(name, {}).get(pos, 0))
-            for name in segment.fields
-        }
+        own = {name: self.fields.get(name, {}).get(pos, 0) for name in segment.fields}
+        fields = typed_fields(segment, own)
         offset = int(self.tokens.offset[0, pos])
         return TokenAt(span.name, span.segment, span.number, offset, pos, fields)
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 
 from perceive_graph.compiler.ir.definition import Block, Definition, Segment
 from perceive_graph.compiler.ir.expr import Expr
-from perceive_graph.compiler.proof.solver import Solver, Term, all_of, any_of, by_case, sum_of
+from perceive_graph.compiler.solver.solver import Solver, Term, all_of, any_of, by_case, sum_of
 
 TOTAL = "total"
 _SPAN = "(s Int) (j Int)"

@@ -1,8 +1,17 @@
-"""A span and a token of a concrete sequence, as witnesses name them."""
+"""Spans and tokens of a concrete sequence, and expressions on them in Python's own integers."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from perceive_graph.compiler.ir.definition import (
+    BUILT_IN_FIELDS,
+    COLUMN,
+    Clause,
+    Definition,
+    Segment,
+)
+from perceive_graph.compiler.ir.expr import Expr, Var, evaluate
 
 
 class Span(NamedTuple):
@@ -21,9 +30,45 @@ class TokenAt:
     pos: int
     fields: Mapping[str, int] = field(default_factory=dict)  # tags as booleans, and attrs
 
+    def read(self, name: str) -> int:
+        """A field, as an expression sees it. One that the segment lacks is 0."""
+        if name == COLUMN:
+            return self.pos
+        return int(getattr(self, name) if name in BUILT_IN_FIELDS else self.fields.get(name, 0))
+
     def __str__(self) -> str:
-        facts = [
-            (name if value else f"not {name}") if isinstance(value, bool) else f"{name}={value}"
-            for name, value in self.fields.items()
-        ]
-        return f"{self.span} ({', '.join([f'token {self.pos}', *facts])})"
+        facts = [f"token {self.pos}"]
+        for name, value in self.fields.items():
+            if isinstance(value, bool):
+                facts.append(name if value else f"not {name}")
+            else:
+                facts.append(f"{name}={value}")
+        return f"{self.span} ({', '.join(facts)})"
+
+
+def typed_fields(segment: Segment, values: Mapping[str, int]) -> dict[str, int]:
+    """A token's own tags, as booleans, and its own attrs."""
+    tags = {name: bool(values[name]) for name in segment.tags}
+    return {**tags, **{name: int(values[name]) for name in segment.attrs}}
+
+
+def value_between(expr: Expr, values: Mapping[Var, Expr], query: TokenAt, key: TokenAt) -> int:
+    """An expression on two tokens. `values` has the params, `i` and each segment's `last`."""
+    ends = {"query": query, "key": key}
+
+    def value_of(var: Var) -> Expr:
+        return ends[var.scope].read(var.name) if var.scope in ends else values[var]
+
+    return int(evaluate(expr, value_of))
+
+
+def clause_between(
+    definition: Definition, values: Mapping[Var, Expr], query: TokenAt, key: TokenAt
+) -> Clause | None:
+    """The first clause that lets one token see the other, in any kind of layer."""
+    for clause in definition.open_clauses:
+        if query.segment in clause.queries and key.segment in clause.keys:
+            tests = clause.queries[query.segment], clause.keys[key.segment], clause.relation
+            if all(value_between(test, values, query, key) for test in tests):
+                return clause
+    return None

@@ -2,24 +2,21 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
+from perceive_graph.compiler.ir.expr import CHECK_INDEX, Expr, Var
 from perceive_graph.compiler.ir.instance import Instance, instantiate
+from perceive_graph.compiler.proof.document import Document
 from perceive_graph.compiler.proof.geometry import TOTAL, mixed_before
-from perceive_graph.compiler.proof.places import Span
-from perceive_graph.compiler.proof.solver import Term, Undecided, all_of, integer, sum_of
-from perceive_graph.compiler.proof.world import Token, World
+from perceive_graph.compiler.proof.places import Span, TokenAt, typed_fields
+from perceive_graph.compiler.proof.symbolic import SymbolicSequence, SymbolicToken
+from perceive_graph.compiler.solver.solver import Term, Undecided, all_of, integer, sum_of
 from perceive_graph.compiler.support import limits
 from perceive_graph.compiler.support.errors import SpecError
 
-if TYPE_CHECKING:
-    from perceive_graph.compiler.proof.document import Document
-
-
-class Sample(NamedTuple):
-    document: "Document"
-    i: int
-    positions: Mapping[Token, int]  # of the tokens mentioned that exist
+_BEYOND_ATTRS = 2**61
 
 
 class _Pin(NamedTuple):
@@ -30,97 +27,153 @@ class _Pin(NamedTuple):
     mixed: Mapping[str, int]  # how many spans of each segment of its mix stand before it
 
 
-def smallest(world: World, facts: Sequence[Term] = ()) -> list[Term]:
-    """Facts that are possible, tightened to the fewest tokens and spans and the plainest params."""
-    solver, definition = world.solver, world.definition
-    tightened = list(facts)
-    plain = [
-        f"(= {term} {integer(definition.params[name].default)})"
-        for name, term in world.params.items()
-        if name not in world.fixed
-    ]
-    names = *definition.tags, *definition.attrs
-    plain += [f"(= {world.field(name, token)} 0)" for token in world.tokens for name in names]
-    with suppress(Undecided):
-        for size in TOTAL, sum_of(world.counts.values()), world.check_index:
-            tightened.append(f"(<= {size} {solver.least(size, tightened) or 0})")
-        if solver.possible(*tightened, *plain):
-            return tightened + plain
-        for wish in plain:
-            tightened += [wish] * solver.possible(*tightened, wish)
-    return tightened
+@dataclass(frozen=True)
+class Solution:
+    """A sequence of any size, told by its totals and by the tokens that a question mentioned."""
+
+    instance: Instance
+    i: int
+    length: int
+    counts: Mapping[str, int]  # of each segment's spans
+    pins: Mapping[tuple[str, int], _Pin]
+    tokens: Mapping[SymbolicToken, TokenAt]  # those that exist
+
+    @property
+    def span_count(self) -> int:
+        return sum(self.counts.values())
+
+    @property
+    def values(self) -> dict[Var, Expr]:
+        lasts = {Var("last", name): count - 1 for name, count in self.counts.items()}
+        return {**self.instance.values, **lasts, CHECK_INDEX: self.i}
+
+    @property
+    def fields(self) -> dict[str, dict[int, int]]:
+        """The tags and attrs that are not 0, by position."""
+        fields: dict[str, dict[int, int]] = {}
+        for token in self.tokens.values():
+            for name, value in token.fields.items():
+                if value:
+                    fields.setdefault(name, {})[token.pos] = int(value)
+        return fields
+
+    def spans(self) -> list[Span]:
+        order = _order(self.instance, self.counts, self.pins)
+        return _fill(self.instance, order, self.pins, self.length)
+
+    def pinned_spans(self) -> list[Span]:
+        name = self.instance.definition.span_name
+        in_order = sorted(self.pins, key=lambda span: self.pins[span].start)
+        return [Span(name(*span), *span, self.pins[span].length) for span in in_order]
+
+    @cached_property
+    def document(self) -> Document:
+        """`Undecided` if it is too large to build."""
+        if max(self.length, self.span_count) > limits.WITNESS_TOKENS:
+            raise Undecided
+        try:
+            instance = instantiate(self.instance.definition, self.instance.params)
+        except SpecError:
+            raise Undecided from None
+        return Document(instance, self.spans(), self.fields)
 
 
-def sample(world: World, facts: Sequence[Term] = ()) -> Sample | None:
-    """A document of which the facts hold. `Undecided` if the one found is too large to build."""
-    # Deferred, so that a spec whose checks need no example never pays for importing NumPy.
-    from perceive_graph.compiler.proof.document import Document
-
-    definition = world.definition
+def solve(sequence: SymbolicSequence, facts: Sequence[Term] = ()) -> Solution | None:
+    """A sequence of which the facts hold, with params and attrs that a caller could give."""
+    definition = sequence.definition
     ids = definition.segment_ids
     mixes = [s.name for block in definition.layout if block.kind == "mix" for s in block.segments]
     names = *definition.tags, *definition.attrs
-    wanted = [TOTAL, world.check_index, *world.params.values(), *world.counts.values()]
-    for token in world.tokens:
-        wanted += [
-            f"(is-span {token.span})",
-            *token,
-            f"(start {token.span})",
-            f"(len {token.span})",
-        ]
+    params_in_range = [f"(<= {term} {limits.INTEGER})" for term in sequence.params.values()]
+    in_range = all_of([*params_in_range, *_attrs_below(sequence, _BEYOND_ATTRS)])
+    wanted = [in_range, TOTAL, sequence.check_index]
+    wanted += [*sequence.params.values(), *sequence.counts.values()]
+    for token in sequence.tokens:
+        span = token.span
+        wanted += [f"(is-span {span})", *token, f"(start {span})", f"(len {span})"]
         wanted += [mixed_before(ids[name], token.segment, token.index) for name in mixes]
-        wanted += [world.field(name, token) for name in names]
-    solution = world.solver.example(facts, wanted)
-    if solution is None:
+        wanted += [sequence.field(name, token) for name in names]
+    answer = sequence.solver.example(facts, wanted)
+    # The range is stated only where it must be, since z3 likes to pick values at its very edge.
+    if answer is not None and not answer[0]:
+        answer = sequence.solver.example([*facts, in_range], wanted)
+    if answer is None:
         return None
 
-    values = iter(solution)
+    values = iter(answer[1:])
 
     def take(keys: Iterable[str]) -> dict[str, int]:
         return {key: next(values) for key in keys}
 
-    total, i, params, counts = next(values), next(values), take(world.params), take(world.counts)
+    total, i, params, counts = next(values), next(values), take(sequence.params), take(ids)
     pins: dict[tuple[str, int], _Pin] = {}
-    positions: dict[Token, int] = {}
-    fields: dict[str, dict[int, int]] = {}
-    for token in world.tokens:
+    tokens: dict[SymbolicToken, TokenAt] = {}
+    for token in sequence.tokens:
         is_span, number, index, offset, start, length = (next(values) for _ in range(6))
         mixed, own = take(mixes), take(names)
-        if is_span:
-            segment = list(definition.segments.values())[number]
-            pins[segment.name, index] = _Pin(start, length, mixed)
-            if 0 <= offset < length:
-                positions[token] = start + offset
-                for name in filter(own.get, segment.fields):
-                    fields.setdefault(name, {})[start + offset] = own[name]
-
-    largest = max((abs(v) for column in fields.values() for v in column.values()), default=0)
-    if max(total, sum(counts.values())) > limits.WITNESS_TOKENS or largest > limits.INTEGER:
-        raise Undecided
+        if not is_span:
+            continue
+        segment = list(definition.segments.values())[number]
+        pins[segment.name, index] = _Pin(start, length, mixed)
+        if 0 <= offset < length:
+            span = definition.span_name(segment.name, index)
+            fields = typed_fields(segment, own)
+            tokens[token] = TokenAt(span, segment.name, index, offset, start + offset, fields)
     flags = {name: bool(params[name]) for name in params if definition.params[name].is_flag}
-    try:
-        instance = instantiate(definition, params | flags)
-    except SpecError:
-        raise Undecided from None
-    spans = _fill(instance, _order(instance, counts, pins), pins, total)
-    return Sample(Document(instance, spans, fields), i, positions)
+    return Solution(Instance(definition, params | flags), i, total, counts, pins, tokens)
 
 
-def small_sample(world: World, facts: Sequence[Term] = ()) -> Sample | None:
-    """Like `sample`, and not needlessly large, for far less work than `smallest` takes."""
-    size = f"(+ {TOTAL} {sum_of(world.counts.values())})"
-    if not world.solver.possible(*facts):
+def smallest(sequence: SymbolicSequence, facts: Sequence[Term] = ()) -> Solution | None:
+    """Like `solve`, with the fewest tokens and spans, and then the plainest params and fields."""
+    found = solve(sequence, facts)
+    if found is not None:
+        with suppress(Undecided):
+            return solve(sequence, _tightened(sequence, facts)) or found
+    return found
+
+
+def small(sequence: SymbolicSequence) -> Solution | None:
+    """Like `solve`, and not needlessly large, for far less work than `smallest` takes."""
+    size = f"(+ {TOTAL} {sum_of(sequence.counts.values())})"
+    if not sequence.solver.possible():
         return None
     for most in 16, 64, 512, 2**14:
-        if found := sample(world, [*facts, f"(<= {size} {most})"]):
+        if found := solve(sequence, [f"(<= {size} {most})"]):
             return found
-    return sample(world, smallest(world, [all_of(facts)]))
+    return smallest(sequence)
 
 
-def padded_out(document: "Document", tag_value: bool) -> "Document":
+def _tightened(sequence: SymbolicSequence, facts: Sequence[Term]) -> list[Term]:
+    solver, definition = sequence.solver, sequence.definition
+    tightened = list(facts)
+    wishes = [
+        f"(= {term} {integer(definition.params[name].default)})"
+        for name, term in sequence.params.items()
+        if name not in sequence.fixed
+    ]
+    names = *definition.tags, *definition.attrs
+    wishes += [f"(= {sequence.field(n, token)} 0)" for token in sequence.tokens for n in names]
+    with suppress(Undecided):
+        for size in TOTAL, sum_of(sequence.counts.values()), sequence.check_index:
+            tightened.append(f"(<= {size} {solver.least(size, tightened) or 0})")
+        if solver.possible(*tightened, *wishes):
+            return tightened + wishes
+        for wish in wishes:
+            if solver.possible(*tightened, wish):
+                tightened.append(wish)
+    return tightened
+
+
+def _attrs_below(sequence: SymbolicSequence, bound: int) -> list[Term]:
+    return [
+        f"(< (- {bound}) {sequence.field(name, token)} {bound})"
+        for token in sequence.tokens
+        for name in sequence.definition.attrs
+    ]
+
+
+def padded_out(document: Document, tag_value: bool) -> Document:
     """The document with a token in each empty span that may have one, for chains to run through."""
-    from perceive_graph.compiler.proof.document import Document
-
     instance = document.instance
     spans: list[Span] = []
     fields: dict[str, dict[int, int]] = {}

@@ -4,22 +4,23 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from math import lcm
-from typing import TYPE_CHECKING
 
 from perceive_graph.compiler.checks.decide import decide
 from perceive_graph.compiler.checks.verdicts import Result, describe_params
-from perceive_graph.compiler.ir.definition import Check, Clause, Definition
+from perceive_graph.compiler.ir.definition import Check, Definition
 from perceive_graph.compiler.language.loader import read_claim
 from perceive_graph.compiler.proof.flow import Flow
+from perceive_graph.compiler.proof.graph import clauses_by_rule
 from perceive_graph.compiler.proof.places import TokenAt
-from perceive_graph.compiler.proof.samples import sample, smallest
-from perceive_graph.compiler.proof.solver import Undecided, any_of, negated
-from perceive_graph.compiler.proof.world import Token, World
+from perceive_graph.compiler.proof.samples import smallest, solve
+from perceive_graph.compiler.proof.symbolic import SymbolicSequence, SymbolicToken
+from perceive_graph.compiler.solver.solver import Term, Undecided, any_of, negated
+from perceive_graph.compiler.solver.threads import in_threads, in_worker
+from perceive_graph.compiler.spec import Spec
 from perceive_graph.compiler.support.arguments import require_spec
 from perceive_graph.compiler.support.errors import SpecError
 
-if TYPE_CHECKING:
-    from perceive_graph.compiler.spec import Spec
+_SMALLEST_EXAMPLES = 32  # later edges keep the first example that is found
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Edge:
 
 @dataclass(frozen=True)
 class Verdicts:
-    """A claim whose verdict changed, or that only one of the specs makes."""
+    """A claim whose verdict or listing under `unproved` changed, or that only one spec makes."""
 
     name: str
     old: Result | None  # None where the claim has no meaning in that spec
@@ -71,58 +72,69 @@ class Difference:
         return "\n".join(lines) or "the two specs mean the same"
 
 
-def diff(old: "Spec", new: "Spec") -> Difference:
-    """Edges gained and lost in any sequence at any open params, and verdicts that changed."""
+def diff(old: Spec, new: Spec) -> Difference:
+    """How the meaning changes from the spec `old` to the spec `new`.
+
+    The result has the edges `gained` and `lost` in any sequence at any open params, the `verdicts`
+    that changed, and the `settings` that did. It is false if there are none.
+
+    >>> new = pg.loads("{extends: perceive_deliberate, rules: [answer sees look]}")
+    >>> [(edge.query, edge.key) for edge in pg.diff(pg.load("perceive_deliberate"), new).gained]
+    [('answer', 'look')]
+    """
     require_spec(old, "old")
     require_spec(new, "new")
-    return Difference(
-        tuple(_only_in(new, old)),
-        tuple(_only_in(old, new)),
-        tuple(_verdicts(old, new)),
-        tuple(_settings(old, new)),
-    )
+    gained, lost = in_threads(lambda specs: _only_in(*specs), [(new, old), (old, new)])
+    verdicts = in_worker(lambda: tuple(_verdicts(old, new)))
+    return Difference(gained, lost, verdicts, tuple(_settings(old, new)))
 
 
-def _only_in(spec: "Spec", other: "Spec") -> Iterator[Edge]:
+def _only_in(spec: Spec, other: Spec) -> tuple[Edge, ...]:
     """Over the sequences that `spec` admits. The other's own params stay at their values."""
     definition = spec.definition
     theirs = {n: v for n, v in other.params.items() if n in other.fixed or n not in spec.params}
-    world = World(definition, spec.fixed)
-    query, key = world.some_token(), world.some_token()
-    own = query.same(key)
+    sequence = SymbolicSequence(definition, spec.fixed)
+    query, key = sequence.some_token(), sequence.some_token()
+
+    def causes(source: Definition, params: Mapping[str, int], kind: str | None) -> dict[str, Term]:
+        """What gives edges in a kind of layer, each with the fact that it joins the two tokens."""
+        found = {"its self edges": query.same(key)} if source.self_edges else {}
+        for rule, clauses in clauses_by_rule(source.clauses_given(params, kind)).items():
+            cause = f"'{rule.text}' at {rule.place.file}:{rule.place.line}"
+            found[cause] = any_of([found.get(cause, "false"), sequence.sees(clauses, query, key)])
+        return found
+
+    edges: list[Edge] = []
     layers = _layer_pairs(definition, other.definition)
     for mine, their_kind in layers:
-        their_clauses = other.definition.clauses_given(theirs, their_kind)
-        they_lack = [negated(world.sees(their_clauses, query, key))]
-        they_lack += [negated(own)] * other.definition.self_edges
-        where = f" in {mine or their_kind} layers" * (len(layers) > 1)
-        causes = {"its self edges": [own]} if definition.self_edges else {}
-        for clause in definition.clauses_given(spec.fixed, mine):
-            causes.setdefault(_cause(clause), []).append(world.sees([clause], query, key))
-        for cause, edges in causes.items():
-            with world.assuming(any_of(edges), *they_lack):
-                yield from _segment_pairs(world, query, key, cause + where)
+        they_have = dict.fromkeys(causes(other.definition, theirs, their_kind).values())
+        where = f" in {mine or their_kind} layers" if len(layers) > 1 else ""
+        with sequence.assuming(*map(negated, they_have)):
+            for cause, joins in causes(definition, spec.fixed, mine).items():
+                if joins not in they_have:
+                    with sequence.assuming(joins):
+                        wanted = _SMALLEST_EXAMPLES - len(edges)
+                        edges += _by_segments(sequence, query, key, cause + where, wanted)
+    return tuple(edges)
 
 
-def _segment_pairs(world: World, query: Token, key: Token, cause: str) -> list[Edge]:
-    ids = world.definition.segment_ids
-    edges = {}
+def _by_segments(
+    sequence: SymbolicSequence, query: SymbolicToken, key: SymbolicToken, cause: str, wanted: int
+) -> list[Edge]:
+    """An edge for each pair of segments. The first `wanted` have the smallest example."""
+    ids = sequence.definition.segment_ids
+    edges: dict[tuple[int, int], Edge] = {}
     try:
-        for seer, seen, pair in world.segment_pairs(query, key):
+        for seer, seen, pair in sequence.segment_pairs(query, key):
             edge = Edge(seer, seen, cause, None, {})
             with suppress(Undecided):
-                if small := sample(world, smallest(world, [pair])):
-                    at, pos = small.document.at, small.positions
-                    params = small.document.instance.params
-                    edge = replace(edge, example=(at(pos[query]), at(pos[key])), params=params)
+                if found := (smallest if len(edges) < wanted else solve)(sequence, [pair]):
+                    example = found.tokens[query], found.tokens[key]
+                    edge = replace(edge, example=example, params=found.instance.params)
             edges[ids[seer], ids[seen]] = edge
     except Undecided:
         edges[len(ids), 0] = Edge("some token", "another", cause, None, {})
     return [edges[pair] for pair in sorted(edges)]
-
-
-def _cause(clause: Clause) -> str:
-    return f"'{clause.rule.text}' at {clause.rule.place.file}:{clause.rule.place.line}"
 
 
 def _layer_pairs(*definitions: Definition) -> list[tuple[str | None, ...]]:
@@ -132,7 +144,7 @@ def _layer_pairs(*definitions: Definition) -> list[tuple[str | None, ...]]:
     return list(dict.fromkeys(tuple(p[layer % len(p)] for p in patterns) for layer in layers))
 
 
-def _verdicts(old: "Spec", new: "Spec") -> Iterator[Verdicts]:
+def _verdicts(old: Spec, new: Spec) -> Iterator[Verdicts]:
     before, after = (dict(spec.check(warnings=False)) for spec in (old, new))
     for name, result in after.items():
         twins = [n for n in before if _meaning(before[n].check) == _meaning(result.check)]
@@ -140,8 +152,12 @@ def _verdicts(old: "Spec", new: "Spec") -> Iterator[Verdicts]:
             earlier = before.pop(name if name in twins else twins[0])
             if earlier.verdict != result.verdict:
                 yield Verdicts(name, earlier, result)
+            if earlier.check.may_stay_unproved != result.check.may_stay_unproved:
+                when = "now" if result.check.may_stay_unproved else "no longer"
+                yield Verdicts(name, earlier, result, f" ({when} listed under 'unproved')")
         else:
-            yield Verdicts(name, _verdict_in(old, result.check), result, " (a new claim)")
+            listed = ", listed under 'unproved'" if result.check.may_stay_unproved else ""
+            yield Verdicts(name, _verdict_in(old, result.check), result, f" (a new claim{listed})")
     for name, result in before.items():
         yield Verdicts(name, result, _verdict_in(new, result.check), " (no longer claimed)")
 
@@ -158,7 +174,7 @@ def _meaning(check: Check) -> tuple[object, ...]:
     )
 
 
-def _verdict_in(spec: "Spec", check: Check) -> Result | None:
+def _verdict_in(spec: Spec, check: Check) -> Result | None:
     try:
         foreign = read_claim(spec.definition, check.text, check.name)
     except SpecError:
@@ -166,7 +182,7 @@ def _verdict_in(spec: "Spec", check: Check) -> Result | None:
     return decide(Flow(spec.definition, spec.fixed), foreign)
 
 
-def _settings(old: "Spec", new: "Spec") -> Iterator[str]:
+def _settings(old: Spec, new: Spec) -> Iterator[str]:
     before, after = _facts(old), _facts(new)
     for subject in {**before, **after}:
         if subject not in before or subject not in after:
@@ -180,7 +196,7 @@ def _settings(old: "Spec", new: "Spec") -> Iterator[str]:
                 yield f"{subject}: {aspect} {change}"
 
 
-def _facts(spec: "Spec") -> dict[str, dict[str, object]]:
+def _facts(spec: Spec) -> dict[str, dict[str, object]]:
     definition = spec.definition
     facts: dict[str, dict[str, object]] = {}
     for name, param in definition.params.items():

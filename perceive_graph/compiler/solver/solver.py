@@ -1,13 +1,16 @@
 """z3, spoken to in SMT-LIB text, which is many times faster than building its Python terms."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from itertools import count
 from typing import TypeAlias
 
 import z3
 
+from perceive_graph.compiler.ir.definition import Param
 from perceive_graph.compiler.ir.expr import Expr, Op, Var
+from perceive_graph.compiler.solver.threads import in_worker, run_script
 
 Term: TypeAlias = str
 
@@ -34,12 +37,13 @@ _SPELLING = {
 
 
 class Undecided(Exception):
-    """The solver gave up. It is raised, so that nothing can take it for "impossible"."""
+    """The solver or a search gave up. It is raised, so that nothing takes it for "impossible"."""
 
 
 class Solver:
+    questions_asked = 0  # by all solvers; it serves only to show progress
+
     def __init__(self) -> None:
-        self._context = z3.Context()
         self._pending = [_PRELUDE]
         self._names = count()
 
@@ -71,12 +75,15 @@ class Solver:
 
     def example(self, facts: Sequence[Term], wanted: Sequence[Term] = ()) -> list[int] | None:
         """The values of `wanted` in some case where the facts hold, or None if there is none."""
+        Solver.questions_asked += 1
         with self.assuming(*facts):
             answer = self._ask("(check-sat)")
             if answer == "unsat":
                 return None
             if answer != "sat":
                 raise Undecided
+            if not wanted:
+                return []
             lines = self._ask("".join(f"(eval {term} :completion true)" for term in wanted))
         try:
             return [_value(line) for line in lines.splitlines()]
@@ -112,7 +119,27 @@ class Solver:
 
     def _ask(self, command: str) -> str:
         script, self._pending = "\n".join([*self._pending, command]), []
-        return str(z3.Z3_eval_smtlib2_string(self._context.ref(), script)).strip()
+        return in_worker(lambda: run_script(self._context, script)).strip()
+
+    @cached_property
+    def _context(self) -> z3.Context:
+        return z3.Context()
+
+
+def declare_params(
+    solver: Solver, params: Mapping[str, Param], fixed: Mapping[str, int]
+) -> dict[str, Term]:
+    """A term for each param: its value if it is fixed, or else an unknown within its bounds."""
+    terms = {name: integer(fixed[name]) if name in fixed else solver.fresh() for name in params}
+
+    def term_of(var: Var) -> Term:
+        return terms[var.name]
+
+    for name, param in params.items():
+        solver.assume(f"(<= {render(param.minimum, term_of)} {terms[name]})")
+        if param.maximum is not None:
+            solver.assume(f"(<= {terms[name]} {render(param.maximum, term_of)})")
+    return terms
 
 
 def _value(line: str) -> int:

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from perceive_graph.compiler.ir.definition import COLUMN, Check, Clause, Definition, Selection
 from perceive_graph.compiler.ir.expr import Expr, Var
 from perceive_graph.compiler.proof.geometry import TOTAL, declare_layout
-from perceive_graph.compiler.proof.solver import (
+from perceive_graph.compiler.solver.solver import (
     Solver,
     Term,
     all_of,
     any_of,
-    integer,
+    declare_params,
     negated,
     render,
     render_test,
@@ -20,7 +20,7 @@ from perceive_graph.compiler.proof.solver import (
 
 
 @dataclass(frozen=True)
-class Token:
+class SymbolicToken:
     """The address of a valid token. Padding is never a key, so proofs can leave it out."""
 
     segment: Term
@@ -44,24 +44,19 @@ class Token:
             f"(and (is-span {self.span}) (<= 0 {self.offset}) (< {self.offset} (len {self.span})))"
         )
 
-    def same(self, other: "Token") -> Term:
+    def same(self, other: "SymbolicToken") -> Term:
         return all_of(f"(= {mine} {theirs})" for mine, theirs in zip(self, other, strict=True))
 
 
-class World:
+class SymbolicSequence:
+    """Each solution of its solver is a sequence that the layout admits, and the reverse."""
+
     def __init__(self, definition: Definition, fixed: Mapping[str, int]) -> None:
         self.definition = definition
         self.fixed = fixed
         self.solver = solver = Solver()
-        self.tokens: list[Token] = []
-        self.params = {
-            name: integer(fixed[name]) if name in fixed else solver.fresh()
-            for name in definition.params
-        }
-        for name, param in definition.params.items():
-            solver.assume(f"(<= {self.number(param.minimum)} {self.params[name]})")
-            if param.maximum is not None:
-                solver.assume(f"(<= {self.params[name]} {self.number(param.maximum)})")
+        self.tokens: list[SymbolicToken] = []
+        self.params = declare_params(solver, definition.params, fixed)
         self.check_index = solver.fresh()
         solver.assume(f"(>= {self.check_index} 0)")
         self.counts = declare_layout(solver, definition, self.number)
@@ -78,7 +73,7 @@ class World:
         finally:
             del self.tokens[known:]
 
-    def mention(self, token: Token) -> Token:
+    def mention(self, token: SymbolicToken) -> SymbolicToken:
         """Tie an address, which need not exist, to the layout and to all others mentioned."""
         spans = dict.fromkeys(other.span for other in self.tokens)
         if token.span not in spans:
@@ -87,24 +82,24 @@ class World:
         self.tokens.append(token)
         return token
 
-    def some_token(self, among: Collection[str] | None = None) -> Token:
+    def some_token(self, among: Collection[str] | None = None) -> SymbolicToken:
         """An unknown token that exists, in one of the given segments."""
         ids = [self.definition.segment_ids[name] for name in among or ()]
         segment = str(ids[0]) if len(ids) == 1 else self.solver.fresh()
-        token = self.mention(Token(segment, self.solver.fresh(), self.solver.fresh()))
+        token = self.mention(SymbolicToken(segment, self.solver.fresh(), self.solver.fresh()))
         self.solver.assume(token.exists)
         if among is not None:
             self.solver.assume(self.within(among, token))
         return token
 
-    def token_at(self, pos: Term) -> Token:
+    def token_at(self, pos: Term) -> SymbolicToken:
         """The token at a position; it exists exactly if the sequence reaches that far."""
-        token = self.mention(Token(*(self.solver.fresh() for _ in range(3))))
+        token = self.mention(SymbolicToken(*(self.solver.fresh() for _ in range(3))))
         there = f"(and (<= 0 {pos}) (< {pos} {TOTAL}))"
         self.solver.assume(f"(= {there} {token.exists})", f"(=> {there} (= {token.pos} {pos}))")
         return token
 
-    def field(self, name: str, token: Token) -> Term:
+    def field(self, name: str, token: SymbolicToken) -> Term:
         if name == COLUMN:
             return token.pos
         if name in ("segment", "index", "pos", "offset"):
@@ -116,7 +111,7 @@ class World:
             return f"(attr {self.definition.attrs.index(name)} {' '.join(token)})"
         return "0"  # another spec's field, met when two specs are compared
 
-    def _term(self, var: Var, query: Token | None, key: Token | None) -> Term:
+    def _term(self, var: Var, query: SymbolicToken | None, key: SymbolicToken | None) -> Term:
         if var.scope == "param":
             return self.params[var.name]
         if var.scope == "check":
@@ -127,20 +122,24 @@ class World:
         assert token is not None, var
         return self.field(var.name, token)
 
-    def number(self, expr: Expr, query: Token | None = None, key: Token | None = None) -> Term:
+    def number(
+        self, expr: Expr, query: SymbolicToken | None = None, key: SymbolicToken | None = None
+    ) -> Term:
         return render(expr, lambda var: self._term(var, query, key))
 
-    def test(self, test: Expr, query: Token | None = None, key: Token | None = None) -> Term:
+    def test(
+        self, test: Expr, query: SymbolicToken | None = None, key: SymbolicToken | None = None
+    ) -> Term:
         return render_test(test, lambda var: self._term(var, query, key))
 
-    def within(self, segments: Iterable[str], token: Token) -> Term:
+    def within(self, segments: Iterable[str], token: SymbolicToken) -> Term:
         ids = self.definition.segment_ids
         numbers = [str(ids[name]) for name in segments if name in ids]
         if token.segment.isdigit():
             return str(token.segment in numbers).lower()
         return any_of(f"(= {token.segment} {number})" for number in numbers)
 
-    def selects(self, selection: Selection, token: Token) -> Term:
+    def selects(self, selection: Selection, token: SymbolicToken) -> Term:
         by_test: dict[Expr, list[str]] = {}
         for name, test in selection.items():
             by_test.setdefault(test, []).append(name)
@@ -149,7 +148,7 @@ class World:
             for test, names in by_test.items()
         )
 
-    def sees(self, clauses: Iterable[Clause], query: Token, key: Token) -> Term:
+    def sees(self, clauses: Iterable[Clause], query: SymbolicToken, key: SymbolicToken) -> Term:
         """One of the clauses gives an edge between two tokens that exist."""
 
         def allows(clause: Clause) -> Term:
@@ -162,7 +161,9 @@ class World:
             if "false" not in (self.within(clause.queries, query), self.within(clause.keys, key))
         )
 
-    def segment_pairs(self, query: Token, key: Token) -> Iterator[tuple[str, str, Term]]:
+    def segment_pairs(
+        self, query: SymbolicToken, key: SymbolicToken
+    ) -> Iterator[tuple[str, str, Term]]:
         """Each pair of segments that the tokens may lie in, and the fact that they do.
 
         The solver is left assuming that they lie in none of the pairs given so far.
@@ -173,21 +174,24 @@ class World:
             yield names[found[0]], names[found[1]], pair
             self.solver.assume(negated(pair))
 
-    def generated(self, token: Token) -> Term:
+    def generated(self, token: SymbolicToken) -> Term:
         segments = self.definition.segments.values()
         return self.within((segment.name for segment in segments if segment.generated), token)
 
-    def sampled_from(self, query: Token, key: Token) -> Term:
+    def sampled_from(self, query: SymbolicToken, key: SymbolicToken) -> Term:
         return f"(and {self.generated(query)} (= (+ {key.pos} 1) {query.pos}))"
 
-    def hop(self, clauses: Iterable[Clause], query: Token, key: Token, sampling: bool) -> Term:
-        return any_of([self.sees(clauses, query, key), *[self.sampled_from(query, key)] * sampling])
+    def hop(
+        self, clauses: Iterable[Clause], query: SymbolicToken, key: SymbolicToken, sampling: bool
+    ) -> Term:
+        sees = self.sees(clauses, query, key)
+        return any_of([sees, self.sampled_from(query, key)]) if sampling else sees
 
-    def starts(self, check: Check, source: Token) -> Term:
+    def starts(self, check: Check, source: SymbolicToken) -> Term:
         """The check is in force, and speaks of chains from this token."""
         return f"(and {self.test(check.condition)} {self.selects(check.sources, source)})"
 
-    def ends(self, check: Check, source: Token, target: Token) -> Term:
+    def ends(self, check: Check, source: SymbolicToken, target: SymbolicToken) -> Term:
         """The check speaks of chains from the source to this target."""
         related = self.test(check.where, source, target)
         return all_of([self.selects(check.targets, target), related, negated(source.same(target))])

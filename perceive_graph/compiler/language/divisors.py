@@ -1,0 +1,34 @@
+"""Refuses text in which a divisor can be 0."""
+
+from collections.abc import Mapping, Sequence
+
+from perceive_graph.compiler.ir.definition import BUILT_IN_FIELDS, Param
+from perceive_graph.compiler.ir.expr import Expr, Var
+from perceive_graph.compiler.solver.solver import Solver, Term, declare_params, render
+from perceive_graph.compiler.support.errors import Place, Problem, raise_problems
+
+
+def require_nonzero(
+    divisors: Sequence[tuple[Expr, Place]], params: Mapping[str, Param], fixed: Mapping[str, int]
+) -> None:
+    """For any token, any `i`, and all values of the params that are not fixed."""
+    if not divisors:
+        return
+    solver = Solver()
+    declared = declare_params(solver, params, fixed)
+    terms = {Var("param", name): term for name, term in declared.items()}
+
+    def term_of(var: Var) -> Term:
+        if var not in terms:
+            terms[var] = solver.fresh()
+            if var.scope == "check" or var.name in BUILT_IN_FIELDS:
+                solver.assume(f"(>= {terms[var]} 0)")
+        return terms[var]
+
+    distinct = dict.fromkeys(divisor for divisor, _ in divisors)
+    can_be_zero = {each for each in distinct if solver.maybe(f"(= 0 {render(each, term_of)})")}
+    raise_problems(
+        Problem("this divisor can be 0; give its param a 'min', or write max(1, ...)", place)
+        for divisor, place in divisors
+        if divisor in can_be_zero
+    )

@@ -1,0 +1,1 @@
+"""z3, and the threads in which it runs."""
