@@ -7,7 +7,7 @@ from torch import Tensor
 
 from perceive_graph.backends.attention.inputs import read_scores, require_fit, require_tensors
 from perceive_graph.backends.attention.self_check import case_of, known_objection
-from perceive_graph.backends.attention.tracing import require_untraced
+from perceive_graph.backends.attention.tracing import outside_graphs, require_untraced
 from perceive_graph.backends.autocast import autocast, without_autocast
 from perceive_graph.backends.cpu.attention import worthwhile
 from perceive_graph.plugins import Batch, Scores, attention_path
@@ -33,12 +33,7 @@ class Attention:
     def __call__(
         self, q: Tensor, k: Tensor, v: Tensor, backend: str = "auto", **options: Any
     ) -> Tensor:
-        q, k, v, batch, scores = self._read(q, k, v, options)
-        with without_autocast(q):
-            path = attention_path(_usable(backend, q, k, v, batch, scores))
-            if not all(batch.visibility.shape):
-                return _without_pairs(q, k, v, scores)
-            return path(q, k, v, batch, scores)
+        return outside_graphs(self._attend)(q, k, v, backend, options)
 
     def explain(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Choice:
         """The path that `auto` takes for these tensors and these options of `attend`, and why.
@@ -50,6 +45,16 @@ class Attention:
         q, k, v, batch, scores = self._read(q, k, v, options | {"seed": 0})
         with without_autocast(q):
             return _choose(q, k, v, batch, scores)
+
+    def _attend(
+        self, q: Tensor, k: Tensor, v: Tensor, backend: str, options: dict[str, Any]
+    ) -> Tensor:
+        q, k, v, batch, scores = self._read(q, k, v, options)
+        with without_autocast(q):
+            path = attention_path(_usable(backend, q, k, v, batch, scores))
+            if not all(batch.visibility.shape):
+                return _without_pairs(q, k, v, scores)
+            return path(q, k, v, batch, scores)
 
     def _read(
         self, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]

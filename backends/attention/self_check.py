@@ -6,6 +6,7 @@ from functools import cache
 from typing import NamedTuple
 from warnings import warn
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
@@ -85,8 +86,8 @@ def objection(path: str, case: Case) -> Objection | None:
     """Why the path cannot serve such calls, or None if it agrees with float32 on the host."""
     span = _SPAN_ON_CPU if case.device.type == "cpu" else _SPAN_ON_ACCELERATOR
     try:
-        with own_autograd(), _disable_current_modes(), torch.device("cpu"):
-            valid = torch.arange(span) < torch.tensor([[span], [40]])
+        with own_autograd(), _disable_current_modes():
+            valid = torch.from_numpy(np.arange(span) < [[span], [40]])
             batch = loads(_SPEC).bind(prefix=valid, suffix=valid)
             compare(attention_path(path), batch, case)
     except BindError as error:
@@ -132,14 +133,14 @@ def own_autograd() -> Iterator[None]:
 
 def _drawn(batch: Batch, case: Case) -> tuple[dict[str, Tensor], Tensor]:
     """The inputs by name and the output's gradient, exact in the dtype, and NaN in padding."""
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator("cpu").manual_seed(0)
 
     def draw(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator).to(case.dtype).float()
+        return torch.randn(shape, generator=generator, device="cpu").to(case.dtype).float()
 
     def tokens(valid: Array, heads: int, width: int) -> Tensor:
         drawn = draw(len(valid), heads, valid.shape[1], width)
-        return drawn.where(torch.tensor(valid)[:, None, :, None], torch.nan)
+        return drawn.where(torch.tensor(valid, device="cpu")[:, None, :, None], torch.nan)
 
     rows, keys = batch.visibility.valid, batch.visibility.valid_keys
     heads, key_heads = (4, 2) if case.grouped else (2, 2)

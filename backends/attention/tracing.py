@@ -1,12 +1,14 @@
 """Refuses tracers that would record attention as it ran for one batch and one set of values."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
 
 from perceive_graph.plugins import BindError
 
-NOT_EXPORTABLE = (
+_REFUSAL = (
     "attend cannot be exported or traced, since the program would not carry its mask. Export "
     "scaled_dot_product_attention with pg.dense(batch), or use torch.compile"
 )
@@ -22,4 +24,19 @@ def require_untraced(q: Tensor) -> None:
         or torch._C._get_dispatch_mode(modes.FAKE) is not None
         or torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
     ):
-        raise BindError(NOT_EXPORTABLE)
+        raise BindError(_REFUSAL)
+
+
+def require_no_export() -> None:
+    """For code that dynamo traces. Covers strict export."""
+    # Dynamo may replace a call of `is_exporting()` by a constant, so this reads what it returns.
+    if torch.compiler._is_exporting_flag:
+        raise BindError(_REFUSAL)
+
+
+def outside_graphs(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Under `torch.compile`, the function ends the graph and runs as it is."""
+    if torch.compiler.is_dynamo_compiling():
+        require_no_export()
+        function = torch.compiler.disable(function)  # type: ignore[no-untyped-call]
+    return function

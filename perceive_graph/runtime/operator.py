@@ -12,11 +12,10 @@ from torch import Tensor
 from perceive_graph.backends.attention.choice import Attention
 from perceive_graph.backends.attention.inputs import draw_seed
 from perceive_graph.backends.attention.self_check import own_autograd
-from perceive_graph.backends.attention.tracing import NOT_EXPORTABLE
+from perceive_graph.backends.attention.tracing import require_no_export
 from perceive_graph.backends.autocast import autocast, without_autocast
 from perceive_graph.compiler.binding.batch import Batch, Columns
 from perceive_graph.compiler.binding.handle import HANDLE_BYTES, handle_to, value_of
-from perceive_graph.compiler.support.errors import BindError
 from perceive_graph.runtime.rectangles import rectangle
 
 _FAR = 2**62
@@ -37,9 +36,7 @@ def attend_in_graph(
     queries: Columns | None,
     keys: Columns | None,
 ) -> Tensor:
-    # Some versions of dynamo take `is_exporting()` to be true under torch.compile as well.
-    if torch.compiler._is_exporting_flag:
-        raise BindError(NOT_EXPORTABLE)
+    require_no_export()
     tensors = autocast(q), autocast(k), autocast(v), bias, sinks
     wanted = [torch.is_grad_enabled() and x is not None and x.requires_grad for x in tensors]
     seed = draw_seed() if dropout_p else None

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from perceive_graph.backends.attention.choice import Attention
 from perceive_graph.backends.attention.inputs import read_bias, require_tensors
-from perceive_graph.backends.attention.tracing import require_untraced
+from perceive_graph.backends.attention.tracing import outside_graphs, require_untraced
 from perceive_graph.backends.autocast import autocast
 from perceive_graph.compiler.binding.batch import Batch
 from perceive_graph.compiler.support.arguments import require_batch
@@ -96,12 +96,9 @@ class KeyCache:
         >>> cache.attend(token, token, token, spec.bind(text=6), layer=0).shape
         torch.Size([1, 2, 1, 8])
         """
-        run = self._attend
-        if torch.compiler.is_dynamo_compiling():  # a step changes the cache, so it ends a graph
-            run = torch.compiler.disable(run)  # type: ignore[no-untyped-call]
         options = {"backend": backend, "scale": scale, "softcap": softcap, "sinks": sinks}
         with torch.no_grad():
-            return run(q, k, v, batch, layer, queries, bias, options)
+            return outside_graphs(self._attend)(q, k, v, batch, layer, queries, bias, options)
 
     def reorder(self, items: Tensor) -> None:
         """Go on with the [n] numbered items, in this order. One may be named several times.
