@@ -10,10 +10,12 @@ from torch.nn.functional import pad
 
 from perceive_graph.backends.cpu import threads
 from perceive_graph.backends.cpu.kernel.call import VECTOR, Call, Job, Strided
+from perceive_graph.backends.cpu.memory import empty
 from perceive_graph.backends.cpu.plan import Plan, backward_tasks, forward_tasks, make_plan
 from perceive_graph.plugins import Array, Batch, BindError, Scores
 
 DTYPES = torch.float32, torch.bfloat16, torch.float16
+_HEADS_INSIDE = 0, 2, 1, 3
 FEWEST_ROWS = 17
 LEAST_WORK = 2**25  # pairs of all heads, times the head size
 
@@ -56,11 +58,14 @@ class _Attention(torch.autograd.Function):
         q, k, v, bias, sinks, out, softmax = ctx.saved_tensors
         scores = ctx.scores._replace(bias=bias, sinks=sinks)
         tensors = _inputs(q, k, v, scores)
-        d_q = torch.empty_like(tensors["q"])
-        d_k, d_v = (tensors[name].new_empty(tensors[name].shape) for name in "kv")
-        d_bias = d_q.new_zeros(*q.shape[:3], k.shape[2]) if ctx.needs_input_grad[3] else None
-        softmax = softmax.float().clone()
-        tensors |= {"out": _widened(out), "softmax": softmax, "d_out": _widened(d_out)}
+        d_q, d_k, d_v = (_empty_like(tensors[name]) for name in "qkv")
+        d_bias = softmax.new_zeros(*q.shape[:3], k.shape[2]) if ctx.needs_input_grad[3] else None
+        softmax = softmax.to(torch.float32, copy=True)
+        tensors |= {
+            "out": _readable(out.to(d_q.dtype)),
+            "softmax": softmax,
+            "d_out": _readable(d_out),
+        }
         tensors |= {"d_q": d_q, "d_k": d_k, "d_v": d_v, "d_bias": d_bias}
         tasks = backward_tasks(ctx.plan, k.shape[1], torch.get_num_threads())
         _run(Job.BACKWARD, ctx.plan, tasks, tensors, scores)
@@ -73,11 +78,8 @@ def _forward(
     q: Tensor, k: Tensor, v: Tensor, plan: Plan, scores: Scores, softmax: Tensor | None
 ) -> Tensor:
     tensors = _inputs(q, k, v, scores)
-    items, heads, rows, _ = q.shape
-    width = tensors["v"].shape[3]
     # Stored as [B, L, H, D], so that a model joins the heads without a copy.
-    strides = rows * heads * width, width, heads * width, 1
-    out: Tensor = tensors["v"].new_empty_strided((items, heads, rows, width), strides)
+    out = empty((*q.shape[:3], tensors["v"].shape[3]), tensors["v"].dtype, _HEADS_INSIDE)
     tensors |= {"out": out, "softmax": softmax}
     _run(Job.FORWARD, plan, forward_tasks(plan, k.shape[1]), tensors, scores)
     return out
@@ -85,9 +87,7 @@ def _forward(
 
 def _run(job: Job, plan: Plan, tasks: Array, tensors: dict[str, Any], scores: Scores) -> None:
     strided: dict[str, Any] = {
-        name: Strided(tensor.data_ptr(), *tensor.stride())
-        for name, tensor in tensors.items()
-        if tensor is not None
+        name: _strided(tensor) for name, tensor in tensors.items() if tensor is not None
     }
     call = Call(
         job,
@@ -106,7 +106,7 @@ def _run(job: Job, plan: Plan, tasks: Array, tensors: dict[str, Any], scores: Sc
 
 
 def _inputs(q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> dict[str, Any]:
-    tensors = {"q": _widened(q), "k": _widened(k), "v": _widened(v)}
+    tensors = {"q": _readable(q), "k": _readable(k), "v": _readable(v)}
     if scores.bias is not None:
         tensors["bias"] = scores.bias.float().expand(*q.shape[:3], k.shape[2])
     if scores.sinks is not None:
@@ -114,12 +114,28 @@ def _inputs(q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> dict[str, Any]:
     return tensors
 
 
-def _widened(tensor: Tensor) -> Tensor:
-    """In float32, with each row in one piece and of whole vectors."""
-    tensor = tensor.float()
+def _readable(tensor: Tensor) -> Tensor:
+    """In float32 or bfloat16, with each row in one piece, of whole vectors, at a whole float."""
+    if tensor.dtype == torch.float16:
+        tensor = tensor.float()
     if missing := -tensor.shape[3] % VECTOR:
         tensor = pad(tensor, (0, missing))
-    return tensor if tensor.stride(3) == 1 else tensor.contiguous()
+    *outer, inner = tensor.stride()
+    if inner != 1 or (tensor.dtype == torch.bfloat16 and any(stride % 2 for stride in outer)):
+        return tensor.clone(memory_format=torch.contiguous_format)
+    return tensor
+
+
+def _strided(tensor: Tensor) -> Strided:
+    item, head, row, column = tensor.stride()
+    if tensor.dtype == torch.bfloat16:
+        return Strided(tensor.data_ptr(), item // 2, head // 2, row // 2, bfloat16=1)
+    return Strided(tensor.data_ptr(), item, head, row, column)
+
+
+def _empty_like(tensor: Tensor) -> Tensor:
+    heads_inside = tensor.stride(1) < tensor.stride(2)
+    return empty(tensor.shape, tensor.dtype, _HEADS_INSIDE if heads_inside else (0, 1, 2, 3))
 
 
 def _narrowed(tensor: Tensor, like: Tensor) -> Tensor:

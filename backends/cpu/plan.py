@@ -9,10 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from perceive_graph.backends.cpu import threads
-from perceive_graph.backends.cpu.kernel.call import TILE, Call, Job, Mask, Task
+from perceive_graph.backends.cpu.kernel.call import BLOCK, TILE, Call, Job, Mask, Task
 from perceive_graph.plugins import Array, Visibility
 
 _NEVER = np.iinfo(np.int32).max  # as a low bound; its negative, as a high one
+_FOLDS = np.minimum, np.maximum, np.bitwise_or, np.bitwise_and  # as in a summary
 _SORTING_MUST_SAVE = 0.05  # rows in their own order are read faster
 _SPLIT_COST = 1.4  # a head that is split takes seven products, not five
 
@@ -21,21 +22,21 @@ class Plan(NamedTuple):
     """The arrays of a `Mask`, and each tile's cost."""
 
     of_queries: Array
+    summaries: Array
     of_keys: Array
-    bands: Array
-    rows: int
+    ranges: Array
+    shape: tuple[int, int, int]  # items, rows, keys
     group: int
     costs: Array  # [items, tiles]
 
     def mask(self) -> Mask:
         """It points into this plan, which must outlive it."""
+        _, rows, keys = self.shape
         _, tiles, query_fields, _ = self.of_queries.shape
-        _, key_fields, keys = self.of_keys.shape
-        addresses = self.of_queries.ctypes.data, self.of_keys.ctypes.data, self.bands.ctypes.data
-        queries = self.rows * self.group
-        return Mask(
-            *addresses, len(self.bands), query_fields, key_fields, tiles, queries, self.group, keys
-        )
+        _, key_fields, blocks, _ = self.of_keys.shape
+        arrays = self.of_queries, self.summaries, self.of_keys, self.ranges
+        sizes = query_fields, key_fields, tiles, rows * self.group, self.group, blocks, keys
+        return Mask(*(array.ctypes.data for array in arrays), len(self.ranges), *sizes)
 
 
 def make_plan(visibility: Visibility, group: int) -> Plan:
@@ -43,12 +44,13 @@ def make_plan(visibility: Visibility, group: int) -> Plan:
     rows = visibility.shape[1]
     fields, blank = _query_fields(visibility)
     of_keys = _key_fields(visibility)
-    bands = np.array([len(lane.bands) for lane in visibility.lanes], np.int32)
+    ranges = np.array([1 + len(lane.bands) for lane in visibility.lanes], np.int32)
 
     def in_order(order: Array) -> Plan:
         of_queries = _tiled(fields, blank, order, group)
         costs = np.zeros(of_queries.shape[:2], np.int64)
-        plan = Plan(of_queries, of_keys, bands, rows, group, costs)
+        summaries = np.stack([fold.reduce(of_queries, axis=3) for fold in _FOLDS], axis=3)
+        plan = Plan(of_queries, summaries, of_keys, ranges, visibility.shape, group, costs)
         threads.run(Call(Job.COUNT, plan.mask(), costs.ctypes.data), forward_tasks(plan, 1))
         return plan
 
@@ -61,6 +63,7 @@ def make_plan(visibility: Visibility, group: int) -> Plan:
         other = in_order(order)
         cheaper = other.costs.sum(1) < best.costs.sum(1) * (1 - _SORTING_MUST_SAVE)
         best.of_queries[cheaper] = other.of_queries[cheaper]
+        best.summaries[cheaper] = other.summaries[cheaper]
         best.costs[cheaper] = other.costs[cheaper]
     return best
 
@@ -89,11 +92,12 @@ def _key_fields(visibility: Visibility) -> Array:
     items, _, keys = visibility.shape
     columns = []
     for lane in visibility.lanes:
-        columns += [lane.bits, *(band.value for band in lane.bands)]
-    fields = np.empty((items, len(columns), keys), np.int32)
+        columns += [lane.bits, np.arange(keys), *(band.value for band in lane.bands)]
+    blocks = -(-keys // BLOCK)
+    fields = np.zeros((items, len(columns), blocks * BLOCK), np.int32)
     for number, column in enumerate(columns):
-        fields[:, number] = column
-    return fields
+        fields[:, number, :keys] = column
+    return fields.reshape(items, len(columns), blocks, BLOCK)
 
 
 def _tiled(fields: Array, blank: Array, order: Array, group: int) -> Array:
@@ -139,19 +143,19 @@ def backward_tasks(plan: Plan, key_heads: int, thread_count: int) -> Array:
     range of keys. Each sum keeps its order, so the results do not depend on the split.
     """
     items, tiles = plan.costs.shape
-    keys = plan.of_keys.shape[2]
+    blocks = plan.of_keys.shape[2]
     item_costs = plan.costs.sum(1)
     item = np.argsort(-item_costs, kind="stable").repeat(key_heads)
     head = np.tile(np.arange(key_heads), items)
     whole = _heads_left_whole(item_costs[item].tolist(), thread_count)
-    tables = [_table(Task(item[:whole], head[:whole], 0, tiles, 0, keys, 1, 1))]
+    tables = [_table(Task(item[:whole], head[:whole], 0, tiles, 0, blocks, 1, 1))]
     item, head = item[whole:, None], head[whole:, None]
     if len(item):
-        ranges = min(-(-keys // TILE), -(-4 * thread_count // len(item)))
-        edges = np.arange(ranges + 1) * keys // ranges
+        ranges = min(blocks, -(-4 * thread_count // len(item)))
+        edges = np.arange(ranges + 1) * blocks // ranges
         tile = np.arange(tiles)[::-1]
         tables.append(_table(Task(item, head, 0, tiles, edges[:-1], edges[1:], 0, 1)))
-        tables.append(_table(Task(item, head, tile, tile + 1, 0, keys, 1, 0)))
+        tables.append(_table(Task(item, head, tile, tile + 1, 0, blocks, 1, 0)))
     return np.concatenate(tables)
 
 

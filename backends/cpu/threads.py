@@ -12,14 +12,17 @@ import torch
 
 from perceive_graph.backends.cpu import machine_code
 from perceive_graph.backends.cpu.kernel.call import (
+    BLOCK,
     CHUNK,
     LISTS,
     MATRICES,
-    TILE,
     Call,
     Counter,
+    Job,
+    Task,
     Team,
 )
+from perceive_graph.backends.cpu.memory import empty
 from perceive_graph.plugins import Array
 
 _Worker = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
@@ -29,14 +32,15 @@ _FIRST_PROCESS = os.getpid()
 def run(call: Call, tasks: Array) -> bool:
     """Does the tasks, which are rows of `Task`. Tells whether all results were finite."""
     threads = max(1, min(torch.get_num_threads(), len(tasks)))
-    height = max(CHUNK, call.key_width, call.value_width)
-    length = (call.mask.keys // TILE + 2) * TILE
-    shape = threads, MATRICES * height * TILE + 2 * LISTS * length
-    scratch = torch.empty(shape, dtype=torch.float32, device="cpu")  # aligned, unlike NumPy's
+    size = MATRICES * CHUNK * max(CHUNK, call.key_width, call.value_width)
+    size += 2 * LISTS * (call.mask.blocks + 1) * BLOCK
+    if call.job == Job.BACKWARD:
+        columns = Task(*tasks.T)
+        blocks = np.max((columns.stop_block - columns.first_block) * columns.writes_keys)
+        size += int(blocks) * BLOCK * (call.key_width + call.value_width)
+    scratch = empty((threads, size), torch.float32, (0, 1))
     counters = np.zeros(len(Counter), np.int64)
-    team = Team(
-        tasks.ctypes.data, len(tasks), counters.ctypes.data, scratch.data_ptr(), height, length
-    )
+    team = Team(tasks.ctypes.data, len(tasks), counters.ctypes.data, scratch.data_ptr(), size)
     _in_parallel(machine_code.entry_point(machine_code.processor()), _pack(team, call), threads)
     return not counters[Counter.NOT_FINITE]
 

@@ -1,11 +1,12 @@
 """The backward pass of one tile. It computes the weights again, from each row's top and total."""
 
-from perceive_graph.backends.cpu.kernel.call import TILE, VECTOR, Call, Task
-from perceive_graph.backends.cpu.kernel.products import Matrix, add_transposed, multiply
+from perceive_graph.backends.cpu.kernel.call import BLOCK, TILE, VECTOR, Call, Task
+from perceive_graph.backends.cpu.kernel.products import Matrix, Picked, add_transposed, multiply
 from perceive_graph.backends.cpu.kernel.scores import (
     columns_of,
     draw_dropout,
     exp,
+    keys_of,
     multiply_each,
     score,
 )
@@ -18,6 +19,7 @@ from perceive_graph.backends.cpu.kernel.tiles import (
     read_rows,
     row_of,
     rows_to_columns,
+    write_row,
     write_rows,
 )
 from perceive_graph.backends.cpu.kernel.vectors import (
@@ -33,10 +35,26 @@ from perceive_graph.backends.cpu.kernel.visible import Chunk, chunk_at, list_key
 
 
 @compiled
-def clear_key_gradients(call: Call, task: Task) -> None:
-    for key in range(task.first_key, task.stop_key):
-        clear(head_of(call.d_k, task) + key * call.d_k.row, call.key_width)
-        clear(head_of(call.d_v, task) + key * call.d_v.row, call.value_width)
+def clear_key_gradients(call: Call, task: Task, scratch: Scratch) -> None:
+    keys = (task.stop_block - task.first_block) * BLOCK
+    clear(scratch.key_gradients, keys * (call.key_width + call.value_width))
+
+
+@compiled
+def _key_gradients(call: Call, task: Task, scratch: Scratch) -> Matrix:
+    """Each row is a key's gradient, then its value's. Only the task's keys have one."""
+    stride = call.key_width + call.value_width
+    return Matrix(scratch.key_gradients + -task.first_block * BLOCK * stride, stride)
+
+
+@compiled
+def write_key_gradients(call: Call, task: Task, scratch: Scratch) -> None:
+    d_k, d_v, sums = call.d_k, call.d_v, _key_gradients(call, task, scratch)
+    for key in range(task.first_block * BLOCK, min(task.stop_block * BLOCK, call.mask.keys)):
+        row = sums.data + key * sums.stride
+        write_row(head_of(d_k, task) + key * d_k.row, row, call.key_width, 1.0, d_k.bfloat16)
+        row = row + call.key_width
+        write_row(head_of(d_v, task) + key * d_v.row, row, call.value_width, 1.0, d_v.bfloat16)
 
 
 @compiled
@@ -91,10 +109,11 @@ def _add_chunk(call: Call, task: Task, tile: Tile, chunk: Chunk, scratch: Scratc
     weights = columns_of(scratch.scores, chunk, scratch)
     d_scores = columns_of(scratch.d_scores, chunk, scratch)
 
-    score(call, task, tile, chunk, scratch)
-    v = Matrix(head_of(call.v, task), chunk.keys, call.v.row)
+    v = keys_of(call.v, value_width, task, chunk, scratch)
     d_out = columns_of(scratch.d_out, chunk, scratch)
     multiply(d_scores, v, d_out, (chunk.count, value_width, queries), False, 0)
+    k = keys_of(call.k, key_width, task, chunk, scratch)
+    score(call, k, tile, chunk, scratch)
     if call.dropout_p:
         draw_dropout(call, tile, chunk, scratch)
         multiply_each(scratch.d_scores, scratch.kept, chunk)
@@ -110,15 +129,15 @@ def _add_chunk(call: Call, task: Task, tile: Tile, chunk: Chunk, scratch: Scratc
         _through_softcap(chunk, scratch)
 
     if task.writes_queries:
-        k = Matrix(head_of(call.k, task), chunk.keys, call.k.row)
         d_q = columns_of(scratch.result, chunk, scratch)
         add_transposed(d_q, k, d_scores, (key_width, chunk.count, queries), careful)
     if task.writes_keys:
-        d_k = Matrix(head_of(call.d_k, task), chunk.keys, call.d_k.row)
-        q_rows = Matrix(scratch.q_rows, scratch.counting + first, key_width)
+        sums = _key_gradients(call, task, scratch)
+        d_k = Picked(sums.data, chunk.keys, sums.stride)
+        q_rows = Matrix(scratch.q_rows + first * key_width, key_width)
         multiply(d_k, d_scores, q_rows, (chunk.count, queries, key_width), True, careful)
-        d_v = Matrix(head_of(call.d_v, task), chunk.keys, call.d_v.row)
-        d_out_rows = Matrix(scratch.out_rows, scratch.counting + first, value_width)
+        d_v = Picked(sums.data + key_width, chunk.keys, sums.stride)
+        d_out_rows = Matrix(scratch.out_rows + first * value_width, value_width)
         multiply(d_v, weights, d_out_rows, (chunk.count, queries, value_width), True, careful)
 
 

@@ -1,4 +1,4 @@
-"""What Python hands to the kernel. Every field takes 8 bytes, and strides count elements.
+"""What Python hands to the kernel. Every field takes 8 bytes, and strides count floats.
 
 A tile is up to 64 queries that share a key head: consecutive rows of the plan's order, each with
 all the heads of its group. They are the columns of the tile's matrices, so a vector holds 16 of
@@ -11,6 +11,7 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 ENTRY = "perceive_graph_attention"  # the compiled function
 TILE = 64
 VECTOR = 16
+BLOCK = 64  # keys that are tested at once
 CHUNK = 96  # the most keys whose scores are held at once
 
 # Addresses in Python, and pointers in the kernel.
@@ -33,25 +34,33 @@ class Strided(NamedTuple):
     head: int = 0
     row: int = 0
     column: int = 0
+    bfloat16: int = 0  # if so, each float of a row holds two numbers
+
+
+# What a field holds over a tile: the least, the greatest, the bits of any, the bits of all.
+LEAST, GREATEST, ANY, ALL = range(4)
+SUMMARY = 4
 
 
 class Mask(NamedTuple):
     """The lanes, tile by tile.
 
-    A tile's query fields are the row, the head within its group and `own`, then for each lane
-    `wants`, `start`, `stop`, and each band's `low` and `high`. The key fields are each lane's
-    `bits`, followed by its bands' values.
+    A lane is `wants & bits` and some ranges `low <= value < high`, of which the first has the
+    key's number as its value. The query fields are the row, the head within its group and `own`,
+    then each lane's `wants`, lows and highs. The key fields are each lane's `bits` and values.
     """
 
     of_queries: Ints  # [items, tiles, query_fields, TILE]
-    of_keys: Ints  # [items, key_fields, keys]
-    bands: Ints  # how many each lane has
+    summaries: Ints  # [items, tiles, query_fields, SUMMARY]
+    of_keys: Ints  # [items, key_fields, blocks, BLOCK]
+    ranges: Ints  # how many each lane has
     lanes: int
     query_fields: int
     key_fields: int
     tiles: int
     queries: int  # of one key head: rows times group
     group: int
+    blocks: int
     keys: int
 
 
@@ -62,8 +71,8 @@ class Task(NamedTuple):
     key_head: int
     first_tile: int
     stop_tile: int
-    first_key: int
-    stop_key: int
+    first_block: int
+    stop_block: int
     writes_queries: int  # the backward pass: whether it gives the gradients of q and the bias
     writes_keys: int  # and whether those of k and v
 
@@ -74,13 +83,12 @@ class Team(NamedTuple):
     tasks: Longs  # [task_count] of Task
     task_count: int
     counters: Longs  # see Counter
-    scratch: Floats  # for each thread, MATRICES of `height` x TILE, then LISTS of `length` longs
-    height: int
-    length: int
+    scratch: Floats  # an equal part for each thread
+    scratch_size: int
 
 
-MATRICES = 13
-LISTS = 4
+MATRICES = 14  # in a thread's part, each CHUNK by the largest of CHUNK and the head sizes
+LISTS = 5  # after them, each of a long for every key; last come the sums for d_k and d_v
 
 
 class Counter(IntEnum):

@@ -5,11 +5,12 @@ import math
 import numpy as np
 
 from perceive_graph.backends.cpu.kernel.call import TILE, VECTOR, Call, Task
-from perceive_graph.backends.cpu.kernel.products import Matrix, add_transposed
+from perceive_graph.backends.cpu.kernel.products import add_transposed
 from perceive_graph.backends.cpu.kernel.scores import (
     columns_of,
     draw_dropout,
     exp,
+    keys_of,
     multiply_each,
     score,
 )
@@ -18,13 +19,13 @@ from perceive_graph.backends.cpu.kernel.tiles import (
     Tile,
     clear,
     columns_to_rows,
-    head_of,
     read_rows,
     row_of,
     rows_to_columns,
     write_rows,
 )
 from perceive_graph.backends.cpu.kernel.vectors import (
+    Vector,
     compiled,
     differ,
     if_bit,
@@ -40,16 +41,24 @@ _LOWEST = float(np.finfo(np.float32).min)
 
 
 @compiled
+def _larger(x: Vector, y: Vector) -> Vector:
+    return if_less(y, x, x, y)
+
+
+@compiled
 def _update_softmax(chunk: Chunk, scratch: Scratch, value_width: int) -> None:
     """Turns scores into weights relative to each query's top score so far."""
     tops, totals = scratch.softmax, scratch.softmax + TILE
     for query in range(chunk.first_query, chunk.stop_query, VECTOR):
         scores = scratch.scores + query
+        if chunk.masked:
+            for key in range(chunk.count):
+                place = scores + key * TILE
+                store(place, if_bit(chunk.words[key] >> query, load(place), splat(-math.inf)))
         top = old_top = load(tops + query)
-        for key in range(chunk.count):
-            value = if_bit(chunk.words[key] >> query, load(scores + key * TILE), splat(-math.inf))
-            store(scores + key * TILE, value)
-            top = if_less(top, value, value, top)
+        for key in range(0, chunk.count, 2):  # in pairs, or each step would wait for the last
+            other = min(key + 1, chunk.count - 1)
+            top = _larger(_larger(load(scores + key * TILE), load(scores + other * TILE)), top)
         total = splat(0.0)
         for key in range(chunk.count):
             weight = exp(load(scores + key * TILE) - top)
@@ -85,14 +94,14 @@ def forward(call: Call, task: Task, tile: Tile, scratch: Scratch) -> bool:
     while done < listed:
         chunk = chunk_at(scratch, done, listed)
         done += chunk.count
-        score(call, task, tile, chunk, scratch)
+        score(call, keys_of(call.k, call.key_width, task, chunk, scratch), tile, chunk, scratch)
         _update_softmax(chunk, scratch, call.value_width)
         if call.dropout_p:
             draw_dropout(call, tile, chunk, scratch)
             multiply_each(scratch.scores, scratch.kept, chunk)
         add_transposed(
             columns_of(scratch.result, chunk, scratch),
-            Matrix(head_of(call.v, task), chunk.keys, call.v.row),
+            keys_of(call.v, call.value_width, task, chunk, scratch),
             columns_of(scratch.scores, chunk, scratch),
             (call.value_width, chunk.count, chunk.stop_query - chunk.first_query),
             call.careful,

@@ -34,7 +34,14 @@ _WIDTHS = (4, 3, 2, 1) if "+avx512f" in (numba.config.CPU_FEATURES or "") else (
 
 
 class Matrix(NamedTuple):
-    """Row i begins at `data + rows[i] * stride`."""
+    """Row i begins at `data + i * stride`."""
+
+    data: Floats
+    stride: int
+
+
+class Picked(NamedTuple):
+    """Some rows of a matrix, such as the keys that a tile sees."""
 
     data: Floats
     rows: Longs
@@ -42,8 +49,15 @@ class Matrix(NamedTuple):
 
 
 def _row(builder: Builder, matrix: Value, number: Value) -> Value:
-    data, rows, stride = cgutils.unpack_tuple(builder, matrix)
-    return builder.gep(data, [builder.mul(builder.load(builder.gep(rows, [number])), stride)])
+    data, *rows, stride = cgutils.unpack_tuple(builder, matrix)
+    if rows:
+        number = builder.load(builder.gep(rows[0], [number]))
+    return builder.gep(data, [builder.mul(number, stride)])
+
+
+def _vectors(builder: Builder, row: Value, columns: list[Value]) -> list[Value]:
+    first = builder.gep(row, [columns[0]])
+    return [builder.gep(first, [I64(number * VECTOR)]) for number in range(len(columns))]
 
 
 def _emit_block(
@@ -60,7 +74,7 @@ def _emit_block(
     starts = [] if transposed else [_row(builder, a, row) for row in rows]
     with cgutils.for_range(builder, depth) as loop:
         b_row = _row(builder, b, loop.index)
-        rights = [load(builder, builder.gep(b_row, [column])) for column in columns]
+        rights = [load(builder, place) for place in _vectors(builder, b_row, columns)]
         if transposed:
             first = builder.gep(_row(builder, a, loop.index), [rows[0]])
             places = [builder.gep(first, [I64(number)]) for number in range(len(rows))]
@@ -77,9 +91,9 @@ def _emit_block(
                 builder.store(after, total)
     c_rows = [_row(builder, c, row) for row in rows]
     results = [
-        (builder.gep(c_row, [column]), total)
+        (place, total)
         for c_row, row_sums in zip(c_rows, sums, strict=True)
-        for column, total in zip(columns, row_sums, strict=True)
+        for place, total in zip(_vectors(builder, c_row, columns), row_sums, strict=True)
     ]
     with builder.if_else(add) as (adding, replacing):
         with adding:
@@ -114,8 +128,9 @@ def _product(transposed: bool, careful: bool) -> Any:
 
         _emit_cover(builder, width, widths, VECTOR, stripe)
 
-    matrix = numba_type(Matrix)
-    return primitive(void(matrix, matrix, matrix, long, long, long, types.boolean))(emit)
+    matrix, picked = numba_type(Matrix), numba_type(Picked)
+    rest = matrix, long, long, long, types.boolean
+    return primitive(void(matrix, picked, *rest), void(picked, matrix, *rest))(emit)
 
 
 _plain, _careful = _product(False, careful=False), _product(False, careful=True)

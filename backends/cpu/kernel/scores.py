@@ -4,9 +4,16 @@ import math
 
 import numpy as np
 
-from perceive_graph.backends.cpu.kernel.call import TILE, VECTOR, Call, Floats, Task
-from perceive_graph.backends.cpu.kernel.products import Matrix, multiply
-from perceive_graph.backends.cpu.kernel.tiles import Scratch, Tile, head_and_row, head_of, row_of
+from perceive_graph.backends.cpu.kernel.call import TILE, VECTOR, Call, Floats, Strided, Task
+from perceive_graph.backends.cpu.kernel.products import Matrix, Picked, multiply
+from perceive_graph.backends.cpu.kernel.tiles import (
+    Scratch,
+    Tile,
+    head_and_row,
+    head_of,
+    read_row,
+    row_of,
+)
 from perceive_graph.backends.cpu.kernel.vectors import (
     Vector,
     compiled,
@@ -60,13 +67,23 @@ def _tanh(x: Vector) -> Vector:
 @compiled
 def columns_of(matrix: Floats, chunk: Chunk, scratch: Scratch) -> Matrix:
     """The part of one of the tile's matrices that belongs to the chunk's queries."""
-    return Matrix(matrix + chunk.first_query, scratch.counting, TILE)
+    return Matrix(matrix + chunk.first_query, TILE)
 
 
 @compiled
-def score(call: Call, task: Task, tile: Tile, chunk: Chunk, scratch: Scratch) -> None:
+def keys_of(tensor: Strided, size: int, task: Task, chunk: Chunk, scratch: Scratch) -> Picked:
+    """The chunk's rows of k or v, in float32. They last until the next call."""
+    head = head_of(tensor, task)
+    if not tensor.bfloat16:
+        return Picked(head, chunk.keys, tensor.row)
+    for key in range(chunk.count):
+        read_row(scratch.widened + key * size, head + chunk.keys[key] * tensor.row, size, 1.0, 1)
+    return Picked(scratch.widened, scratch.counting, size)
+
+
+@compiled
+def score(call: Call, keys: Picked, tile: Tile, chunk: Chunk, scratch: Scratch) -> None:
     """Fills `scores`, those of hidden pairs too, and under a soft cap `slopes`."""
-    keys = Matrix(head_of(call.k, task), chunk.keys, call.k.row)
     scores, q = columns_of(scratch.scores, chunk, scratch), columns_of(scratch.q, chunk, scratch)
     shape = chunk.count, call.key_width, chunk.stop_query - chunk.first_query
     multiply(scores, keys, q, shape, False, 0)

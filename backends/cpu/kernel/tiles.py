@@ -3,10 +3,14 @@
 from typing import NamedTuple
 
 from perceive_graph.backends.cpu.kernel.call import (
+    BLOCK,
+    CHUNK,
     LISTS,
     MATRICES,
+    SUMMARY,
     TILE,
     VECTOR,
+    Call,
     Floats,
     Ints,
     Longs,
@@ -16,13 +20,16 @@ from perceive_graph.backends.cpu.kernel.call import (
     Team,
 )
 from perceive_graph.backends.cpu.kernel.vectors import (
+    Vector,
     as_longs,
     compiled,
     differ,
     load,
+    load_bfloat16,
     multiply_add,
     splat,
     store,
+    store_bfloat16,
     transpose_square,
 )
 
@@ -42,28 +49,34 @@ class Scratch(NamedTuple):
     slopes: Floats  # of the soft cap
     kept: Floats  # by dropout: 0, or 1 / (1 - p)
     softmax: Floats  # [3, queries]
+    widened: Floats  # [keys of a chunk, head size]: k or v, if they come in bfloat16
     counting: Longs  # 0, 1, 2, ...
     query_hashes: Longs  # for dropout
     # The keys that the tile sees, and for each the queries that see it.
     keys: Longs
     words: Longs
-    # While those are listed: the word of every key, and which blocks of keys have any.
+    # While those are listed: each key's word, and for each block the keys that have one, and
+    # those that all queries see.
     all_words: Longs
-    touched: Longs
+    seen_by_some: Longs
+    seen_by_all: Longs
+    key_gradients: Floats  # [keys of the task, both head sizes]
 
 
 class Tile(NamedTuple):
     item: int
     first_head: int
     fields: Ints  # its part of `Mask.of_queries`
+    summaries: Ints
     queries: int
     width: int  # rounded up to whole vectors
 
 
 @compiled
-def scratch_of(team: Team, thread: int) -> Scratch:
-    size, length = team.height * TILE, team.length
-    start = team.scratch + thread * (MATRICES * size + 2 * LISTS * length)
+def scratch_of(team: Team, call: Call, thread: int) -> Scratch:
+    size = max(CHUNK, call.key_width, call.value_width) * CHUNK
+    length = (call.mask.blocks + 1) * BLOCK
+    start = team.scratch + thread * team.scratch_size
     lists = as_longs(start + MATRICES * size)
     scratch = Scratch(
         start,
@@ -77,27 +90,32 @@ def scratch_of(team: Team, thread: int) -> Scratch:
         start + 8 * size,
         start + 9 * size,
         start + 10 * size,
-        as_longs(start + 11 * size),
+        start + 11 * size,
         as_longs(start + 12 * size),
+        as_longs(start + 13 * size),
         lists,
         lists + length,
         lists + 2 * length,
         lists + 3 * length,
+        lists + 4 * length,
+        start + (MATRICES * size + 2 * LISTS * length),
     )
-    for number in range(team.height):
+    for number in range(CHUNK):
         scratch.counting[number] = number
     for key in range(length):
         scratch.all_words[key] = 0
-        scratch.touched[key] = 0
+    for block in range(call.mask.blocks):
+        scratch.seen_by_some[block] = scratch.seen_by_all[block] = 0
     return scratch
 
 
 @compiled
 def tile_of(mask: Mask, task: Task, number: int) -> Tile:
-    fields = mask.of_queries + (task.item * mask.tiles + number) * mask.query_fields * TILE
+    first_field = (task.item * mask.tiles + number) * mask.query_fields
+    fields, summaries = mask.of_queries + first_field * TILE, mask.summaries + first_field * SUMMARY
     queries = min(TILE, mask.queries - number * TILE)
     width = (queries + VECTOR - 1) // VECTOR * VECTOR
-    return Tile(task.item, task.key_head * mask.group, fields, queries, width)
+    return Tile(task.item, task.key_head * mask.group, fields, summaries, queries, width)
 
 
 @compiled
@@ -123,39 +141,54 @@ def clear(target: Floats, count: int) -> None:
 
 
 @compiled
+def read_row(target: Floats, source: Floats, size: int, factor: float, bfloat16: int) -> Vector:
+    """Copies a tensor's row, times a factor. Gives zeros, or NaN if any number is not finite."""
+    poison = splat(0.0)
+    for at in range(0, size, VECTOR):
+        value = load_bfloat16(source + at // 2) if bfloat16 else load(source + at)
+        value = value * splat(factor)
+        store(target + at, value)
+        poison = multiply_add(value, splat(0.0), poison)
+    return poison
+
+
+@compiled
+def write_row(target: Floats, source: Floats, size: int, factor: float, bfloat16: int) -> Vector:
+    """The reverse of `read_row`."""
+    poison = splat(0.0)
+    for at in range(0, size, VECTOR):
+        value = load(source + at) * splat(factor)
+        if bfloat16:
+            store_bfloat16(target + at // 2, value)
+        else:
+            store(target + at, value)
+        poison = multiply_add(value, splat(0.0), poison)
+    return poison
+
+
+@compiled
 def read_rows(
     rows: Floats, tensor: Strided, tile: Tile, size: int, factor: float, seeing: int
 ) -> bool:
-    """Copies the rows of the queries in the word `seeing`, times a factor; others become zeros.
-
-    Tells whether all is finite.
-    """
-    zero = poison = splat(0.0)
+    """Reads the queries in the word `seeing`, and zeros for others. Tells whether all is finite."""
+    poison = splat(0.0)
     for query in range(tile.width):
         if seeing >> query & 1:
-            source, row_poison = row_of(tensor, tile, query), zero
-            for at in range(0, size, VECTOR):
-                value = load(source + at) * splat(factor)
-                store(rows + (query * size + at), value)
-                row_poison = multiply_add(value, zero, row_poison)
-            poison = poison + row_poison
+            source = row_of(tensor, tile, query)
+            poison = poison + read_row(rows + query * size, source, size, factor, tensor.bfloat16)
         else:
             clear(rows + query * size, size)
-    return not differ(poison, zero)
+    return not differ(poison, splat(0.0))
 
 
 @compiled
 def write_rows(tensor: Strided, tile: Tile, rows: Floats, size: int, factors: Floats) -> bool:
-    """Copies each query's row, times its factor. Tells whether all is finite."""
-    zero = poison = splat(0.0)
+    """Writes each query's row, times its factor. Tells whether all is finite."""
+    poison = splat(0.0)
     for query in range(tile.queries):
-        target, factor, row_poison = row_of(tensor, tile, query), splat(factors[query]), zero
-        for at in range(0, size, VECTOR):
-            value = load(rows + (query * size + at)) * factor
-            store(target + at, value)
-            row_poison = multiply_add(value, zero, row_poison)
-        poison = poison + row_poison
-    return not differ(poison, zero)
+        target, source = row_of(tensor, tile, query), rows + query * size
+        poison = poison + write_row(target, source, size, factors[query], tensor.bfloat16)
+    return not differ(poison, splat(0.0))
 
 
 @compiled

@@ -22,6 +22,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
 FLOATS = ir.VectorType(ir.FloatType(), VECTOR)
+_BITS, _HALVES = ir.VectorType(I32, VECTOR), ir.VectorType(ir.IntType(16), VECTOR)
 
 vector = types.Type("vector")
 register_model(types.Type)(lambda manager, kind: models.PrimitiveModel(manager, kind, FLOATS))
@@ -100,14 +101,34 @@ def increment(builder: Builder, counter: Value) -> Value:
 # Vectors
 
 
+def _each(number: int) -> Value:
+    return _BITS([number] * VECTOR)
+
+
 @primitive(vector(floats))
 def load(builder: Builder, pointer: Value, kind: Any = FLOATS) -> Value:
-    return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=4)
+    return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=2)
 
 
 @primitive(void(floats, vector))
 def store(builder: Builder, pointer: Value, value: Value) -> None:
-    builder.store(value, builder.bitcast(pointer, FLOATS.as_pointer()), align=4)
+    builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=2)
+
+
+@primitive(vector(floats))
+def load_bfloat16(builder: Builder, pointer: Value) -> Value:
+    bits = builder.zext(load(builder, pointer, _HALVES), _BITS)
+    return builder.bitcast(builder.shl(bits, _each(16)), FLOATS)
+
+
+@primitive(void(floats, vector))
+def store_bfloat16(builder: Builder, pointer: Value, value: Value) -> None:
+    """Rounds to the nearest, and ties to even."""
+    bits = builder.bitcast(value, _BITS)
+    odd = builder.and_(builder.lshr(bits, _each(16)), _each(1))
+    rounded = builder.lshr(builder.add(builder.add(bits, _each(0x7FFF)), odd), _each(16))
+    rounded = builder.select(builder.fcmp_unordered("uno", value, value), _each(0x7FC0), rounded)
+    store(builder, pointer, builder.trunc(rounded, _HALVES))
 
 
 @primitive(vector(types.float32))
@@ -154,9 +175,7 @@ def differ(builder: Builder, x: Value, y: Value) -> Value:
 
 @primitive(vector(vector))
 def low_bits_as_exponent(builder: Builder, x: Value) -> Value:
-    integers = ir.VectorType(I32, VECTOR)
-    shifted = builder.shl(builder.bitcast(x, integers), integers([23] * VECTOR))
-    return builder.bitcast(shifted, FLOATS)
+    return builder.bitcast(builder.shl(builder.bitcast(x, _BITS), _each(23)), FLOATS)
 
 
 @primitive(void(floats, long, floats, long))
@@ -170,7 +189,7 @@ def transpose_square(
 
     half = VECTOR // 2
     zipped = [side + element for element in range(VECTOR) for side in (0, VECTOR)]
-    picks = [ir.VectorType(I32, VECTOR)(part) for part in (zipped[:VECTOR], zipped[VECTOR:])]
+    picks = [_BITS(part) for part in (zipped[:VECTOR], zipped[VECTOR:])]
     rows = [load(builder, row(source, source_stride, number)) for number in range(VECTOR)]
     for _ in range(4):
         pairs = zip(rows[:half], rows[half:], strict=True)
@@ -179,22 +198,38 @@ def transpose_square(
         store(builder, row(target, target_stride, number), value)
 
 
-# Words: one bit for each query of a tile
+# Words: one bit for each query of a tile, or for each key of a block
 
 _FIELD = ir.VectorType(I32, TILE)
 
 
 @primitive(long(ints, types.int32))
-def sharing_bits(builder: Builder, wants: Value, bits: Value) -> Value:
-    shared = builder.and_(load(builder, wants, _FIELD), splat(builder, bits, TILE))
+def sharing_bits(builder: Builder, field: Value, bits: Value) -> Value:
+    shared = builder.and_(load(builder, field, _FIELD), splat(builder, bits, TILE))
     return builder.bitcast(builder.icmp_signed("!=", shared, _FIELD(None)), I64)
 
 
 @primitive(long(ints, types.int32))
 def containing(builder: Builder, bounds: Value, value: Value) -> Value:
     """Where `low <= value < high`. The field of highs follows that of lows."""
-    values = splat(builder, value, TILE)
     low = load(builder, bounds, _FIELD)
     high = load(builder, builder.gep(bounds, [I64(TILE)]), _FIELD)
-    above, below = builder.icmp_signed("<=", low, values), builder.icmp_signed("<", values, high)
+    return _in_order(builder, low, splat(builder, value, TILE), high)
+
+
+@primitive(long(ints, types.int32, types.int32))
+def between(builder: Builder, values: Value, low: Value, high: Value) -> Value:
+    """Where `low <= value < high`."""
+    lows, highs = splat(builder, low, TILE), splat(builder, high, TILE)
+    return _in_order(builder, lows, load(builder, values, _FIELD), highs)
+
+
+def _in_order(builder: Builder, low: Value, value: Value, high: Value) -> Value:
+    above, below = builder.icmp_signed("<=", low, value), builder.icmp_signed("<", value, high)
     return builder.bitcast(builder.and_(above, below), I64)
+
+
+@primitive(long(long))
+def lowest_bit(builder: Builder, word: Value) -> Value:
+    """The number of the lowest bit that is set. One must be."""
+    return builder.cttz(word, cgutils.true_bit)

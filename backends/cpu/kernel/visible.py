@@ -6,11 +6,31 @@ lists would take memory quadratic in the length.
 
 from typing import NamedTuple
 
-from perceive_graph.backends.cpu.kernel.call import CHUNK, TILE, VECTOR, Ints, Longs, Mask, Task
+from perceive_graph.backends.cpu.kernel.call import (
+    ALL,
+    ANY,
+    BLOCK,
+    CHUNK,
+    GREATEST,
+    LEAST,
+    SUMMARY,
+    TILE,
+    VECTOR,
+    Ints,
+    Longs,
+    Mask,
+    Task,
+)
 from perceive_graph.backends.cpu.kernel.tiles import Scratch, Tile
-from perceive_graph.backends.cpu.kernel.vectors import compiled, containing, sharing_bits
+from perceive_graph.backends.cpu.kernel.vectors import (
+    between,
+    compiled,
+    containing,
+    lowest_bit,
+    sharing_bits,
+)
 
-_BLOCK = 64  # keys that share a flag in `touched`
+_OWN = 2  # the number of its field
 _STEP = 12  # keys by which a chunk grows
 
 
@@ -22,80 +42,100 @@ class Chunk(NamedTuple):
     count: int
     first_query: int
     stop_query: int
+    masked: bool  # whether any query misses any of them
+
+
+class _Lane(NamedTuple):
+    """Where its first field is, in each of the mask's arrays."""
+
+    wants: Ints
+    summaries: Ints
+    bits: Ints
+    ranges: int
+    length: int  # of a key field
 
 
 @compiled
-def _hull(bounds: Ints) -> tuple[int, int]:
-    """The least low and the greatest high of a tile's queries."""
-    low, high = bounds[0], bounds[TILE]
-    for query in range(TILE):
-        low, high = min(low, bounds[query]), max(high, bounds[TILE + query])
-    return low, high
+def _sieve(lane: _Lane, block: int) -> tuple[int, int]:
+    """The block's keys that some query may see, and those that all surely see, by the summaries."""
+    bits = lane.bits + block * BLOCK
+    some, every = sharing_bits(bits, lane.summaries[ANY]), sharing_bits(bits, lane.summaries[ALL])
+    for number in range(lane.ranges):
+        values = bits + (number + 1) * lane.length
+        low = lane.summaries + (2 * number + 1) * SUMMARY
+        high = low + SUMMARY
+        some &= between(values, low[LEAST], high[GREATEST])
+        if not some:
+            return 0, 0
+        every &= between(values, low[GREATEST], high[LEAST])
+    return some, every
 
 
 @compiled
-def _mark_lane(
-    scratch: Scratch, task: Task, wants: Ints, bits: Ints, bands: int, keys: int
-) -> None:
-    start, stop = _hull(wants + TILE)
-    start, stop = max(start, task.first_key), min(stop, task.stop_key)
-    # The first band's hull rejects most keys of a strided mask with two comparisons.
-    low, high = _hull(wants + 3 * TILE) if bands else (0, 0)
-    last_bits = wanting = 0
-    for key in range(start, stop):
-        if bands and not low <= bits[keys + key] < high:
-            continue
-        if bits[key] != last_bits:
-            last_bits = bits[key]
-            wanting = sharing_bits(wants, last_bits)
-        if wanting:
-            word = wanting & containing(wants + TILE, key)
-            for band in range(1, bands + 1):
-                word &= containing(wants + (2 * band + 1) * TILE, bits[band * keys + key])
+def _mark_lane(lane: _Lane, task: Task, scratch: Scratch) -> None:
+    start, stop = lane.summaries[SUMMARY + LEAST], lane.summaries[2 * SUMMARY + GREATEST]
+    first_block = max(start // BLOCK, task.first_block)
+    for block in range(first_block, min((stop + BLOCK - 1) // BLOCK, task.stop_block)):
+        some, every = _sieve(lane, block)
+        scratch.seen_by_some[block] |= some
+        scratch.seen_by_all[block] |= every
+        unsure = some & ~scratch.seen_by_all[block]
+        while unsure:
+            key = block * BLOCK + lowest_bit(unsure)
+            unsure &= unsure - 1
+            word = sharing_bits(lane.wants, lane.bits[key])
+            for number in range(lane.ranges):
+                value = lane.bits[(number + 1) * lane.length + key]
+                word &= containing(lane.wants + (2 * number + 1) * TILE, value)
             scratch.all_words[key] |= word
-            scratch.touched[key // _BLOCK] = 1
 
 
 @compiled
 def list_keys(mask: Mask, task: Task, tile: Tile, scratch: Scratch) -> tuple[int, int]:
     """Fills `keys` and `words`. Gives their number, and the word of the queries that see any."""
-    own = tile.fields + 2 * TILE
     for query in range(tile.queries):
-        if task.first_key <= own[query] < task.stop_key:
-            scratch.all_words[own[query]] |= 1 << query
-            scratch.touched[own[query] // _BLOCK] = 1
+        key = tile.fields[_OWN * TILE + query]
+        if task.first_block <= key // BLOCK < task.stop_block:
+            scratch.all_words[key] |= 1 << query
+            scratch.seen_by_some[key // BLOCK] |= 1 << key % BLOCK
 
-    wants = own + TILE
-    bits = mask.of_keys + task.item * mask.key_fields * mask.keys
-    for lane in range(mask.lanes):
-        bands = mask.bands[lane] + 0
-        _mark_lane(scratch, task, wants, bits, bands, mask.keys)
-        wants = wants + (3 + 2 * bands) * TILE
-        bits = bits + (1 + bands) * mask.keys
+    field, key_field, length = _OWN + 1, task.item * mask.key_fields, mask.blocks * BLOCK
+    for number in range(mask.lanes):
+        wants, summaries = tile.fields + field * TILE, tile.summaries + field * SUMMARY
+        ranges = mask.ranges[number]
+        lane = _Lane(wants, summaries, mask.of_keys + key_field * length, ranges, length)
+        _mark_lane(lane, task, scratch)
+        field += 1 + 2 * ranges
+        key_field += 1 + ranges
 
     count = seeing = 0
-    for block in range(task.first_key // _BLOCK, (task.stop_key + _BLOCK - 1) // _BLOCK):
-        if scratch.touched[block]:
-            scratch.touched[block] = 0
-            for key in range(block * _BLOCK, (block + 1) * _BLOCK):
-                word = scratch.all_words[key]
-                scratch.all_words[key] = 0
-                scratch.keys[count], scratch.words[count] = key, word
-                count += word != 0
-                seeing |= word
+    for block in range(task.first_block, task.stop_block):
+        some, every = scratch.seen_by_some[block], scratch.seen_by_all[block]
+        scratch.seen_by_some[block] = scratch.seen_by_all[block] = 0
+        while some:
+            bit = lowest_bit(some)
+            some &= some - 1
+            key = block * BLOCK + bit
+            word = -1 if every >> bit & 1 else scratch.all_words[key]
+            scratch.all_words[key] = 0
+            scratch.keys[count], scratch.words[count] = key, word
+            if word:
+                count += 1
+            seeing |= word
     return count, seeing
 
 
 @compiled
-def _queries_of(words: Longs, count: int) -> tuple[int, int]:
-    seeing = 0
+def _vectors_of(words: Longs, count: int) -> tuple[int, int, bool]:
+    """The first and the stop query of the vectors that see any key, and whether any misses one."""
+    some, every = 0, -1
     for at in range(count):
-        seeing |= words[at]
+        some, every = some | words[at], every & words[at]
     first, stop = TILE, 0
     for query in range(0, TILE, VECTOR):
-        if seeing >> query & (1 << VECTOR) - 1:
+        if some >> query & (1 << VECTOR) - 1:
             first, stop = min(first, query), query + VECTOR
-    return first, stop
+    return first, stop, every != -1
 
 
 @compiled
@@ -103,13 +143,15 @@ def chunk_at(scratch: Scratch, done: int, listed: int) -> Chunk:
     """The keys after the first `done`, for as long as the same vectors of queries see them."""
     words, most = scratch.words + done, min(CHUNK, listed - done)
     count = min(_STEP, most)
-    queries = _queries_of(words, count)
+    first, stop, masked = _vectors_of(words, count)
     while count < most:
         step = min(_STEP, most - count)
-        if _queries_of(words + count, step) != queries:
+        next_first, next_stop, next_masked = _vectors_of(words + count, step)
+        if next_first != first or next_stop != stop:
             break
         count += step
-    return Chunk(scratch.keys + done, words, count, queries[0], queries[1])
+        masked |= next_masked
+    return Chunk(scratch.keys + done, words, count, first, stop, masked)
 
 
 @compiled

@@ -1,6 +1,10 @@
 """What each thread runs: it takes tasks until none are left."""
 
-from perceive_graph.backends.cpu.kernel.backward import backward, clear_key_gradients
+from perceive_graph.backends.cpu.kernel.backward import (
+    backward,
+    clear_key_gradients,
+    write_key_gradients,
+)
 from perceive_graph.backends.cpu.kernel.call import Call, Counter, Job, Longs, Task, Team
 from perceive_graph.backends.cpu.kernel.forward import forward
 from perceive_graph.backends.cpu.kernel.tiles import scratch_of, tile_of
@@ -14,14 +18,14 @@ _TEAM_FIELDS, _TASK_FIELDS = len(Team._fields), len(Task._fields)
 def work(arguments: Longs) -> None:
     """The arguments are a `Team`, followed by a `Call`."""
     team, call = _read_team(arguments), _read_call(arguments + _TEAM_FIELDS)
-    scratch = scratch_of(team, increment(team.counters + Counter.THREADS.value))
+    scratch = scratch_of(team, call, increment(team.counters + Counter.THREADS.value))
     while True:
         taken = increment(team.counters + Counter.TASKS.value)
         if taken >= team.task_count:
             return
         task = _read_task(team.tasks + taken * _TASK_FIELDS)
         if task.writes_keys:
-            clear_key_gradients(call, task)
+            clear_key_gradients(call, task, scratch)
         for number in range(task.first_tile, task.stop_tile):
             tile = tile_of(call.mask, task, number)
             finite = True
@@ -34,3 +38,5 @@ def work(arguments: Longs) -> None:
                 call.costs[task.item * call.mask.tiles + number] = cost
             if not finite:
                 increment(team.counters + Counter.NOT_FINITE.value)
+        if task.writes_keys:
+            write_key_gradients(call, task, scratch)
