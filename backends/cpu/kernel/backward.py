@@ -1,8 +1,9 @@
 """The backward pass of one tile. It computes the weights again, from each row's top and total."""
 
 from perceive_graph.backends.cpu.kernel.call import BLOCK, TILE, VECTOR, Call, Task
-from perceive_graph.backends.cpu.kernel.products import Matrix, Picked, add_transposed, multiply
+from perceive_graph.backends.cpu.kernel.products import Matrix, Picked, add_product, add_transposed
 from perceive_graph.backends.cpu.kernel.scores import (
+    along_head,
     columns_of,
     draw_dropout,
     exp,
@@ -16,6 +17,7 @@ from perceive_graph.backends.cpu.kernel.tiles import (
     clear,
     columns_to_rows,
     head_of,
+    read_columns,
     read_rows,
     row_of,
     rows_to_columns,
@@ -52,7 +54,7 @@ def write_key_gradients(call: Call, task: Task, scratch: Scratch) -> None:
     d_k, d_v, sums = call.d_k, call.d_v, _key_gradients(call, task, scratch)
     for key in range(task.first_block * BLOCK, min(task.stop_block * BLOCK, call.mask.keys)):
         row = sums.data + key * sums.stride
-        write_row(head_of(d_k, task) + key * d_k.row, row, call.key_width, 1.0, d_k.bfloat16)
+        write_row(head_of(d_k, task) + key * d_k.row, row, call.key_width, call.scale, d_k.bfloat16)
         row = row + call.key_width
         write_row(head_of(d_v, task) + key * d_v.row, row, call.value_width, 1.0, d_v.bfloat16)
 
@@ -61,16 +63,22 @@ def write_key_gradients(call: Call, task: Task, scratch: Scratch) -> None:
 def _read_tile(call: Call, tile: Tile, scratch: Scratch, seeing: int) -> bool:
     """Reads q, the output's gradient and `softmax`. Tells whether the first two are finite."""
     key_width, value_width = call.key_width, call.value_width
-    finite = read_rows(scratch.q_rows, call.q, tile, key_width, call.scale, seeing)
-    finite &= read_rows(scratch.out_rows, call.d_out, tile, value_width, 1.0, seeing)
-    read_rows(scratch.result_rows, call.out, tile, value_width, 1.0, seeing)
-    rows_to_columns(scratch.q, scratch.q_rows, tile, key_width)
-    rows_to_columns(scratch.d_out, scratch.out_rows, tile, value_width)
-    rows_to_columns(scratch.result, scratch.result_rows, tile, value_width)
+    q_rows, d_out_rows, spare = scratch.q_rows, scratch.out_rows, scratch.result
+    finite = read_columns(scratch.q, q_rows, call.q, tile, key_width, seeing, spare)
+    finite &= read_columns(scratch.d_out, d_out_rows, call.d_out, tile, value_width, seeing, spare)
+    # Under the weights, the mean of their gradients is out . d_out.
+    out_rows = scratch.result_rows
+    read_rows(out_rows, call.out, tile, value_width, seeing)
+    for query in range(tile.width):
+        parts = splat(0.0)
+        for at in range(query * value_width, (query + 1) * value_width, VECTOR):
+            parts = multiply_add(load(out_rows + at), load(d_out_rows + at), parts)
+        store(spare + query * VECTOR, parts)
+    rows_to_columns(out_rows, spare, tile, VECTOR)
     for query in range(0, tile.width, VECTOR):
-        mean = splat(0.0)  # of the weights' gradients, under the weights
-        for at in range(query, value_width * TILE, TILE):
-            mean = multiply_add(load(scratch.result + at), load(scratch.d_out + at), mean)
+        mean = splat(0.0)
+        for at in range(query, VECTOR * TILE, TILE):
+            mean = mean + load(out_rows + at)
         store(scratch.softmax + (2 * TILE + query), mean)
     for query in range(tile.queries):
         saved = row_of(call.softmax, tile, query)
@@ -106,14 +114,11 @@ def _through_softcap(chunk: Chunk, scratch: Scratch) -> None:
 def _add_chunk(call: Call, task: Task, tile: Tile, chunk: Chunk, scratch: Scratch) -> None:
     key_width, value_width, careful = call.key_width, call.value_width, call.careful
     first, queries = chunk.first_query, chunk.stop_query - chunk.first_query
-    weights = columns_of(scratch.scores, chunk, scratch)
-    d_scores = columns_of(scratch.d_scores, chunk, scratch)
+    weights = columns_of(scratch.scores, chunk)
+    d_scores = columns_of(scratch.d_scores, chunk)
 
-    v = keys_of(call.v, value_width, task, chunk, scratch)
-    d_out = columns_of(scratch.d_out, chunk, scratch)
-    multiply(d_scores, v, d_out, (chunk.count, value_width, queries), False, 0)
-    k = keys_of(call.k, key_width, task, chunk, scratch)
-    score(call, k, tile, chunk, scratch)
+    score(call, task, tile, chunk, scratch)
+    along_head(scratch.d_scores, call.v, scratch.d_out, value_width, 1.0, task, chunk, scratch)
     if call.dropout_p:
         draw_dropout(call, tile, chunk, scratch)
         multiply_each(scratch.d_scores, scratch.kept, chunk)
@@ -129,16 +134,17 @@ def _add_chunk(call: Call, task: Task, tile: Tile, chunk: Chunk, scratch: Scratc
         _through_softcap(chunk, scratch)
 
     if task.writes_queries:
-        d_q = columns_of(scratch.result, chunk, scratch)
+        k = keys_of(call.k, key_width, task, chunk, scratch)
+        d_q = columns_of(scratch.result, chunk)
         add_transposed(d_q, k, d_scores, (key_width, chunk.count, queries), careful)
     if task.writes_keys:
         sums = _key_gradients(call, task, scratch)
         d_k = Picked(sums.data, chunk.keys, sums.stride)
         q_rows = Matrix(scratch.q_rows + first * key_width, key_width)
-        multiply(d_k, d_scores, q_rows, (chunk.count, queries, key_width), True, careful)
+        add_product(d_k, d_scores, q_rows, (chunk.count, queries, key_width), careful)
         d_v = Picked(sums.data + key_width, chunk.keys, sums.stride)
         d_out_rows = Matrix(scratch.out_rows + first * value_width, value_width)
-        multiply(d_v, weights, d_out_rows, (chunk.count, queries, value_width), True, careful)
+        add_product(d_v, weights, d_out_rows, (chunk.count, queries, value_width), careful)
 
 
 @compiled

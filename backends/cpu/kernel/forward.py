@@ -19,9 +19,8 @@ from perceive_graph.backends.cpu.kernel.tiles import (
     Tile,
     clear,
     columns_to_rows,
-    read_rows,
+    read_columns,
     row_of,
-    rows_to_columns,
     write_rows,
 )
 from perceive_graph.backends.cpu.kernel.vectors import (
@@ -78,8 +77,7 @@ def _update_softmax(chunk: Chunk, scratch: Scratch, value_width: int) -> None:
 def forward(call: Call, task: Task, tile: Tile, scratch: Scratch) -> bool:
     """Writes the tile's rows of `out` and `softmax`. Tells whether they are finite."""
     listed, seeing = list_keys(call.mask, task, tile, scratch)
-    read_rows(scratch.q_rows, call.q, tile, call.key_width, call.scale, seeing)
-    rows_to_columns(scratch.q, scratch.q_rows, tile, call.key_width)
+    read_columns(scratch.q, scratch.q_rows, call.q, tile, call.key_width, seeing, scratch.result)
     clear(scratch.result, call.value_width * TILE)
     tops, totals = scratch.softmax, scratch.softmax + TILE
     for query in range(TILE):
@@ -94,15 +92,15 @@ def forward(call: Call, task: Task, tile: Tile, scratch: Scratch) -> bool:
     while done < listed:
         chunk = chunk_at(scratch, done, listed)
         done += chunk.count
-        score(call, keys_of(call.k, call.key_width, task, chunk, scratch), tile, chunk, scratch)
+        score(call, task, tile, chunk, scratch)
         _update_softmax(chunk, scratch, call.value_width)
         if call.dropout_p:
             draw_dropout(call, tile, chunk, scratch)
             multiply_each(scratch.scores, scratch.kept, chunk)
         add_transposed(
-            columns_of(scratch.result, chunk, scratch),
+            columns_of(scratch.result, chunk),
             keys_of(call.v, call.value_width, task, chunk, scratch),
-            columns_of(scratch.scores, chunk, scratch),
+            columns_of(scratch.scores, chunk),
             (call.value_width, chunk.count, chunk.stop_query - chunk.first_query),
             call.careful,
         )

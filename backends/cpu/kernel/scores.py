@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from perceive_graph.backends.cpu.kernel.call import TILE, VECTOR, Call, Floats, Strided, Task
-from perceive_graph.backends.cpu.kernel.products import Matrix, Picked, multiply
+from perceive_graph.backends.cpu.kernel.products import Matrix, Picked, in_pairs, multiply
 from perceive_graph.backends.cpu.kernel.tiles import (
     Scratch,
     Tile,
@@ -65,7 +65,7 @@ def _tanh(x: Vector) -> Vector:
 
 
 @compiled
-def columns_of(matrix: Floats, chunk: Chunk, scratch: Scratch) -> Matrix:
+def columns_of(matrix: Floats, chunk: Chunk) -> Matrix:
     """The part of one of the tile's matrices that belongs to the chunk's queries."""
     return Matrix(matrix + chunk.first_query, TILE)
 
@@ -77,16 +77,35 @@ def keys_of(tensor: Strided, size: int, task: Task, chunk: Chunk, scratch: Scrat
     if not tensor.bfloat16:
         return Picked(head, chunk.keys, tensor.row)
     for key in range(chunk.count):
-        read_row(scratch.widened + key * size, head + chunk.keys[key] * tensor.row, size, 1.0, 1)
+        read_row(scratch.widened + key * size, head + chunk.keys[key] * tensor.row, size, 1)
     return Picked(scratch.widened, scratch.counting, size)
 
 
 @compiled
-def score(call: Call, keys: Picked, tile: Tile, chunk: Chunk, scratch: Scratch) -> None:
+def along_head(
+    target: Floats,
+    tensor: Strided,
+    columns: Floats,
+    size: int,
+    factor: float,
+    task: Task,
+    chunk: Chunk,
+    scratch: Scratch,
+) -> None:
+    """Multiplies the chunk's rows of k or v with what `read_columns` gave."""
+    pairs = in_pairs(tensor, size)
+    if pairs:
+        keys = Picked(head_of(tensor, task), chunk.keys, tensor.row)
+    else:
+        keys = keys_of(tensor, size, task, chunk, scratch)
+    shape = chunk.count, size, chunk.stop_query - chunk.first_query
+    multiply(columns_of(target, chunk), keys, columns_of(columns, chunk), shape, factor, pairs)
+
+
+@compiled
+def score(call: Call, task: Task, tile: Tile, chunk: Chunk, scratch: Scratch) -> None:
     """Fills `scores`, those of hidden pairs too, and under a soft cap `slopes`."""
-    scores, q = columns_of(scratch.scores, chunk, scratch), columns_of(scratch.q, chunk, scratch)
-    shape = chunk.count, call.key_width, chunk.stop_query - chunk.first_query
-    multiply(scores, keys, q, shape, False, 0)
+    along_head(scratch.scores, call.k, scratch.q, call.key_width, call.scale, task, chunk, scratch)
     if call.softcap:
         cap, inverse = splat(call.softcap), splat(1 / call.softcap)
         for key in range(chunk.count):

@@ -19,6 +19,7 @@ from perceive_graph.backends.cpu.kernel.call import (
     Task,
     Team,
 )
+from perceive_graph.backends.cpu.kernel.products import in_pairs
 from perceive_graph.backends.cpu.kernel.vectors import (
     Vector,
     as_longs,
@@ -141,12 +142,11 @@ def clear(target: Floats, count: int) -> None:
 
 
 @compiled
-def read_row(target: Floats, source: Floats, size: int, factor: float, bfloat16: int) -> Vector:
-    """Copies a tensor's row, times a factor. Gives zeros, or NaN if any number is not finite."""
+def read_row(target: Floats, source: Floats, size: int, bfloat16: int) -> Vector:
+    """Copies a tensor's row. Gives zeros, or NaN if any number is not finite."""
     poison = splat(0.0)
     for at in range(0, size, VECTOR):
         value = load_bfloat16(source + at // 2) if bfloat16 else load(source + at)
-        value = value * splat(factor)
         store(target + at, value)
         poison = multiply_add(value, splat(0.0), poison)
     return poison
@@ -154,7 +154,7 @@ def read_row(target: Floats, source: Floats, size: int, factor: float, bfloat16:
 
 @compiled
 def write_row(target: Floats, source: Floats, size: int, factor: float, bfloat16: int) -> Vector:
-    """The reverse of `read_row`."""
+    """The reverse of `read_row`, with a factor."""
     poison = splat(0.0)
     for at in range(0, size, VECTOR):
         value = load(source + at) * splat(factor)
@@ -167,15 +167,13 @@ def write_row(target: Floats, source: Floats, size: int, factor: float, bfloat16
 
 
 @compiled
-def read_rows(
-    rows: Floats, tensor: Strided, tile: Tile, size: int, factor: float, seeing: int
-) -> bool:
+def read_rows(rows: Floats, tensor: Strided, tile: Tile, size: int, seeing: int) -> bool:
     """Reads the queries in the word `seeing`, and zeros for others. Tells whether all is finite."""
     poison = splat(0.0)
     for query in range(tile.width):
         if seeing >> query & 1:
             source = row_of(tensor, tile, query)
-            poison = poison + read_row(rows + query * size, source, size, factor, tensor.bfloat16)
+            poison = poison + read_row(rows + query * size, source, size, tensor.bfloat16)
         else:
             clear(rows + query * size, size)
     return not differ(poison, splat(0.0))
@@ -196,6 +194,26 @@ def rows_to_columns(columns: Floats, rows: Floats, tile: Tile, size: int) -> Non
     for query in range(0, tile.width, VECTOR):
         for at in range(0, size, VECTOR):
             transpose_square(columns + (at * TILE + query), TILE, rows + (query * size + at), size)
+
+
+@compiled
+def read_columns(
+    columns: Floats,
+    rows: Floats,
+    tensor: Strided,
+    tile: Tile,
+    size: int,
+    seeing: int,
+    spare: Floats,
+) -> bool:
+    """`read_rows`, and then their transpose in the form that `multiply` takes."""
+    finite = read_rows(rows, tensor, tile, size, seeing)
+    if in_pairs(tensor, size):
+        write_row(spare, rows, tile.width * size, 1.0, tensor.bfloat16)
+        rows_to_columns(columns, spare, tile, size // 2)
+    else:
+        rows_to_columns(columns, rows, tile, size)
+    return finite
 
 
 @compiled

@@ -147,9 +147,18 @@ primitive(_binary, name=operator.truediv)(lambda builder, x, y: builder.fdiv(x, 
 
 @primitive(vector(vector, vector, vector))
 def multiply_add(builder: Builder, x: Value, y: Value, z: Value) -> Value:
-    kind = ir.FunctionType(FLOATS, [FLOATS] * 3)
-    function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.fmuladd.v{VECTOR}f32")
-    return builder.call(function, [x, y, z])
+    return _intrinsic(builder, f"llvm.fmuladd.v{VECTOR}f32", x, y, z)
+
+
+def multiply_add_pairs(builder: Builder, x: Value, y: Value, z: Value) -> Value:
+    """Each float of x and y holds two bfloat16, and both products are added to z."""
+    x, y = builder.bitcast(x, _BITS), builder.bitcast(y, _BITS)
+    return _intrinsic(builder, "llvm.x86.avx512bf16.dpbf16ps.512", z, x, y)
+
+
+def _intrinsic(builder: Builder, name: str, *arguments: Value) -> Value:
+    kind = ir.FunctionType(FLOATS, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
 
 
 @primitive(vector(vector, vector, vector, vector))
