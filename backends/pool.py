@@ -59,6 +59,10 @@ class Pool:
 
         With `index` [N, K], the batch's features and `gates` are K slots, and `index` names the
         embedding of each. A hidden slot may hold anything.
+
+        >>> pool = pg.lower(pg.load("feature_pool").bind(feature=5), "pool")
+        >>> pool(torch.randn(8, 5), torch.randn(5, 16), torch.randn(16)).shape
+        torch.Size([8, 16])
         """
         self._require_fit(gates, embeddings, query, index)
         dtype = torch.promote_types(gates.dtype, embeddings.dtype)

@@ -26,8 +26,9 @@ class _Span(NamedTuple):
 
 def collate(spec: Spec, latents: Mapping[str, int], given: Mapping[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in given.items() if value is not None}
-    for name in latents.keys() & given.keys():
-        raise BindError(f"'{name}' is latent, so it takes no token ids")
+    for name in given:
+        if name in latents:
+            raise BindError(f"'{name}' is latent, so it takes no token ids")
     spans = {name: _span(name, given[name]) for name in spec.segments if name in given}
     places = written_spans(spec.instance, latents, dict.fromkeys(spans, 1))
     # With no list at all, `bind` would fill in a span of fixed length, for which there are no ids.

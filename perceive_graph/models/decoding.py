@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,20 +21,27 @@ from perceive_graph.models.cursor import Cursor, Row
 from perceive_graph.models.growth import Growth
 from perceive_graph.models.numbering import numbering
 from perceive_graph.models.sequence import Sequence
+from perceive_graph.models.wrapper import ModelWrapper
 from perceive_graph.runtime.cache.cache import KeyCache
-
-if TYPE_CHECKING:
-    from perceive_graph.models.masked import MaskedModel
 
 
 class Decoding:
-    """`logits` is [B, vocabulary], from each item's last row. `MaskedModel.start` makes one."""
+    """`logits` is [B, vocabulary], from each item's last row. `MaskedModel.start` makes one.
+
+    >>> from transformers import LlamaConfig, LlamaForCausalLM
+    >>> from perceive_graph.models import MaskedModel
+    >>> config = LlamaConfig(vocab_size=16, hidden_size=64, num_hidden_layers=1)
+    >>> model = MaskedModel(LlamaForCausalLM(config), pg.load("prefix_lm"))
+    >>> decoding = model.start(**model.collate(prefix=[[1, 2]]))
+    >>> decoding.logits.shape
+    torch.Size([1, 16])
+    """
 
     logits: Tensor
 
     def __init__(
         self,
-        masked: "MaskedModel",
+        masked: ModelWrapper,
         batch: Batch,
         inputs: dict[str, Any],
         segment: str | None,
@@ -78,7 +85,7 @@ class Decoding:
     def upcoming(self, running: list[bool]) -> tuple[Batch, Array]:
         """The batch as it would be with one more token in these items, and its [B, 1] columns."""
         pairs = zip(self._cursors, running, strict=True)
-        rows = [[Row(cursor.segment, cursor.index)] * goes_on for cursor, goes_on in pairs]
+        rows = [[Row(cursor.segment, cursor.index)] if goes_on else [] for cursor, goes_on in pairs]
         growth, new = self._growth.step(rows, {}, 0)
         return growth.guessed.batch, new
 
@@ -86,6 +93,15 @@ class Decoding:
         """Begin a new span, after the latents that come before it.
 
         A list has a segment for each item, or None for one that stays where it is.
+
+        >>> from transformers import LlamaConfig, LlamaForCausalLM
+        >>> from perceive_graph.models import MaskedModel
+        >>> config = LlamaConfig(vocab_size=16, hidden_size=64, num_hidden_layers=1)
+        >>> model = MaskedModel(LlamaForCausalLM(config), pg.load("prefix_lm"))
+        >>> decoding = model.start(**model.collate(prefix=[[1, 2]]), segment="prefix")
+        >>> _ = decoding.enter("suffix")
+        >>> decoding.segments
+        ['suffix']
         """
         return self._append(self._entering(segment, anew=True), {})
 
@@ -96,6 +112,14 @@ class Decoding:
 
         `fields` are their [B, n] tags and attrs. `starts_after` maps a token to the segment that
         it leads into. After a span that is full, the next generated one begins.
+
+        >>> from transformers import LlamaConfig, LlamaForCausalLM
+        >>> from perceive_graph.models import MaskedModel
+        >>> config = LlamaConfig(vocab_size=16, hidden_size=64, num_hidden_layers=1)
+        >>> model = MaskedModel(LlamaForCausalLM(config), pg.load("prefix_lm"))
+        >>> decoding = model.start(**model.collate(prefix=[[1, 2]]))
+        >>> decoding.feed(decoding.logits.argmax(dim=-1)).shape
+        torch.Size([1, 16])
         """
         ids, lengths = padded("tokens", _by_item(tokens))
         if len(ids) != len(self._cursors):
@@ -103,8 +127,9 @@ class Decoding:
         definition = self._masked.spec.definition
         require_known(self._masked.spec.instance, fields, [*definition.tags, *definition.attrs])
         values = {name: Inputs().integers(name, each) for name, each in fields.items()}
-        for name in (name for name, each in values.items() if each.shape != ids.shape):
-            raise BindError(f"'{name}' must have shape {list(ids.shape)}, like the tokens")
+        for name, each in values.items():
+            if each.shape != ids.shape:
+                raise BindError(f"'{name}' must have shape {list(ids.shape)}, like the tokens")
         moves = [
             _through(cursor, row[:length], starts_after or {}, item)
             for item, (cursor, row, length) in enumerate(
@@ -114,7 +139,17 @@ class Decoding:
         return self._append(moves, values)
 
     def reorder(self, items: Tensor) -> None:
-        """Go on with these items, in this order. One may be named several times."""
+        """Go on with these items, in this order. One may be named several times.
+
+        >>> from transformers import LlamaConfig, LlamaForCausalLM
+        >>> from perceive_graph.models import MaskedModel
+        >>> config = LlamaConfig(vocab_size=16, hidden_size=64, num_hidden_layers=1)
+        >>> model = MaskedModel(LlamaForCausalLM(config), pg.load("prefix_lm"))
+        >>> decoding = model.start(**model.collate(prefix=[[1, 2]]))
+        >>> decoding.reorder(torch.tensor([0, 0]))
+        >>> decoding.batch.shape
+        (2, 2)
+        """
         self._growth = Growth.of(self._growth.so_far().reordered(items.numpy(force=True)))
         self._cursors = [self._cursors[item] for item in items.tolist()]
         self.logits = self.logits[items]
@@ -178,7 +213,7 @@ class Decoding:
 
 
 def _room(moves: list[tuple[Cursor, list[Row]]]) -> int:
-    """How many further steps could be like this one."""
+    """How many more tokens every item that moves can generate in the same span."""
     return min(
         cursor.room if cursor.generates and (cursor.segment, cursor.index) == rows[-1][:2] else 0
         for cursor, rows in moves

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,15 +17,13 @@ from perceive_graph.compiler.support.errors import BindError
 from perceive_graph.models.context import could_leak, text_of, visible_text
 from perceive_graph.models.decoding import Decoding
 from perceive_graph.models.sampling import require_safe_to_sample
-
-if TYPE_CHECKING:
-    from perceive_graph.models.masked import MaskedModel
+from perceive_graph.models.wrapper import ModelWrapper
 
 _MODES = "greedy_search", "sample"
 
 
 def generate(
-    masked: "MaskedModel",
+    masked: ModelWrapper,
     batch: Batch | None,
     segment: str | None,
     starts_after: TokenIds,
@@ -91,7 +89,7 @@ def generate(
 
 
 def _sample(
-    masked: "MaskedModel",
+    masked: ModelWrapper,
     decoding: Decoding,
     ids: Tensor,
     delimiters: Mapping[int, str],
@@ -126,7 +124,7 @@ def _sample(
             streamer.put(chosen.cpu())
         running = running & ~criteria(ids, kept.get("scores"))
         pairs = zip(chosen.tolist(), running.tolist(), strict=True)
-        decoding.feed([[token] * goes_on for token, goes_on in pairs], delimiters)
+        decoding.feed([[token] if goes_on else [] for token, goes_on in pairs], delimiters)
         running &= torch.tensor([each is not None for each in decoding.segments]).to(running)
     if streamer is not None:
         streamer.end()

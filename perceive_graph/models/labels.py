@@ -13,7 +13,17 @@ IGNORED = -100
 
 
 def shift_labels(labels: Tensor, batch: Batch) -> Tensor:
-    """[B, L]: the label that each row predicts, which is that of the next valid token."""
+    """[B, L]: the label that each row predicts, which is that of the next valid token.
+
+    Args:
+        labels: [B, L], lined up with the tokens, with -100 where there is none.
+        batch: It says where padding stands and where documents end.
+
+    >>> from perceive_graph.models import shift_labels
+    >>> batch = pg.load("causal").bind(text=torch.tensor([[1, 0, 1]]))
+    >>> shift_labels(torch.tensor([[5, 0, 7]]), batch).tolist()
+    [[7, -100, -100]]
+    """
     require_batch(batch)
     require_tokens("labels", labels, batch)
     items, columns = batch.tokens.valid.nonzero()
@@ -28,9 +38,9 @@ def require_tokens(name: str, value: object, batch: Batch, further_axes: int = 0
     if not isinstance(value, Tensor):
         raise BindError(f"'{name}' must be a tensor, not {type(value).__name__}")
     if value.shape[:2] != batch.shape or value.ndim != 2 + further_axes:
+        wanted = f"{list(batch.shape)} and a width" if further_axes else list(batch.shape)
         raise BindError(
-            f"'{name}' must have shape {list(batch.shape)}{' and a width' * further_axes}, like "
-            f"the batch, not {list(value.shape)}"
+            f"'{name}' must have shape {wanted}, like the batch, not {list(value.shape)}"
         )
 
 

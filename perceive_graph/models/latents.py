@@ -62,7 +62,8 @@ class Latents(nn.Module):
             at = (valid & (segment == batch.instance.definition.segment_ids[name])).nonzero()
             # In training, even a table with no rows to fill takes part, as DDP expects.
             if len(at[0]) or torch.is_grad_enabled():
-                index, offset = cut(tokens.index)[at] * (len(table) > 1), cut(tokens.offset)[at]
+                offset = cut(tokens.offset)[at]
+                index = cut(tokens.index)[at] if len(table) > 1 else np.zeros_like(offset)
                 if (index >= len(table)).any() or (offset >= table.shape[1]).any():
                     raise BindError(
                         f"'{name}' has embeddings for {len(table)} span(s) of {table.shape[1]}, "

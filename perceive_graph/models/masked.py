@@ -1,80 +1,63 @@
 """A Hugging Face model that runs under a spec."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from perceive_graph.compiler.binding.batch import Batch
-from perceive_graph.compiler.ir.instance import Instance
 from perceive_graph.compiler.label_tokens import TokenIds
-from perceive_graph.compiler.spec import Spec
-from perceive_graph.compiler.support.arguments import require_spec
 from perceive_graph.compiler.support.errors import BindError
 from perceive_graph.models import routing
 from perceive_graph.models.collate import collate
 from perceive_graph.models.decoding import Decoding
-from perceive_graph.models.fitness import pretrained, require_fit
 from perceive_graph.models.generation import generate
-from perceive_graph.models.labels import next_token_loss, require_tokens, shift_labels
-from perceive_graph.models.latents import Latents, lengths_of
+from perceive_graph.models.labels import next_token_loss, shift_labels
 from perceive_graph.models.numbering import numbering
 from perceive_graph.models.rows import collate_rows
+from perceive_graph.models.wrapper import ModelWrapper
 from perceive_graph.runtime.attention import attend
 
-_NOT_TAKEN = {
-    "past_key_values": "`generate` and `start` keep a cache of their own",
-    "cache": "`generate` and `start` keep a cache of their own",
-    "use_cache": "`generate` and `start` keep a cache of their own",
-    "output_attentions": "`attend` never forms the attention weights",
-}
 
-
-class MaskedModel(nn.Module):
+class MaskedModel(ModelWrapper):
     """A decoder or vision-language model under a spec. Between calls, the model is as it was.
 
-    `latents` names the segments whose embeddings are learned, with a length for each where the
-    layout leaves that open. `backend` is that of `attend`.
+    Args:
+        model: A transformers model, perhaps inside peft's wrapper.
+        spec: What its decoder's layers may see.
+        latents: The segments whose embeddings are learned. Where the layout leaves their length
+            open, a mapping from each to its length.
+        backend: The attention path, as in `attend`.
+
+    >>> from transformers import LlamaConfig, LlamaForCausalLM
+    >>> from perceive_graph.models import MaskedModel
+    >>> config = LlamaConfig(vocab_size=16, hidden_size=64, num_hidden_layers=1)
+    >>> model = MaskedModel(LlamaForCausalLM(config), pg.load("gist"), {"gist": 2})
+    >>> model(**model.collate(prompt=[[1, 2]], output=[[3]])).loss.backward()
+    >>> model.latents["gist"].grad.shape
+    torch.Size([1, 2, 64])
     """
 
     main_input_name = "input_ids"
-
-    def __init__(
-        self,
-        model: nn.Module,
-        spec: Spec,
-        latents: Iterable[str] | Mapping[str, int] = (),
-        backend: str = "auto",
-    ) -> None:
-        super().__init__()
-        require_spec(spec)
-        base = pretrained(model)
-        require_fit(base)
-        self.model, self.spec, self.backend = model, spec, backend
-        lengths = lengths_of(spec.instance, latents)
-        self.latents = Latents(spec.instance, lengths, base.get_input_embeddings())
-        self.training = model.training
-        self.register_state_dict_post_hook(_drop_tied)  # type: ignore[no-untyped-call]
-        self.register_load_state_dict_pre_hook(_restore_tied)  # type: ignore[no-untyped-call]
-
-    @property
-    def base(self) -> Any:
-        """The transformers model itself, from within wrappers such as peft's."""
-        return pretrained(self.model)
-
-    def __getattr__(self, name: str) -> Any:
-        # What the Trainer asks for. Handing on more could run the model without its mask.
-        if name in ("config", "device", "dtype") or "_checkpointing" in name:
-            return getattr(self.base, name)
-        return super().__getattr__(name)
 
     def collate(self, rows: Sequence[Any] | None = None, /, **segments: Any) -> dict[str, Any]:
         """The keywords of `forward`, from a row of token ids per item, or a batch per segment.
 
         Latent segments are filled in. The labels are the tokens of `generated` segments.
+
+        Args:
+            rows: For each item, a dict by segment or a list of `(segment, ids)` pairs.
+            **segments: In place of `rows`: each segment's ids for all items, and tags and attrs.
+
+        >>> from transformers import LlamaConfig, LlamaForCausalLM
+        >>> from perceive_graph.models import MaskedModel
+        >>> config = LlamaConfig(vocab_size=16, hidden_size=64, num_hidden_layers=1)
+        >>> model = MaskedModel(LlamaForCausalLM(config), pg.load("prefix_lm"))
+        >>> model.collate([{"prefix": [1, 2], "suffix": [3]}])["labels"].tolist()
+        [[-100, -100, 3]]
         """
         if rows is None:
             return collate(self.spec, self.latents.lengths, segments)
@@ -89,7 +72,21 @@ class MaskedModel(nn.Module):
         labels: Tensor | None = None,
         **inputs: Any,
     ) -> Any:
-        """The model's output under the batch's mask. `labels` line up with `input_ids`."""
+        """The model's output under the batch's mask.
+
+        Args:
+            input_ids: [B, L] token ids.
+            batch: From `collate`, `bind` or `bind_tokens`, of the same shape.
+            labels: They line up with `input_ids`, with -100 where there is none.
+            **inputs: They go to the model, as `pixel_values` does.
+
+        >>> from transformers import LlamaConfig, LlamaForCausalLM
+        >>> from perceive_graph.models import MaskedModel
+        >>> config = LlamaConfig(vocab_size=16, hidden_size=64, num_hidden_layers=1)
+        >>> model = MaskedModel(LlamaForCausalLM(config), pg.load("prefix_lm"))
+        >>> model(torch.tensor([[1, 2, 3]]), model.spec.bind(prefix=2, suffix=1)).logits.shape
+        torch.Size([1, 3, 16])
+        """
         total = inputs.pop("num_items_in_batch", None)
         if total is not None and labels is None:
             raise BindError(
@@ -133,8 +130,21 @@ class MaskedModel(nn.Module):
     ) -> Any:
         """As transformers' `generate`, greedy or sampled: `input_ids` and then the new tokens.
 
-        They go into `segment`, by default the next generated one. `starts_after` names the tokens
-        that lead into another segment. Latents on the way are run, but not returned.
+        Args:
+            input_ids: [B, L] token ids of the sequence so far.
+            batch: Its batch, as `collate` gives it.
+            segment: Where the new tokens go; by default the next generated segment.
+            starts_after: For a segment, the tokens that lead into it. Latents on the way are run,
+                but not returned.
+            drop_dead: Whether the cache drops the keys that no later token can see.
+            **options: Those of transformers' `generate`, and the model's further inputs.
+
+        >>> from transformers import LlamaConfig, LlamaForCausalLM
+        >>> from perceive_graph.models import MaskedModel
+        >>> config = LlamaConfig(vocab_size=16, hidden_size=64, num_hidden_layers=1)
+        >>> model = MaskedModel(LlamaForCausalLM(config), pg.load("prefix_lm"))
+        >>> model.generate(**model.collate(prefix=[[1, 2]]), max_new_tokens=1).shape
+        torch.Size([1, 3])
         """
         options["input_ids"] = input_ids
         return generate(self, batch, segment, starts_after or {}, drop_dead, options)
@@ -148,70 +158,26 @@ class MaskedModel(nn.Module):
         drop_dead: bool = True,
         **inputs: Any,
     ) -> Decoding:
-        """Runs the prefill, for a decoding loop of your own."""
+        """Runs the prefill, for a decoding loop of your own. The arguments are those of `generate`.
+
+        >>> from transformers import LlamaConfig, LlamaForCausalLM
+        >>> from perceive_graph.models import MaskedModel
+        >>> config = LlamaConfig(vocab_size=16, hidden_size=64, num_hidden_layers=1)
+        >>> model = MaskedModel(LlamaForCausalLM(config), pg.load("prefix_lm"))
+        >>> model.start(**model.collate(prefix=[[1, 2]])).segments
+        ['suffix']
+        """
         batch, inputs = self.checked(batch, inputs | {"input_ids": input_ids, "labels": None})
         return Decoding(self, batch, inputs, segment, drop_dead)
 
-    def checked(self, batch: Batch | None, given: dict[str, Any]) -> tuple[Batch, dict[str, Any]]:
-        """The batch and the model's inputs, once it is certain that they belong together."""
-        if isinstance(given.get("input_ids"), Batch):
-            raise BindError("the arguments are (input_ids, batch), in that order")
-        if not isinstance(batch, Batch):
-            raise BindError("'batch' is missing: take it from `collate`, `bind` or `bind_tokens`")
-        batch.require_whole("a model")
-        if batch.layer_kind:
-            raise BindError("a model takes the whole batch, not that of one layer")
-        if _meaning(batch.instance) != _meaning(self.spec.instance):
-            raise BindError(
-                f"the batch was bound by another spec or at other params than {self.spec!r}"
-            )
-        inputs = {name: value for name, value in given.items() if value is not None}
-        inputs.pop("return_dict", None)
-        for name, reason in _NOT_TAKEN.items():
-            if inputs.pop(name, False) is not False:
-                raise BindError(f"'{name}' cannot be used under a spec: {reason}")
-        name = "inputs_embeds" if "inputs_embeds" in inputs else "input_ids"
-        require_tokens(name, inputs.get(name), batch, further_axes=name != "input_ids")
-        valid = batch.valid.to(inputs[name].device)
-        if not inputs.get("attention_mask", valid).to(valid).equal(valid):
-            raise BindError("'attention_mask' differs from the padding that the batch was bound to")
-        return batch, inputs | {"attention_mask": valid}
-
     def attached(self) -> AbstractContextManager[Any]:
-        """Keeps our attention in place, for wrappers that run layers again in the backward pass."""
+        """Keeps our attention in place, for wrappers that run layers again in the backward pass.
+
+        >>> from transformers import LlamaConfig, LlamaForCausalLM
+        >>> from perceive_graph.models import MaskedModel
+        >>> config = LlamaConfig(vocab_size=16, hidden_size=64, num_hidden_layers=1)
+        >>> model = MaskedModel(LlamaForCausalLM(config), pg.load("prefix_lm"))
+        >>> with model.attached():
+        ...     model(**model.collate(prefix=[[1, 2]], suffix=[[3]])).loss.backward()
+        """
         return routing.attached(self.base.get_decoder())
-
-
-@lru_cache(maxsize=256)
-def _meaning(instance: Instance) -> tuple[Any, ...]:
-    """By value and less its places, since a batch from a loader's worker holds a copy."""
-    definition = instance.definition
-    layout = [
-        (block.count, [[vars(each) | {"place": None} for each in unit] for unit in block.units])
-        for block in instance.layout
-    ]
-    clauses = [
-        vars(clause) | {"rule": kind}
-        for kind in definition.mask_kinds
-        for clause in instance.clauses(kind)
-    ]
-    return layout, clauses, definition.layers, definition.self_edges
-
-
-def _tied(module: nn.Module) -> dict[str, str]:
-    """Each further name of a shared parameter, with its first."""
-    first: dict[int, str] = {}
-    named = module.named_parameters(remove_duplicate=False)
-    return {name: first[id(p)] for name, p in named if first.setdefault(id(p), name) != name}
-
-
-def _drop_tied(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """The Trainer saves with safetensors, which refuses a tensor under two names."""
-    for name in _tied(module):
-        state.pop(prefix + name, None)
-
-
-def _restore_tied(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    for name, first in _tied(module).items():
-        if prefix + first in state:
-            state.setdefault(prefix + name, state[prefix + first])
