@@ -17,6 +17,7 @@ from perceive_graph.cli.common import (
     say_result,
 )
 from perceive_graph.compiler.binding.lower import lower
+from perceive_graph.compiler.checks.verdicts import FailedCheck
 from perceive_graph.compiler.registry import BACKENDS, load_entry
 from perceive_graph.compiler.spec import load
 from perceive_graph.compiler.support.errors import BindError, unknown
@@ -42,28 +43,32 @@ def build(
     settings: Settings = None,
     layer: Layer = None,
 ) -> None:
-    """Check a spec, then build its masks for the given lengths. Exits 1 if a check is refuted."""
+    """Check a spec, then build its masks for the given lengths. Exits 1 if a check fails."""
     from perceive_graph.compiler.analysis.example import example
 
     loaded = load(spec, **parse_settings(settings))
     if output:
         require_replaceable(output, loaded.definition.files)
     labels = example(loaded.instance, inputs or []).labels()
-    report = loaded.check(warnings=False)
-    if not report.ok:
-        # A leak at other params does not touch the masks that are asked for.
-        report = loaded.with_params(**loaded.params).check(warnings=False)
+    report = loaded.check_at_params()
     for result in report.values():
         say_result(result)
-    if not report.ok:
+    if any(result.verdict == "refuted" for result in report.values()):
         raise typer.Exit(1)
+    try:  # a check with no proof may still hold on this batch
+        batch = loaded.bind_tokens(**labels)  # type: ignore[arg-type]
+    except FailedCheck as error:
+        say(error, "red", err=True)
+        raise typer.Exit(1) from None
+    for result in report.values():
+        if result.fails():
+            say(f"holds   {result.name}: on this batch")
 
+    size, length = batch.shape
     built = {}
     for name, own in _options_by_backend(backends or ["dense"], options or []).items():
         start = time.perf_counter()
-        batch = loaded.bind_tokens(**labels)  # type: ignore[arg-type]
         built[name] = lower(batch, name, layer=layer, **own)
-        size, length = batch.shape
         elapsed = (time.perf_counter() - start) * 1e3
         kind = type(built[name]).__name__
         say(f"built   {name}: a {kind} for {size} x {length} tokens, in {elapsed:.1f} ms")
@@ -97,7 +102,7 @@ def _option_value(text: str) -> Any:
         return tuple(map(_option_value, text.split(",")))
     if text.removeprefix("-").isdecimal():
         return int(text)
+    if text in ("true", "false"):
+        return text == "true"
     dtype = getattr(torch, text.removeprefix("torch."), None)
-    return (
-        dtype if isinstance(dtype, torch.dtype) else {"true": True, "false": False}.get(text, text)
-    )
+    return dtype if isinstance(dtype, torch.dtype) else text

@@ -248,3 +248,21 @@ def test_the_graph_keeps_an_edge_whose_test_overflows():
     rule = "a sees a where key.index * 65536 * 65536 * 65536 * 65536 > query.index"
     graph = pg.loads(f"layout: [{{repeat: 2, of: [a: 1]}}]\nrules: [{rule}]").graph()
     assert list(graph.edges) == [("a[0]", "a[1]")]
+
+
+@pytest.mark.parametrize(
+    ("text", "x", "code", "message"),
+    [
+        (PELL, (5, 6), 0, "holds   blind: on this batch"),
+        (PELL, SOLUTION, 1, "fails on this batch"),
+        (ACCEPTED, SOLUTION, 0, "bounded blind"),
+    ],
+    ids=["holds", "leaks", "accepted"],
+)
+def test_build_refuses_what_binding_refuses(text, x, code, message, tmp_path):
+    spec, mask = tmp_path / "pell.yaml", tmp_path / "mask.pt"
+    spec.write_text(text)
+    words = ["build", str(spec), "a=2", f"x={x[0]},{x[1]}", "-o", str(mask)]
+    result = CliRunner().invoke(app, words)
+    assert (result.exit_code, message in result.output) == (code, True), result.output
+    assert mask.exists() == (code == 0)
