@@ -9,17 +9,20 @@ from perceive_graph.plugins import Batch, Scores, lower
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, batch: Batch, scores: Scores) -> Tensor:
-    fits_sdpa = scores.softcap is None and scores.sinks is None and not scores.dropout_p
-    return guarded(_by_sdpa if fits_sdpa else _by_formula, q, k, v, batch, scores)
+    return guarded(_by_sdpa if fits_sdpa(scores) else _without_sdpa, q, k, v, batch, scores)
+
+
+def fits_sdpa(scores: Scores) -> bool:
+    return scores.softcap is None and scores.sinks is None and not scores.dropout_p
 
 
 def _by_sdpa(q: Tensor, k: Tensor, v: Tensor, batch: Batch, scores: Scores) -> Tensor:
     seen, blind = _mask(batch)
     size, heads, queries, width = q.shape
     if scores.bias is None:
-        mask = batch.kept(("additive mask", q.dtype), lambda: _hide(q.new_zeros(()), seen, blind))
+        mask = batch.kept(("additive mask", q.dtype), lambda: hide(q.new_zeros(()), seen, blind))
     else:
-        mask = _hide(scores.bias.to(q.dtype), seen, blind)
+        mask = hide(scores.bias.to(q.dtype), seen, blind)
     if queries == 1:
         # As rows of one head, the queries that share keys read them once, and need no copy.
         q = q.reshape(size, k.shape[1], -1, width)
@@ -31,8 +34,13 @@ def _by_sdpa(q: Tensor, k: Tensor, v: Tensor, batch: Batch, scores: Scores) -> T
     return out if blind is None else out.masked_fill(blind, 0)
 
 
-def _by_formula(q: Tensor, k: Tensor, v: Tensor, batch: Batch, scores: Scores) -> Tensor:
-    seen, blind = _mask(batch)
+def _without_sdpa(q: Tensor, k: Tensor, v: Tensor, batch: Batch, scores: Scores) -> Tensor:
+    return by_formula(q, k, v, *_mask(batch), scores)
+
+
+def by_formula(
+    q: Tensor, k: Tensor, v: Tensor, seen: Tensor, blind: Tensor | None, scores: Scores
+) -> Tensor:
     size, heads, queries, _ = q.shape
     dtype, wide = q.dtype, torch.promote_types(q.dtype, torch.float32)
     q, k, v = q.to(wide), k.to(wide), v.to(wide)
@@ -43,7 +51,7 @@ def _by_formula(q: Tensor, k: Tensor, v: Tensor, batch: Batch, scores: Scores) -
         logits = scores.softcap * torch.tanh(logits / scores.softcap)
     if scores.bias is not None:
         logits = logits + scores.bias.to(wide)
-    logits = _hide(logits, seen, blind)
+    logits = hide(logits, seen, blind)
     if scores.sinks is None:
         weights = logits.softmax(dim=3)
     else:
@@ -67,7 +75,7 @@ def _mask(batch: Batch) -> tuple[Tensor, Tensor | None]:
     return batch.kept("dense mask", make)
 
 
-def _hide(logits: Tensor, seen: Tensor, blind: Tensor | None) -> Tensor:
+def hide(logits: Tensor, seen: Tensor, blind: Tensor | None) -> Tensor:
     """Hides pairs from a softmax. A row that sees nothing gets zeros, since it must not be NaN."""
     logits = logits.where(seen, -torch.inf)
     return logits if blind is None else logits.masked_fill(blind, 0)

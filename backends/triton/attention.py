@@ -1,23 +1,31 @@
-"""Block-sparse attention over a sparsity map, as differentiable torch operators."""
-
-from typing import Any
+"""Block-sparse attention over a sparsity map, and the path "triton" that builds the map itself."""
 
 import torch
 from torch import Tensor
 
-from perceive_graph.backends.triton import kernels
+from perceive_graph.backends.attention.guard import guarded
+from perceive_graph.backends.autocast import autocast
+from perceive_graph.backends.triton import operators
 from perceive_graph.backends.triton.kernels import INTERPRETED
-from perceive_graph.backends.triton.launches import launch, tilings
-from perceive_graph.backends.triton.sparsity import SparsityMap
-from perceive_graph.plugins import BindError
+from perceive_graph.backends.triton.launches import flatten, tilings
+from perceive_graph.backends.triton.sparsity import SparsityMap, map_of
+from perceive_graph.plugins import Batch, BindError, Scores
 
-DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-LARGEST_HEAD = 256
+_DTYPES = torch.float16, torch.bfloat16, torch.float32
+_LARGEST_HEAD = 256
+_FEW_ROWS = 16  # the smallest tile, which decode steps take
 
 
 def block_sizes(head_size: int, dtype: torch.dtype) -> tuple[int, int]:
-    """The `block_size` of the map that the kernels run best on."""
-    _require_supported(head_size, dtype)
+    """The `block_size` of the map that the kernels run best on.
+
+    `head_size` is the larger of q's and v's, and `dtype` is theirs.
+
+    >>> from perceive_graph.backends.triton.attention import block_sizes
+    >>> block_sizes(64, torch.bfloat16)
+    (128, 128)
+    """
+    _require_head(head_size, dtype)
     forward, _ = tilings(head_size, dtype)
     return forward.held, forward.held
 
@@ -25,41 +33,73 @@ def block_sizes(head_size: int, dtype: torch.dtype) -> tuple[int, int]:
 def attention(
     q: Tensor, k: Tensor, v: Tensor, sparsity: SparsityMap, *, scale: float | None = None
 ) -> Tensor:
-    """Attention on [B, H, L, D]. `k` and `v` may have fewer heads, each serving a group."""
-    if torch.is_autocast_enabled(q.device.type):
-        q, k, v = (each.to(torch.get_autocast_dtype(q.device.type)) for each in (q, k, v))
+    """Attention under a map from `pg.sparsity_map`, on the same device.
+
+    `q` is [B, H, queries, D]. `k` and `v` are [B, G, keys, D], where G divides H, and `v` may have
+    another head size. `scale` multiplies the scores, and is `D ** -0.5` by default.
+
+    >>> from perceive_graph.backends.triton.attention import attention
+    >>> device = "cuda" if torch.cuda.is_available() else "cpu"  # with TRITON_INTERPRET=1
+    >>> sparsity = pg.sparsity_map(pg.load("causal").bind(text=20).to(device), 32)
+    >>> q, k, v = torch.randn(3, 1, 2, 20, 16, device=device)
+    >>> attention(q, k, v, sparsity).shape
+    torch.Size([1, 2, 20, 16])
+    """
+    q, k, v = autocast(q), autocast(k), autocast(v)
     _require_matching(q, k, v, sparsity)
+    return _run(q, k, v, sparsity, Scores(q.shape[3] ** -0.5 if scale is None else scale))
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, batch: Batch, scores: Scores) -> Tensor:
+    _require_supported(q, v)
+    if q.is_cpu:  # where more than padding must stay hidden
+        return guarded(_attend, q, k, v, batch, scores)
+    return _attend(q, k, v, batch, scores)
+
+
+def block_for(q: Tensor, v: Tensor) -> tuple[int, int]:
+    rows, keys = block_sizes(max(q.shape[3], v.shape[3]), q.dtype)
+    return _FEW_ROWS if q.shape[2] <= _FEW_ROWS else rows, keys
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, batch: Batch, scores: Scores) -> Tensor:
+    block = block_for(q, v)
+    sparsity = batch.kept(("triton", block), lambda: map_of(batch.visibility, block, batch.device))
+    return _run(q, k, v, sparsity, scores)
+
+
+def _run(q: Tensor, k: Tensor, v: Tensor, sparsity: SparsityMap, scores: Scores) -> Tensor:
     dtype = q.dtype
-    if INTERPRETED and dtype == torch.bfloat16:  # the interpreter multiplies bfloat16 wrongly
+    if INTERPRETED and q.is_cpu and dtype == torch.bfloat16:  # it multiplies bfloat16 wrongly
         q, k, v = q.float(), k.float(), v.float()
-    scale = q.shape[3] ** -0.5 if scale is None else scale
-    out: Tensor = _forward(q, k, v, *flatten(sparsity), scale)[0]
+    out: Tensor = operators.forward(q, k, v, *flatten(sparsity), *scores)[0]
     return out.to(dtype)
 
 
-def flatten(sparsity: SparsityMap) -> tuple[list[Tensor], list[int]]:
-    """The map as the tensors and the integers that an operator can take."""
-    lanes = sparsity.lanes
-    form = [*sparsity.block_size, len(lanes)]
-    form += [slot for lane in lanes for slot in (lane.start, lane.stop, lane.wants, lane.bits)]
-    form += [slot for n, lane in enumerate(lanes) for band in lane.bands for slot in (n, *band)]
-    columns = sparsity.query_columns, sparsity.key_columns
-    return [*sparsity.forward, *sparsity.backward, *columns], form
-
-
-def _require_supported(head_size: int, dtype: torch.dtype) -> None:
-    if dtype not in DTYPES:
+def _require_head(head_size: int, dtype: torch.dtype) -> None:
+    if dtype not in _DTYPES:
         raise BindError(f"the Triton kernel takes float16, bfloat16 or float32, not {dtype}")
-    if not 1 <= head_size <= LARGEST_HEAD:
-        raise BindError(f"the Triton kernel takes head sizes 1 to {LARGEST_HEAD}, not {head_size}")
+    if not 1 <= head_size <= _LARGEST_HEAD:
+        raise BindError(f"the Triton kernel takes head sizes 1 to {_LARGEST_HEAD}, not {head_size}")
+
+
+def _require_supported(q: Tensor, v: Tensor) -> None:
+    _require_head(q.shape[3], q.dtype)
+    _require_head(v.shape[3], v.dtype)
+    if not (q.is_cuda or q.is_meta or (q.is_cpu and INTERPRETED)):
+        raise BindError(
+            "the Triton kernel needs a CUDA device, or TRITON_INTERPRET=1 set before Triton is "
+            f"imported; the tensors are on {q.device}"
+        )
 
 
 def _require_matching(q: Tensor, k: Tensor, v: Tensor, sparsity: SparsityMap) -> None:
     size, queries, keys = sparsity.shape
     if (
-        not q.ndim == k.ndim == 4
+        not q.ndim == k.ndim == v.ndim == 4
         or (q.shape[0], q.shape[2]) != (size, queries)
-        or not k.shape == v.shape == (size, k.shape[1], keys, q.shape[3])
+        or not k.shape[:3] == v.shape[:3] == (size, k.shape[1], keys)
+        or q.shape[3] != k.shape[3]
     ):
         raise BindError(
             f"this map needs q as [{size}, H, {queries}, D], and k and v as "
@@ -69,68 +109,9 @@ def _require_matching(q: Tensor, k: Tensor, v: Tensor, sparsity: SparsityMap) ->
         raise BindError(f"{q.shape[1]} query heads do not split among {k.shape[1]} key heads")
     if not q.dtype == k.dtype == v.dtype:
         raise BindError(f"q, k and v must share a dtype, not {q.dtype}, {k.dtype} and {v.dtype}")
-    _require_supported(q.shape[3], q.dtype)
     device = sparsity.key_columns.device
     if not q.device == k.device == v.device == device:
         raise BindError(
             f"the map is on {device}, but q, k and v are on {q.device}, {k.device} and {v.device}"
         )
-    if device.type == "cpu" and not INTERPRETED:
-        raise BindError(
-            "the Triton kernel needs a GPU, or TRITON_INTERPRET=1 set before Triton is imported"
-        )
-
-
-@torch.library.custom_op("perceive_graph::triton_attention", mutates_args=())
-def _forward(
-    q: Tensor, k: Tensor, v: Tensor, mask: list[Tensor], form: list[int], scale: float
-) -> tuple[Tensor, Tensor]:
-    out, log_sum = _forward_results(q)
-    launch(kernels.forward, [q, k, v, out, log_sum], mask, form, scale).run(q.device)
-    return out, log_sum
-
-
-@torch.library.custom_op("perceive_graph::triton_attention_backward", mutates_args=())
-def _backward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    d_out: Tensor,
-    log_sum: Tensor,
-    mask: list[Tensor],
-    form: list[int],
-    scale: float,
-) -> tuple[Tensor, Tensor, Tensor]:
-    d_q, d_k, d_v = _backward_results(q, k, v)
-    statistics = log_sum.contiguous(), log_sum.new_empty(log_sum.shape)
-    for kernel, tensors in (
-        (kernels.backward_queries, [out, d_out, d_q]),
-        (kernels.backward_keys, [d_out, d_k, d_v]),
-    ):
-        launch(kernel, [q, k, v, *tensors, *statistics], mask, form, scale).run(q.device)
-    return d_q, d_k, d_v
-
-
-def _forward_results(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return torch.empty_like(q), q.new_empty(q.shape[:3], dtype=torch.float32)
-
-
-def _backward_results(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    q, k, v, mask, ctx.form, ctx.scale = inputs
-    ctx.save_for_backward(q, k, v, *output, *mask)
-
-
-def _differentiate(ctx: Any, d_out: Tensor, _: Tensor) -> tuple[Any, ...]:
-    q, k, v, out, log_sum, *mask = ctx.saved_tensors
-    gradients = _backward(q, k, v, out, d_out, log_sum, mask, ctx.form, ctx.scale)
-    return *gradients, [None] * len(mask), None, None
-
-
-_forward.register_fake(_forward_results)
-_backward.register_fake(_backward_results)
-_forward.register_autograd(_differentiate, setup_context=_save)
+    _require_supported(q, v)

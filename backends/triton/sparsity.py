@@ -7,7 +7,8 @@ import torch
 
 from perceive_graph.backends.blocks import block_counts, block_shape, classify
 from perceive_graph.backends.columns import pack
-from perceive_graph.plugins import Array, Batch, Lane
+from perceive_graph.backends.triton.upload import upload
+from perceive_graph.plugins import Array, Batch, Lane, Visibility
 
 
 class BlockLists(NamedTuple):
@@ -32,11 +33,14 @@ class SparsityMap(NamedTuple):
     query_columns: torch.Tensor  # int32 [slots, B or 1, queries]; slot 0 is the self edge's key
     key_columns: torch.Tensor  # int32 [slots, B, keys]
     lanes: tuple[Lane, ...]  # with a slot number in the place of each column
+    valid_keys: torch.Tensor | None = None  # int32 [B, keys], 0 for padding; older files lack it
 
 
 def sparsity_map(batch: Batch, *, block_size: int | tuple[int, int] = 128) -> SparsityMap:
-    block = block_shape(block_size)
-    visibility = batch.visibility
+    return map_of(batch.visibility, block_shape(block_size), batch.device)
+
+
+def map_of(visibility: Visibility, block: tuple[int, int], device: torch.device) -> SparsityMap:
     size = visibility.shape[0]
     height, width = block_counts(visibility.shape, block)
     columns = pack(visibility, blind_padding=True)
@@ -56,17 +60,19 @@ def sparsity_map(batch: Batch, *, block_size: int | tuple[int, int] = 128) -> Sp
         query_blocks = np.arange(rows.start, rows.stop, dtype=np.int32)
         backward.append(key_blocks, kinds.swapaxes(2, 3), query_blocks)
 
-    def move(array: Array) -> torch.Tensor:
-        return torch.from_numpy(array).to(batch.device)
-
+    of_tokens = columns.queries, columns.keys, visibility.valid_keys.astype(np.int32, order="C")
+    *lists, query_columns, key_columns, valid_keys = upload(
+        [*forward.arrays(), *backward.arrays(), *of_tokens], device
+    )
     return SparsityMap(
         visibility.shape,
         block,
-        BlockLists(*map(move, forward.arrays())),
-        BlockLists(*map(move, backward.arrays())),
-        move(columns.queries),
-        move(columns.keys),
+        BlockLists(*lists[:3]),
+        BlockLists(*lists[3:]),
+        query_columns,
+        key_columns,
         columns.lanes,
+        valid_keys,
     )
 
 

@@ -28,7 +28,6 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 import perceive_graph as pg
 from benchmarks.harness import Options, Row, in_fresh_process, peak_megabytes, race
 from benchmarks.library import CASES, HARD_CASES
-from perceive_graph.backends.attention.costs import cpu_support
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 DENSE, FLEX = "SDPA, dense mask", "compiled FlexAttention"
@@ -132,7 +131,7 @@ def _look_think(options, dtype):
             work = Work("perceive_deliberate", size, length, DTYPES[dtype])
             theirs = work.dense() if peer == DENSE else work.flex(work.block_mask()())
             work.require_agreement(work.ours(), *[theirs] * (peer == FLEX), rows=_SAMPLE)
-            slow = peer == DENSE and cpu_support(DTYPES[dtype]) == "emulated"
+            slow = peer == DENSE and dtype == "bfloat16"
             how = {"rounds": 1 if slow else 3, "warm_up": 0, "seconds": options.seconds}
             times = work.race({"ours": work.ours(), peer: theirs}, mode, **how)
             note = work.note(times["ours"], mode)

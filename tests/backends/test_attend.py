@@ -28,20 +28,6 @@ def drawn(name, length, size=2):
     return LIBRARY[name].bind(LIBRARY[name].draw(size, length, np.random.default_rng(0)))
 
 
-def pretend_support(monkeypatch, support):
-    """Takes the path of another kind of processor, however small the call."""
-    monkeypatch.setattr("perceive_graph.backends.attention.run.cpu_support", lambda _: support)
-    monkeypatch.setattr("perceive_graph.backends.attention.tiles._NARROW_FROM", 0)
-
-
-@pytest.mark.parametrize("seed", range(60))
-def test_narrow_tiles_equal_the_definition_under_the_oracle_mask(seed, monkeypatch):
-    pretend_support(monkeypatch, "vector")
-    batch, mask = random_batch(seed, longest=7)
-    attend = partial(pg.attend, batch=batch, backend="sdpa")
-    assert_right(attend, mask & batch.valid[:, :, None], tensors(*mask.shape, dtype=torch.bfloat16))
-
-
 @pytest.mark.parametrize(("seed", "longest"), [*((n, 3) for n in range(100)), (1, 90), (2, 90)])
 def test_equals_the_definition_under_the_oracle_mask(seed, longest):
     batch, mask = random_batch(seed, longest=longest)
@@ -67,10 +53,8 @@ def test_narrow_dtypes(path, dtype):
     assert_right(attend, mask_of(batch), tensors(2, 260, 260, dtype=dtype))
 
 
-@pytest.mark.parametrize("support", ["emulated", "vector", "matrix"])
 @pytest.mark.parametrize("name", ["causal", "perceive_deliberate", "block_diffusion"])
-def test_bfloat16_is_as_exact_as_sdpa_on_any_processor(name, support, monkeypatch):
-    pretend_support(monkeypatch, support)
+def test_bfloat16_is_as_exact_as_sdpa(name):
     batch = drawn(name, 450)
     mask = mask_of(batch)
     q, *others = tensors(*mask.shape, width=16, dtype=torch.bfloat16)
@@ -165,9 +149,7 @@ def test_what_padding_holds_has_no_effect(path, junk, where):
 @pytest.mark.parametrize("huge", [1e4, 1e30, 3e38, torch.inf, torch.nan])
 @pytest.mark.parametrize("length", [40, 300])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_hidden_key_has_exactly_no_effect(path, huge, length, dtype, monkeypatch):
-    if dtype == torch.bfloat16:
-        pretend_support(monkeypatch, "vector")
+def test_a_hidden_key_has_exactly_no_effect(path, huge, length, dtype):
     attend = partial(pg.attend, batch=holed(length), backend=path)
     q, k, v, grad = tensors(2, length, length, dtype=dtype)
     expected, dq, _, _ = with_gradients(attend, q, k, v, grad)

@@ -1,116 +1,100 @@
-"""Plans under many beliefs about cost, so that small masks reach every kind of call."""
+"""The path "sdpa", with blocks so small that small masks reach every kind of call."""
 
 import random
-import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 
 import perceive_graph as pg
-from benchmarks.library import CASES, HARD_CASES
-from perceive_graph.backends.attention import run
-from perceive_graph.backends.attention.costs import Costs, costs_for
-from perceive_graph.backends.attention.plan import Plan
-from tests.support.attention import by_definition, tensors, with_gradients
+from benchmarks.library import CASES
+from perceive_graph.backends.planner import calls
+from tests.support.accelerator import READ_BACK, UPLOAD, Computing, Counting, on_accelerator
+from tests.support.attention import assert_right, by_definition, tensors, with_gradients
+from tests.support.block_lists import random_rectangle
 from tests.support.random_specs import random_batch
 
-CPU = torch.device("cpu")
+
+def library_batch(name, size, length):
+    return CASES[name].bind(CASES[name].draw(size, length, np.random.default_rng(0)))
 
 
-def random_costs(seed):
+def sdpa(batch, **options):
+    return lambda q, k, v: pg.attend(q, k, v, batch, "sdpa", **options)
+
+
+def small_case(seed, monkeypatch):
     pick = random.Random(seed).choice
-    return Costs(
-        per_key=pick([0, 1, 8]),
-        per_gather=pick([0, 4]),
-        per_row=1,
-        per_call=pick([0, 10, 1000]),
-        causal_rows=pick([1, 2, 4]),
-        masked_rows=pick([2, 100]),
-        call_work=pick([300, 10**6]),
-    )
+    monkeypatch.setattr(calls, "BLOCK", (pick([1, 2, 5]), pick([1, 3, 4])))
+    monkeypatch.setattr(calls, "MOST_PAIRS", pick([0, 60, 10**6]))
+    batch, mask = random_batch(seed, size=2, longest=6)
+    if seed % 3 == 0:
+        batch, mask = random_rectangle(batch, mask, seed // 3)
+    return batch, mask & torch.tensor(batch.visibility.valid)[:, :, None]
 
 
-def plan_of(name, size, length, device_type="cpu"):
-    case = (CASES | HARD_CASES)[name]
-    batch = case.bind(case.draw(size, length, np.random.default_rng(0)))
-    return batch, Plan(batch.visibility, costs_for(device_type, 512), CPU)
-
-
-@pytest.mark.parametrize("seed", range(250))
+@pytest.mark.parametrize("seed", range(60))
 def test_any_plan_gives_the_same_attention(seed, monkeypatch):
-    batch, mask = random_batch(seed, size=3, longest=7)
-    mask &= batch.valid[:, :, None]
-    monkeypatch.setattr("perceive_graph.backends.attention.group_keys._KEYS_AT_ONCE", 1 + seed % 40)
-    plan = Plan(batch.visibility, random_costs(seed), CPU)
-    q, k, v, grad = tensors(*mask.shape)
-    expected = with_gradients(lambda *qkv: by_definition(*qkv, mask, 0.5), q, k, v, grad)
-    if seed % 2:  # take the branches that an accelerator takes
-        monkeypatch.setattr(torch.Tensor, "is_cpu", False)
-    settings = run.Settings(0.5)
-    found = run.forward(plan, q, k, v, settings), *run.backward(plan, q, k, v, grad, settings)
-    monkeypatch.undo()
-    torch.testing.assert_close(found, expected)
+    batch, mask = small_case(seed, monkeypatch)
+    assert_right(sdpa(batch, scale=0.5), mask, tensors(*mask.shape), scale=0.5)
 
 
-@pytest.mark.parametrize("name", ["perceive_deliberate", "neighbourhood", "documents of 8"])
-def test_plans_for_an_accelerator_read_no_padding(name):
-    batch, plan = plan_of(name, 3, 700, "cuda")
-    for call in plan.calls:
-        for places in call.rows, call.keys:
-            assert batch.tokens.valid[places.items[:, None], places.columns].all()
-
-
-@pytest.mark.parametrize("name", ["causal", "prefix_lm", "block_causal", "shared_prefix"])
-def test_large_full_and_causal_groups_take_no_mask(name):
-    _, plan = plan_of(name, 2, 6000)
-    assert sum(call.pairs for call in plan.calls if call.masked) < plan.pairs / 8
-
-
-@pytest.mark.parametrize("name", CASES | HARD_CASES)
-def test_few_hidden_pairs_are_computed(name):
-    batch, plan = plan_of(name, 1, 4000)
-    visible = int(torch.count_nonzero(pg.dense(batch)[:, 0] & batch.valid[:, :, None]))
-    assert visible <= plan.pairs <= 1.1 * visible + 300 * 4000
-
-
-def test_planning_under_a_narrow_band_takes_memory_for_the_seen_keys_only():
-    spec = pg.loads(
-        "layout: [text]\nrules: [text sees text where key.pos % 2000 == query.pos % 2000]"
+@pytest.mark.parametrize("seed", range(3))
+def test_on_an_accelerator_padding_stays_hidden_and_nothing_is_read_back(seed, monkeypatch):
+    batch, mask = small_case(seed, monkeypatch)
+    inputs = tensors(*mask.shape)
+    expected = with_gradients(lambda *qkv: by_definition(*qkv, mask), *inputs)
+    rows, keys = torch.tensor(batch.visibility.valid), torch.tensor(batch.visibility.valid_keys)
+    for tensor, valid in zip(inputs, (rows, keys, keys, rows), strict=True):
+        tensor.masked_fill_(~valid[:, None, :, None], torch.nan)
+    device = Computing()
+    torch.testing.assert_close(
+        with_gradients(on_accelerator(sdpa(batch), device), *inputs), expected
     )
-    visibility = spec.bind(text=16_000).visibility
-    tracemalloc.start()
-    Plan(visibility, costs_for("cpu", 512), CPU)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 1000 * 16_000
+    assert READ_BACK not in device.done
 
 
-def test_many_small_spans_share_their_calls():
-    assert len(plan_of("documents of 8", 1, 16_000)[1].calls) <= 20
+def test_later_layers_upload_nothing():
+    batch = library_batch("perceive_deliberate", 2, 500)
+    inputs = [each.to("meta") for each in tensors(2, 500, 500)]
+    with_gradients(sdpa(batch), *inputs)
+    with Counting() as device:
+        with_gradients(sdpa(batch), *inputs)
+    assert device.done
+    assert not {UPLOAD, READ_BACK} & {*device.done}
 
 
-def test_all_layers_share_one_plan():
-    batch = pg.load("causal").bind(text=500)
-    q = torch.zeros(1, 2, 500, 8)
-    assert pg.lower(batch, "attention").plan(q) is pg.lower(batch, "attention", layer=3).plan(q)
+@pytest.mark.parametrize("name", CASES)
+def test_few_hidden_pairs_are_computed_and_no_call_is_large(name):
+    batch = library_batch(name, 1, 6000)
+    pairs = [np.prod(call.shape) for call in calls.plan_of(batch).calls]
+    visible = int(torch.count_nonzero(pg.dense(batch)[:, 0] & batch.valid[:, :, None]))
+    assert visible <= sum(pairs) <= 1.25 * visible + 6000**2 / 8
+    assert max(pairs) <= calls.MOST_PAIRS
+
+
+def test_rows_that_see_the_same_keys_share_a_call_without_a_mask():
+    [whole] = calls.plan_of(pg.loads("layout: [a]\nrules: [a sees a]").bind(a=1024)).calls
+    assert (whole.shape, whole.masked) == ((1, 1024, 1024), False)
 
 
 def test_the_backward_pass_keeps_only_the_inputs():
-    batch, _ = plan_of("block_diffusion", 1, 1000)
+    batch = library_batch("block_diffusion", 1, 1000)
     q, k, v, _ = (each.requires_grad_() for each in tensors(1, 1000, 1000))
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
-        pg.attend(q, k, v, batch, "sdpa")
+        sdpa(batch)(q, k, v)
     assert [each.data_ptr() for each in saved] == [each.data_ptr() for each in (q, k, v)]
 
 
-@pytest.mark.parametrize(("name", "length"), [("causal", 4096), ("prefix_lm", 1024)])
-def test_long_rows_and_lines_a_power_of_two_apart(name, length):
-    inputs = {"text": length} if name == "causal" else {"prefix": 512, "suffix": 512}
-    batch = pg.load(name).bind(**inputs)
-    inputs = tensors(1, length, length, heads=(1, 1))
-    sdpa = torch.nn.functional.scaled_dot_product_attention
-    expected = with_gradients(lambda *qkv: sdpa(*qkv, pg.dense(batch)), *inputs)
-    found = with_gradients(lambda *qkv: pg.attend(*qkv, batch, "sdpa"), *inputs)
-    torch.testing.assert_close(found, expected)
+def test_threads_do_not_disturb_each_others_dropout():
+    batch = pg.load("causal").bind(text=300)
+
+    def mismatch(seed):  # the output is linear in v
+        q, k, v, grad = tensors(1, 300, 300, heads=(1, 1), seed=seed)
+        out, _, _, d_v = with_gradients(sdpa(batch, dropout_p=0.5), q, k, v, grad)
+        return abs((out * grad).sum() - (v * d_v).sum())
+
+    with ThreadPoolExecutor(2) as pool:
+        assert max(pool.map(mismatch, range(20))) < 1e-9

@@ -9,13 +9,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
+from triton.runtime.errors import OutOfResources
 
 import perceive_graph as pg
+from perceive_graph.backends.triton import launches
+from perceive_graph.backends.triton.attention import attention, block_sizes
+from perceive_graph.backends.triton.kernels import INTERPRETED
 from tests.support.block_lists import look_think, random_rectangle
 from tests.support.random_specs import random_batch
-
-triton_attention = pytest.importorskip("perceive_graph.backends.triton.attention")
-attention, block_sizes = triton_attention.attention, triton_attention.block_sizes
 
 # NumPy warns of the overflows that the interpreter computes for hidden keys, then discards.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore:Conversion of an array")
@@ -30,10 +31,13 @@ rules:
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 6e-3, torch.bfloat16: 5e-2}
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+DEVICES = [pytest.param("cuda", marks=pytest.mark.gpu)]
+if INTERPRETED:
+    DEVICES.append("cpu")
+
+
+@pytest.fixture(params=DEVICES)
 def device(request):
-    if request.param == "cpu" and not triton_attention.INTERPRETED:
-        pytest.skip("needs TRITON_INTERPRET=1")
     return request.param
 
 
@@ -133,16 +137,74 @@ def test_grouped_heads_strides_and_scale(device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_hidden_keys_and_padding_rows_have_exactly_no_effect(device, dtype):
+def test_padding_has_exactly_no_effect(device, dtype):
     valid = (torch.arange(70) % 37 != 3)[None]
     batch = pg.loads(CAUSAL).bind(text=valid).to(device)
     tensors = inputs(batch, dtype=dtype)
     before = with_gradients(over(batch), *tensors)
-    for tensor, garbage in zip(tensors, [torch.nan, 1, -1, torch.nan], strict=True):
-        tensor[:, :, ~valid[0]] = garbage * torch.finfo(dtype).max
+    for tensor in tensors:
+        tensor[:, :, ~valid[0]] = torch.nan
     for old, new in zip(before, with_gradients(over(batch), *tensors), strict=True):
         assert torch.equal(old, new)
         assert not new[:, :, ~valid[0]].any()
+
+
+def test_a_hidden_key_has_no_effect_however_large(device):
+    batch = pg.loads(CAUSAL).bind(text=20).to(device)
+    q, k, v, _ = inputs(batch)
+    before = over(batch)(q, k, v)
+    k[:, :, -1] = v[:, :, -1] = torch.finfo(k.dtype).max
+    assert torch.equal(over(batch)(q, k, v)[:, :, :-1], before[:, :, :-1])
+
+
+def test_values_of_another_head_size(device):
+    batch = look_think(2, 20, 4, 6).to(device)
+    tensors = [*inputs(batch, head_size=24)[:2], *inputs(batch, head_size=8)[2:]]
+    assert_matches(over(batch), batch, tensors)
+
+
+def test_few_rows_split_their_keys_among_programs(device, monkeypatch):
+    monkeypatch.setattr(launches, "KEYS_PER_SPLIT", 20)
+    batch = look_think(2, 70, 4, 6).select(queries=torch.tensor([3, -1, 40, 80])).to(device)
+    mask = pg.dense(batch)[:, 0]
+    assert_matches(over(batch, 16), batch, inputs(batch, heads=2), mask)
+
+
+def test_tiles_shrink_until_they_fit_the_chip(device, monkeypatch):
+    run, refused = launches.run, []
+
+    def on_a_small_chip(kernel, grid, arguments, options, device):
+        if options["ROWS"].tile * options["COLS"].tile > 32 * 16:
+            refused.append(kernel)
+            raise OutOfResources(2, 1, "shared memory")
+        run(kernel, grid, arguments, options, device)
+
+    monkeypatch.setattr(launches, "run", on_a_small_chip)
+    monkeypatch.setattr(launches, "_fitted", {})
+    batch = pg.loads(CAUSAL).bind(text=70).to(device)
+    tensors = inputs(batch, dtype=torch.float16)
+    assert_matches(over(batch, 64), batch, tensors)
+    assert len(set(refused)) == 3
+    refused.clear()
+    over(batch, 64)(*tensors[:3])
+    assert not refused
+
+
+def test_addresses_past_32_bits(device):
+    """Only the few pages that hold tokens are ever touched."""
+    batch = pg.loads(CAUSAL).bind(text=torch.ones(3, 20)).to(device)
+    tensors = inputs(batch, dtype=torch.float16)
+    memory = torch.empty(2**31 + 2**20, dtype=torch.float16, device=device)
+    for strides in (2**30, 0, 16, 1), (16, 0, 2**31 // 19 + 16, 1):
+        tensors[1] = memory.as_strided(tensors[1].shape, strides).copy_(tensors[1].clone())
+        assert_matches(over(batch), batch, tensors)
+
+
+def test_more_programs_than_32_bits_count_are_refused(device, monkeypatch):
+    monkeypatch.setattr(launches, "_MOST_COUNTED", 8)
+    batch = pg.loads(CAUSAL).bind(text=9).to(device)
+    with pytest.raises(pg.BindError, match="use larger blocks"):
+        over(batch, 1)(*inputs(batch)[:3])
 
 
 def test_full_blocks_never_read_the_columns(device):
@@ -191,14 +253,15 @@ def test_a_saved_map_still_works(device):
     batch = look_think(2, 20, 4, 6).to(device)
     torch.save(pg.sparsity_map(batch, 32), file := io.BytesIO())
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
-    assert_matches(lambda *qkv: attention(*qkv, loaded), batch, inputs(batch))
+    for sparsity in loaded, loaded._replace(valid_keys=None):  # as older files have it
+        assert_matches(lambda *qkv, s=sparsity: attention(*qkv, s), batch, inputs(batch))
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         (lambda q, k, v: (q[:, :, 1:], k, v), r"needs q as \[1, H, 9, D\]"),
-        (lambda q, k, v: (q, k, v[..., :8]), "needs q as"),
+        (lambda q, k, v: (q, k[..., :8], v), "needs q as"),
         (lambda q, k, v: (q[0], k, v), "needs q as"),
         (lambda q, k, v: (q[:, :3], k, v), "3 query heads do not split among 2"),
         (lambda q, k, v: (q.half(), k, v), "share a dtype"),

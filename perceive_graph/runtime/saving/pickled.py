@@ -10,10 +10,10 @@ from typing import IO, Any, Self
 import numpy as np
 import torch
 
+from perceive_graph.backends.triton.sparsity import SparsityMap
 from perceive_graph.compiler.support.errors import BindError
 from perceive_graph.runtime.saving.records import array_record, record
 
-_MAP_FIELDS = "shape", "block_size", "forward", "backward", "query_columns", "key_columns", "lanes"
 _ALLOW_LIST_LOCK = threading.Lock()  # torch has one list of allowed classes for all threads
 
 
@@ -53,7 +53,8 @@ def _as_data(value: Any) -> Any:
         case "Lane" | "Band" | "BlockLists":
             return _as_data(value.arguments)
         case "SparsityMap":
-            fields = zip(_MAP_FIELDS, _as_data(value.arguments), strict=True)
+            # Older files lack the last field.
+            fields = zip(SparsityMap._fields, _as_data(value.arguments), strict=False)
             return record("SparsityMap", **dict(fields))
         case "BlockMask" | "MovableBlockMask":
             return _block_mask(value.state)

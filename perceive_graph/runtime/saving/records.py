@@ -139,6 +139,9 @@ def _read_map(fields: Record, device: torch.device) -> SparsityMap:
     items = 1 if by_query.shape[1] == 1 else size
     _require_int32("query_columns", by_query, (max(query_slots, len(by_query)), items, queries))
     _require_int32("key_columns", by_key, (max(key_slots, len(by_key)), size, keys))
+    if (valid_keys := fields.get("valid_keys")) is not None:
+        _require_int32("valid_keys", valid_keys, (size, keys))
+        valid_keys = valid_keys.to(device)
     return SparsityMap(
         (size, queries, keys),
         block,
@@ -147,6 +150,7 @@ def _read_map(fields: Record, device: torch.device) -> SparsityMap:
         by_query.to(device),
         by_key.to(device),
         lanes,
+        valid_keys,
     )
 
 
