@@ -62,7 +62,7 @@ def test_bfloat16_is_as_exact_as_sdpa(name):
     exact = with_gradients(partial(by_definition, mask=mask), *(x.double() for x in inputs))
     ours, theirs = (
         with_gradients(partial(pg.attend, batch=batch, backend=path), *inputs)
-        for path in ("sdpa", "dense")
+        for path in ("fused", "dense")
     )
     for found, peer, wanted in zip(ours, theirs, exact, strict=True):
         assert (found - wanted).norm() < 2 * (peer - wanted).norm()
@@ -242,17 +242,6 @@ def test_the_mask_follows_the_tensors_to_their_device(path):
     assert found[0].is_meta
 
 
-def test_auto_says_what_it_chose():
-    batch = drawn("sliding_window", 4000)
-    q, k, v, _ = tensors(2, 4000, 4000, heads=(8, 8), width=64, dtype=torch.float32)
-    choice = pg.lower(batch, "attention").explain(q, k, v)
-    assert choice.path == "sdpa"
-    assert "of the pairs" in str(choice)
-    step = pg.lower(batch, "attention", queries=slice(-1, None)).explain(q[:, :, -1:], k, v)
-    assert step.path == "dense"
-    assert "few rows" in step.reason
-
-
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -269,7 +258,13 @@ def test_auto_says_what_it_chose():
         ({"scale": torch.nan}, "'scale' must be a finite number"),
         ({"dropout_p": 1.5}, "'dropout_p' must be"),
         ({"backend": "flex", "dropout_p": 0.1}, "has no dropout"),
-        ({"backend": "triton", "dropout_p": 0.1}, "has no dropout"),
+        ({"backend": "flex", "bias": torch.zeros(40)}, "takes no bias"),
+        ({"softcap": 0}, "'softcap' must be a finite number above 0"),
+        ({"sinks": torch.zeros(2)}, r"'sinks' must have shape \[4\]"),
+        ({"sinks": [0.0] * 4}, "'sinks' must be a floating tensor, not list"),
+        ({"bias": torch.ones(40, 40).bool()}, "'bias' must be a floating tensor, not torch.bool"),
+        ({"bias": torch.zeros(2, 40, 40)}, r"'bias' must broadcast to \[2, 4, 40, 40\]"),
+        ({"bias": torch.zeros(40, device="meta")}, "devices differ"),
         ({"queries": [1, 2]}, "give columns as"),
     ],
 )

@@ -90,7 +90,25 @@ def test_dropout_and_checkpointing_in_a_graph():
     assert not torch.equal(out, with_gradients(attend, q, k, v, grad)[0])
 
 
-def test_a_graph_keeps_the_batch_data_until_backward_and_no_longer():
+def test_inductor_may_reuse_memory_and_run_the_backward_pass_twice():
+    batch = drawn("gist", 60)
+
+    def layers(q, k, v):
+        for _ in range(2):
+            q = pg.attend(q * 2, k + 1, v - 1, batch, "fused").sin() + q
+        return q
+
+    *inputs, grad = floats(60, 60)
+    expected = with_gradients(layers, *inputs, grad)
+    leaves = [each.requires_grad_() for each in inputs]
+    with torch._functorch.config.patch(donated_buffer=False):
+        out = torch.compile(layers, fullgraph=True)(*leaves)
+        for _ in range(2):
+            grads = torch.autograd.grad(out, leaves, grad, retain_graph=True)
+            torch.testing.assert_close([out, *grads], expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_graph_may_outlive_its_batch_and_does_not_keep_it():
     layer = torch.compile(lambda *a: pg.attend(*a), fullgraph=True, backend="aot_eager")
     q, k, v, grad = (each.requires_grad_() for each in floats(60, 60))
     layer(q, k, v, drawn("gist", 60))
