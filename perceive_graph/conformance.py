@@ -127,7 +127,7 @@ def _by_slices(attend: AttentionPath, batch: Batch, case: Case, *qkv: torch.Tens
     width = case.head_size
     q, k, v = (pad(each, (0, -each.shape[3] % width)).to(case.device, case.dtype) for each in qkv)
     q, k, batch = q[..., :width], k[..., :width], batch.to(q.device)
-    parts = [attend(q, k, part, batch, Scores(1.0)) for part in v.split(width, dim=3)]
+    parts = [attend(q, k, part, batch, Scores(1.0)) for part in torch.split(v, width, dim=3)]
     return torch.cat(parts, dim=3).float()
 
 

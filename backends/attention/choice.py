@@ -91,7 +91,8 @@ def _choose(q: Tensor, k: Tensor, v: Tensor, batch: Batch, scores: Scores) -> Ch
     paths = ["fused" if q.is_cpu else "hybrid"]
     if not is_step:
         paths.append("sdpa")
-    case, reasons = case_of(q, k, v, scores), []
+    case = case_of(q, k, v, scores)
+    reasons: list[str] = []
     for path in paths:
         objection = known_objection(path, case)
         if objection is None:

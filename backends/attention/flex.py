@@ -17,7 +17,7 @@ from perceive_graph.backends.autocast import without_autocast
 from perceive_graph.plugins import Batch, BindError, Scores, lower
 
 _BLOCK = 128
-_compiled: dict[object, Callable[..., Any]] = {}
+_compiled: dict[object, Callable[..., tuple[Tensor, Tensor]]] = {}
 _copies = count()
 
 
@@ -68,7 +68,8 @@ class _BorrowedBackward(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         leaves = [each.detach().requires_grad_() for each in ctx.saved_tensors if each is not None]
-        q, k, v, sinks = [*leaves, None][:4]
+        q, k, v = leaves[:3]
+        sinks = leaves[3] if len(leaves) > 3 else None
         with torch.enable_grad(), without_autocast(grad):
             out = Attention(ctx.batch)(q, k, v, scale=ctx.scale, softcap=ctx.softcap, sinks=sinks)
             grads = torch.autograd.grad(out, leaves, grad)
@@ -97,13 +98,11 @@ def _run(
     arguments = q, k, v, mask, scores.scale, scores.softcap, first_scores, with_log_sum
     if kind not in _compiled:
         _compiled[kind] = _compile_copy()
-    result: tuple[Tensor, Tensor]
     try:
-        result = _compiled[kind](*arguments)
+        return _compiled[kind](*arguments)
     except FailOnRecompileLimitHit:  # sizes of 1, of one block and so on are compiled apart
         _compiled[kind] = _compile_copy()
-        result = _compiled[kind](*arguments)
-    return result
+        return _compiled[kind](*arguments)
 
 
 def _compile_copy() -> Callable[..., Any]:

@@ -85,8 +85,12 @@ def known_objection(path: str, case: Case) -> Objection | None:
 def objection(path: str, case: Case) -> Objection | None:
     """Why the path cannot serve such calls, or None if it agrees with float32 on the host."""
     span = _SPAN_ON_CPU if case.device.type == "cpu" else _SPAN_ON_ACCELERATOR
+    # The answer is remembered, so it must not depend on what surrounds the first call.
+    if torch._C._are_functorch_transforms_active():
+        raise BindError("attend does not support the transforms of torch.func")
+    no_anomalies = torch.autograd.set_detect_anomaly(False)  # the case holds NaN on purpose
     try:
-        with own_autograd(), _disable_current_modes():
+        with no_anomalies, own_autograd(), _disable_current_modes():
             valid = torch.from_numpy(np.arange(span) < [[span], [40]])
             batch = loads(_SPEC).bind(prefix=valid, suffix=valid)
             compare(attention_path(path), batch, case)

@@ -117,3 +117,15 @@ def test_doctor_refuses_bad_options(option):
     result = CliRunner().invoke(app, ["doctor", option])
     assert result.exit_code == 2
     assert f"'{option.partition('=')[2]}'" in result.output
+
+
+@pytest.mark.filterwarnings("ignore:Anomaly Detection")
+def test_what_surrounds_the_first_call_is_not_held_against_a_path():
+    self_check.known_objection.cache_clear()
+    batch, x = pg.load("causal").bind(text=300), torch.randn(1, 8, 300, 64)
+    with pytest.raises(pg.BindError, match=r"torch\.func"):
+        torch.vmap(lambda x: pg.attend(x, x, x, batch))(x[None])
+    with torch.autograd.detect_anomaly(), torch.inference_mode(), torch.device("meta"):
+        found = pg.lower(batch, "attention").explain(x, x, x, softcap=3.0, dropout_p=0.1)
+        assert torch.is_anomaly_enabled()
+    assert found.path == "fused", found
