@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch.nn.functional import pad
 
-from perceive_graph.backends.attention.self_check import Case, compare
 from perceive_graph.compiler.binding.batch import Batch
 from perceive_graph.compiler.binding.lower import lower
 from perceive_graph.compiler.registry import BACKENDS, load_entry
 from perceive_graph.compiler.spec import Spec, loads
 from perceive_graph.compiler.support.arrays import Array
 from perceive_graph.plugins import AttentionPath, Scores, attention_path
+from perceive_graph.runtime.dispatch.self_check import Case, compare
 
 Reader = Callable[[Any, Batch], Any]
 """Turns a back end's result into the mask that it stands for: bool [B, queries, keys]."""

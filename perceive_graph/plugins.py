@@ -9,7 +9,6 @@ from perceive_graph.compiler.binding.batch import Batch
 from perceive_graph.compiler.binding.lower import lower
 from perceive_graph.compiler.lowering.visibility import Band, Lane, Visibility
 from perceive_graph.compiler.registry import ATTENTION_PATHS, load_entry
-from perceive_graph.compiler.spec import loads
 from perceive_graph.compiler.support import limits
 from perceive_graph.compiler.support.arrays import Array, chunks
 from perceive_graph.compiler.support.errors import BindError
@@ -26,7 +25,6 @@ __all__ = [
     "attention_path",
     "chunks",
     "limits",
-    "loads",
     "lower",
 ]
 

@@ -1,1 +1,1 @@
-"""Attention under a spec: the paths that run it, and the choice among them."""
+"""The attention paths "dense" and "flex", and a guard that any path can use."""

@@ -17,7 +17,7 @@ def fits_sdpa(scores: Scores) -> bool:
 
 
 def _by_sdpa(q: Tensor, k: Tensor, v: Tensor, batch: Batch, scores: Scores) -> Tensor:
-    seen, blind = _mask(batch)
+    seen, blind = _mask(batch, scores.bias)
     size, heads, queries, width = q.shape
     if scores.bias is None:
         mask = batch.kept(("additive mask", q.dtype), lambda: hide(q.new_zeros(()), seen, blind))
@@ -35,7 +35,7 @@ def _by_sdpa(q: Tensor, k: Tensor, v: Tensor, batch: Batch, scores: Scores) -> T
 
 
 def _without_sdpa(q: Tensor, k: Tensor, v: Tensor, batch: Batch, scores: Scores) -> Tensor:
-    return by_formula(q, k, v, *_mask(batch), scores)
+    return by_formula(q, k, v, *_mask(batch, scores.bias), scores)
 
 
 def by_formula(
@@ -65,14 +65,21 @@ def by_formula(
     return (out if blind is None else out.masked_fill(blind, 0)).to(dtype)
 
 
-def _mask(batch: Batch) -> tuple[Tensor, Tensor | None]:
-    """The visible pairs, and the rows that have none, unless every row sees itself."""
+def _mask(batch: Batch, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """The pairs that get weight, and the rows that have none, unless every row sees itself."""
 
     def make() -> tuple[Tensor, Tensor | None]:
-        seen = lower(batch, "dense")
-        return seen, None if (batch.visibility.own >= 0).all() else ~seen.any(dim=3, keepdim=True)
+        seen, visibility = lower(batch, "dense"), batch.visibility
+        if (visibility.valid & (visibility.own >= 0)).all():
+            return seen, None
+        seen = seen & torch.tensor(visibility.valid[:, None, :, None], device=batch.device)
+        return seen, ~seen.any(dim=3, keepdim=True)
 
-    return batch.kept("dense mask", make)
+    seen, blind = batch.kept("dense mask", make)
+    if bias is None:
+        return seen, blind
+    seen = seen & (bias != -torch.inf)
+    return seen, ~seen.any(dim=3, keepdim=True)
 
 
 def hide(logits: Tensor, seen: Tensor, blind: Tensor | None) -> Tensor:

@@ -11,10 +11,9 @@ from torch._dynamo.exc import FailOnRecompileLimitHit
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 from torch.nn.functional import pad
 
-from perceive_graph.backends.attention.choice import Attention
 from perceive_graph.backends.attention.guard import guarded, with_zero_padding
 from perceive_graph.backends.autocast import without_autocast
-from perceive_graph.plugins import Batch, BindError, Scores, lower
+from perceive_graph.plugins import Batch, BindError, Scores, attention_path, lower
 
 _BLOCK = 128
 _compiled: dict[object, Callable[..., tuple[Tensor, Tensor]]] = {}
@@ -54,14 +53,14 @@ def _on_cpu(q: Tensor, k: Tensor, v: Tensor, batch: Batch, scores: Scores) -> Te
 
 
 class _BorrowedBackward(torch.autograd.Function):
-    """FlexAttention has no backward pass on the CPU, so that of `auto` runs after its forward."""
+    """FlexAttention has no backward pass on the CPU, so it borrows that of the CPU kernel."""
 
     @staticmethod
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Any, batch: Batch, scores: Scores
     ) -> Tensor:
         ctx.save_for_backward(q, k, v, sinks)
-        ctx.batch, ctx.scale, ctx.softcap = batch, scores.scale, scores.softcap
+        ctx.batch, ctx.scores = batch, scores._replace(sinks=None)
         return guarded(_on_cpu, q.detach(), k.detach(), v.detach(), batch, scores)
 
     @staticmethod
@@ -71,7 +70,7 @@ class _BorrowedBackward(torch.autograd.Function):
         q, k, v = leaves[:3]
         sinks = leaves[3] if len(leaves) > 3 else None
         with torch.enable_grad(), without_autocast(grad):
-            out = Attention(ctx.batch)(q, k, v, scale=ctx.scale, softcap=ctx.softcap, sinks=sinks)
+            out = attention_path("fused")(q, k, v, ctx.batch, ctx.scores._replace(sinks=sinks))
             grads = torch.autograd.grad(out, leaves, grad)
         return *grads, *[None] * (6 - len(grads))
 

@@ -20,7 +20,6 @@ from filelock import FileLock
 
 from perceive_graph.backends.cpu import kernel
 from perceive_graph.backends.cpu.kernel.call import ENTRY
-from perceive_graph.plugins import BindError
 
 _DIGEST_BYTES = 32
 _LONGEST_WAIT = 120  # seconds, for another process that is compiling
@@ -116,7 +115,7 @@ def _compile(target: Processor) -> bytes:
         command = [sys.executable, "-m", kernel.__name__, str(output)]
         child = subprocess.run(command, env=settings, cwd=folder, capture_output=True, text=True)
         if child.returncode:
-            raise BindError(
+            raise RuntimeError(
                 "the CPU attention kernel did not compile; backend='sdpa' does without it\n"
                 + child.stderr[-2000:]
             )

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from perceive_graph.backends.attention.choice import Attention
 from perceive_graph.compiler.binding.batch import Batch, Columns
 from perceive_graph.compiler.support.arguments import require_batch
-from perceive_graph.runtime.operator import attend_in_graph
-from perceive_graph.runtime.rectangles import rectangle
+from perceive_graph.runtime.dispatch.choice import Attention
+from perceive_graph.runtime.dispatch.operator import attend_in_graph
+from perceive_graph.runtime.dispatch.rectangles import rectangle
 
 
 def attend(

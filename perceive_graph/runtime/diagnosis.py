@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
-from perceive_graph.backends.attention.choice import Attention
-from perceive_graph.backends.attention.self_check import Case, objection
 from perceive_graph.compiler.binding.batch import Batch
 from perceive_graph.compiler.binding.lower import lower
 from perceive_graph.compiler.registry import ATTENTION_PATHS, names_in
 from perceive_graph.compiler.spec import load
 from perceive_graph.compiler.support.errors import BindError, unknown
+from perceive_graph.runtime.dispatch.choice import Attention
+from perceive_graph.runtime.dispatch.self_check import Case, objection
 
 _PACKAGES = "perceive-graph", "torch", "triton", "numba", "numpy"
 _DTYPES = "float32", "bfloat16", "float16"

@@ -7,9 +7,10 @@ import torch
 from typer.testing import CliRunner
 
 import perceive_graph as pg
-from perceive_graph.backends.attention import choice, dense, self_check
+from perceive_graph.backends.attention import dense
 from perceive_graph.cli import app
 from perceive_graph.plugins import attention_path
+from perceive_graph.runtime.dispatch import choice, self_check
 from tests.support.attention import assert_right, mask_of, tensors
 
 QUICK = "doctor", "--device", "cpu", "--length", "64", "--skip", "flex", "--skip", "triton"

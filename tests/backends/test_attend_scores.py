@@ -105,13 +105,24 @@ def test_flex_stays_compiled_past_the_limit_of_dynamo(monkeypatch):
 
 @pytest.mark.parametrize("junk", [torch.nan, torch.inf])
 @pytest.mark.parametrize("softcap", [None, 3.0])
-def test_the_bias_of_a_hidden_pair_has_no_effect(junk, softcap):
-    batch = cross(9)
-    q, k, v, grad = tensors(2, 14, 14)
+@pytest.mark.parametrize("path", ["dense", "sdpa", "fused"])
+def test_the_bias_of_a_hidden_pair_has_no_effect(junk, softcap, path):
+    batch = pg.load("prefix_lm").bind(prefix=pg.from_lengths([9, 4]), suffix=5)
+    q, k, v, grad = tensors(2, 14, 14, dtype=torch.float32)
     results = []
     for fill in 0.0, junk:
         bias = torch.ones(2, 1, 14, 14).masked_fill(~mask_of(batch)[:, None], fill)
         leaves = [each.clone().requires_grad_() for each in (q, k, v, bias)]
-        out = pg.attend(*leaves[:3], batch, bias=leaves[3], softcap=softcap)
+        out = pg.attend(*leaves[:3], batch, path, bias=leaves[3], softcap=softcap)
         results.append([out, *torch.autograd.grad(out, leaves, grad)])
     assert_close(*results, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("softcap", [None, 3.0])
+@pytest.mark.parametrize("path", ["dense", "sdpa", "fused"])
+def test_a_row_whose_bias_leaves_no_key_gives_zeros(softcap, path):
+    batch, x = pg.load("causal").bind(text=4), torch.randn(1, 2, 4, 8, requires_grad=True)
+    bias = torch.tensor([-torch.inf, 0, 0, 0])
+    out = pg.attend(x, x, x, batch, path, bias=bias, softcap=softcap)
+    assert_close(out, by_formula(x, x, x, mask_of(batch), softcap, bias))
+    assert torch.autograd.grad(out.sum(), x)[0].isfinite().all()

@@ -12,8 +12,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import perceive_graph as pg
-from perceive_graph.backends.attention import self_check
 from perceive_graph.compiler.binding.handle import handle_to, value_of
+from perceive_graph.runtime.dispatch import self_check
 from tests.support.attention import assert_right, mask_of, tensors, with_gradients
 
 

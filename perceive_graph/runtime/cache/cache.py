@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from perceive_graph.backends.attention.choice import Attention
-from perceive_graph.backends.attention.inputs import read_bias, require_tensors
-from perceive_graph.backends.attention.tracing import outside_graphs, require_untraced
 from perceive_graph.backends.autocast import autocast
 from perceive_graph.compiler.binding.batch import Batch
 from perceive_graph.compiler.support.arguments import require_batch
 from perceive_graph.compiler.support.arrays import Array
 from perceive_graph.compiler.support.errors import BindError
 from perceive_graph.runtime.cache.slots import Move, Slots, Step, plan_step
-from perceive_graph.runtime.rectangles import name_of
+from perceive_graph.runtime.dispatch.choice import Attention
+from perceive_graph.runtime.dispatch.inputs import read_bias, require_tensors
+from perceive_graph.runtime.dispatch.rectangles import name_of
+from perceive_graph.runtime.dispatch.tracing import outside_graphs, require_untraced
 
 
 class _Layer(NamedTuple):

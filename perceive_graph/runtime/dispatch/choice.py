@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from perceive_graph.backends.attention.inputs import read_scores, require_fit, require_tensors
-from perceive_graph.backends.attention.self_check import case_of, known_objection
-from perceive_graph.backends.attention.tracing import outside_graphs, require_untraced
 from perceive_graph.backends.autocast import autocast, without_autocast
 from perceive_graph.backends.cpu.attention import worthwhile
+from perceive_graph.backends.planner.calls import Plan, plan_of
 from perceive_graph.plugins import Batch, Scores, attention_path
+from perceive_graph.runtime.dispatch.inputs import read_scores, require_fit, require_tensors
+from perceive_graph.runtime.dispatch.self_check import case_of, known_objection
+from perceive_graph.runtime.dispatch.tracing import outside_graphs, require_untraced
 
 _FEW_ROWS = 16  # up to here a call is a decode step, which no plan repays
 _DENSE_KEYS = 512  # in float64, which the CPU kernel does not take
@@ -46,6 +47,15 @@ class Attention:
         with without_autocast(q):
             return _choose(q, k, v, batch, scores)
 
+    def plan(self, q: Tensor) -> Plan:
+        """The calls that the path "sdpa" makes on the device of `q`.
+
+        >>> attention = pg.lower(pg.load("causal").bind(text=6), "attention")
+        >>> len(attention.plan(torch.randn(1, 2, 6, 8)).calls)
+        1
+        """
+        return plan_of(self._on(q.device))
+
     def _attend(
         self, q: Tensor, k: Tensor, v: Tensor, backend: str, options: dict[str, Any]
     ) -> Tensor:
@@ -62,11 +72,14 @@ class Attention:
         require_tensors(q, k, v)
         require_untraced(q)
         q, k, v = autocast(q), autocast(k), autocast(v)
-        batch = self.batch
-        require_fit(q, k, v, batch.visibility.shape)
-        if q.device != batch.device:  # as when a model's layers sit on several devices
-            batch = batch.kept(("on", q.device), lambda: self.batch.to(q.device))
-        return q, k, v, batch, read_scores(q, k, **options)
+        require_fit(q, k, v, self.batch.visibility.shape)
+        return q, k, v, self._on(q.device), read_scores(q, k, **options)
+
+    def _on(self, device: torch.device) -> Batch:
+        """The mask follows the tensors, as it must when layers sit on several devices."""
+        if device == self.batch.device:
+            return self.batch
+        return self.batch.kept(("on", device), lambda: self.batch.to(device))
 
 
 def _usable(backend: str, q: Tensor, k: Tensor, v: Tensor, batch: Batch, scores: Scores) -> str:

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from perceive_graph.backends.attention.choice import Attention
-from perceive_graph.backends.attention.inputs import draw_seed
-from perceive_graph.backends.attention.self_check import own_autograd
-from perceive_graph.backends.attention.tracing import require_no_export
 from perceive_graph.backends.autocast import autocast, without_autocast
 from perceive_graph.compiler.binding.batch import Batch, Columns
 from perceive_graph.compiler.binding.handle import HANDLE_BYTES, handle_to, value_of
-from perceive_graph.runtime.rectangles import rectangle
+from perceive_graph.runtime.dispatch.choice import Attention
+from perceive_graph.runtime.dispatch.inputs import draw_seed
+from perceive_graph.runtime.dispatch.rectangles import rectangle
+from perceive_graph.runtime.dispatch.self_check import own_autograd
+from perceive_graph.runtime.dispatch.tracing import require_no_export
 
 _FAR = 2**62
 

@@ -13,15 +13,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from perceive_graph.backends.attention import dense
 from perceive_graph.backends.attention.guard import needs_gradients
-from perceive_graph.plugins import (
-    Array,
-    AttentionPath,
-    Batch,
-    BindError,
-    Scores,
-    attention_path,
-    loads,
-)
+from perceive_graph.compiler.spec import loads
+from perceive_graph.plugins import Array, AttentionPath, Batch, BindError, Scores, attention_path
 
 _SPEC = "layout: [prefix, suffix]\nrules: [all sees prefix, suffix sees suffix causally]"
 _SPAN_ON_CPU = 100
