@@ -9,21 +9,21 @@ from torch.autograd.function import once_differentiable
 from torch.nn.functional import pad
 
 from perceive_graph.backends.cpu import threads
-from perceive_graph.backends.cpu.kernel.call import VECTOR, Call, Job, Strided
+from perceive_graph.backends.cpu.kernel.call import VECTOR, Call, Job, Mask, Strided
 from perceive_graph.backends.cpu.memory import empty
-from perceive_graph.backends.cpu.plan import Plan, backward_tasks, forward_tasks, make_plan
+from perceive_graph.backends.cpu.plan import Plan, make_plan
+from perceive_graph.backends.cpu.tasks import backward_tasks, tile_tasks
 from perceive_graph.plugins import Array, Batch, BindError, Scores
 
 DTYPES = torch.float32, torch.bfloat16, torch.float16
-_HEADS_INSIDE = 0, 2, 1, 3
-FEWEST_ROWS = 17
-LEAST_WORK = 2**25  # pairs of all heads, times the head size
+LEAST_WORK = 2**24  # pairs of all heads, times the head size: about half a millisecond of SDPA
 
 
 def worthwhile(q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> bool:
     """Whether `auto` should take the kernel. It reads only shapes, and compiles nothing."""
-    work = q.numel() * k.shape[2]
-    return q.is_cpu and q.dtype in DTYPES and q.shape[2] >= FEWEST_ROWS and work >= LEAST_WORK
+    _, heads, rows, _ = q.shape
+    fills_a_vector = heads * rows >= VECTOR * k.shape[1]
+    return q.dtype in DTYPES and fills_a_vector and q.numel() * k.shape[2] >= LEAST_WORK
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, batch: Batch, scores: Scores) -> Tensor:
@@ -60,15 +60,16 @@ class _Attention(torch.autograd.Function):
         tensors = _inputs(q, k, v, scores)
         d_q, d_k, d_v = (_empty_like(tensors[name]) for name in "qkv")
         d_bias = softmax.new_zeros(*q.shape[:3], k.shape[2]) if ctx.needs_input_grad[3] else None
-        softmax = softmax.to(torch.float32, copy=True)
+        softmax = softmax.float().clone(memory_format=torch.contiguous_format)
         tensors |= {
             "out": _readable(out.to(d_q.dtype)),
             "softmax": softmax,
             "d_out": _readable(d_out),
         }
         tensors |= {"d_q": d_q, "d_k": d_k, "d_v": d_v, "d_bias": d_bias}
-        tasks = backward_tasks(ctx.plan, k.shape[1], torch.get_num_threads())
-        _run(Job.BACKWARD, ctx.plan, tasks, tensors, scores)
+        mask, costs = ctx.plan.mask(), ctx.plan.costs.sum(axis=1)
+        tasks = backward_tasks(mask, costs, k.shape[1], torch.get_num_threads())
+        _run(Job.BACKWARD, mask, tasks, tensors, scores)
         d_sinks = _sinks_gradient(sinks, softmax) if ctx.needs_input_grad[4] else None
         # Autograd sums the bias's gradient over the dimensions that were broadcast.
         return _narrowed(d_q, q), _narrowed(d_k, k), _narrowed(d_v, v), d_bias, d_sinks, None, None
@@ -78,20 +79,21 @@ def _forward(
     q: Tensor, k: Tensor, v: Tensor, plan: Plan, scores: Scores, softmax: Tensor | None
 ) -> Tensor:
     tensors = _inputs(q, k, v, scores)
-    # Stored as [B, L, H, D], so that a model joins the heads without a copy.
-    out = empty((*q.shape[:3], tensors["v"].shape[3]), tensors["v"].dtype, _HEADS_INSIDE)
+    # With the heads inside, a model joins them without a copy.
+    out = empty((*q.shape[:3], tensors["v"].shape[3]), tensors["v"].dtype, heads_inside=True)
     tensors |= {"out": out, "softmax": softmax}
-    _run(Job.FORWARD, plan, forward_tasks(plan, k.shape[1]), tensors, scores)
+    mask = plan.mask()
+    _run(Job.FORWARD, mask, tile_tasks(mask, len(q), k.shape[1]), tensors, scores)
     return out
 
 
-def _run(job: Job, plan: Plan, tasks: Array, tensors: dict[str, Any], scores: Scores) -> None:
+def _run(job: Job, mask: Mask, tasks: Array, tensors: dict[str, Any], scores: Scores) -> None:
     strided: dict[str, Any] = {
         name: _strided(tensor) for name, tensor in tensors.items() if tensor is not None
     }
     call = Call(
         job,
-        plan.mask(),
+        mask,
         key_width=tensors["k"].shape[3],
         value_width=tensors["v"].shape[3],
         scale=float(scores.scale),
@@ -108,10 +110,19 @@ def _run(job: Job, plan: Plan, tasks: Array, tensors: dict[str, Any], scores: Sc
 def _inputs(q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> dict[str, Any]:
     tensors = {"q": _readable(q), "k": _readable(k), "v": _readable(v)}
     if scores.bias is not None:
-        tensors["bias"] = scores.bias.float().expand(*q.shape[:3], k.shape[2])
+        tensors["bias"] = _in_memory(scores.bias.float()).expand(*q.shape[:3], k.shape[2])
     if scores.sinks is not None:
-        tensors["sinks"] = scores.sinks.float()[:, None, None].expand(*q.shape[:3], 1)
+        tensors["sinks"] = _in_memory(scores.sinks.float())[:, None, None].expand(*q.shape[:3], 1)
     return tensors
+
+
+def _in_memory(tensor: Tensor) -> Tensor:
+    """Torch may leave a negation pending, and gives some zero gradients no memory at all."""
+    if tensor._is_zerotensor():
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
+    if not tensor.data_ptr():
+        raise BindError(f"the 'fused' path cannot read a {type(tensor).__name__} without memory")
+    return tensor.resolve_neg()
 
 
 def _readable(tensor: Tensor) -> Tensor:
@@ -120,6 +131,7 @@ def _readable(tensor: Tensor) -> Tensor:
         tensor = tensor.float()
     if missing := -tensor.shape[3] % VECTOR:
         tensor = pad(tensor, (0, missing))
+    tensor = _in_memory(tensor)
     *outer, inner = tensor.stride()
     if inner != 1 or (tensor.dtype == torch.bfloat16 and any(stride % 2 for stride in outer)):
         return tensor.clone(memory_format=torch.contiguous_format)
@@ -134,8 +146,7 @@ def _strided(tensor: Tensor) -> Strided:
 
 
 def _empty_like(tensor: Tensor) -> Tensor:
-    heads_inside = tensor.stride(1) < tensor.stride(2)
-    return empty(tensor.shape, tensor.dtype, _HEADS_INSIDE if heads_inside else (0, 1, 2, 3))
+    return empty(tensor.shape, tensor.dtype, heads_inside=tensor.stride(1) < tensor.stride(2))
 
 
 def _narrowed(tensor: Tensor, like: Tensor) -> Tensor:

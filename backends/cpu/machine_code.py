@@ -44,7 +44,7 @@ def processor() -> Processor:
 @cache
 def entry_point(target: Processor) -> int:
     """The address of the kernel's function, which takes one pointer."""
-    code = _cached_code(target)
+    code = code_for(target)
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)
@@ -62,12 +62,14 @@ def cache_file(target: Processor) -> Path:
     digest.update(f"{version('numba')} {version('llvmlite')}".encode())
     for source in sorted(Path(kernel.__file__).parent.glob("*.py")):
         digest.update(source.read_bytes())
-    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    # For a user without a home, never a relative "~": code must not come from the working folder.
+    own_caches = Path(os.sep, os.path.expanduser("~"), ".cache")
+    caches = os.environ.get("XDG_CACHE_HOME") or own_caches
     folder = os.environ.get("PERCEIVE_GRAPH_CACHE") or Path(caches, "perceive-graph")
     return Path(folder, f"attention-{digest.hexdigest()[:24]}.bin")
 
 
-def _cached_code(target: Processor) -> bytes:
+def code_for(target: Processor) -> bytes:
     file = cache_file(target)
     if code := _read(file):
         return code

@@ -2,7 +2,6 @@
 
 import ctypes
 import mmap
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -10,11 +9,12 @@ from torch import Tensor
 HUGE_BYTES = 2**22
 
 
-def empty(shape: Sequence[int], dtype: torch.dtype, order: Sequence[int]) -> Tensor:
-    """`order` lists the dimensions as they are stored, the outermost first.
+def empty(shape: tuple[int, ...], dtype: torch.dtype, heads_inside: bool) -> Tensor:
+    """A tensor [B, H, L, D], which with `heads_inside` is stored as [B, L, H, D].
 
     Like NumPy, it asks Linux for huge pages. Faults on small ones take up to half of a sparse call.
     """
+    order = (0, 2, 1, 3) if heads_inside else (0, 1, 2, 3)
     tensor = torch.empty_permuted(shape, order, dtype=dtype, device="cpu")
     if tensor.nbytes >= HUGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -tensor.data_ptr() % mmap.PAGESIZE

@@ -1,21 +1,21 @@
-"""Puts a mask's rows into tiles, and divides the tiles into tasks for the threads.
+"""Puts a mask's rows into tiles.
 
 A tile computes every key that any of its rows sees, so rows that see alike belong together.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from perceive_graph.backends.cpu import threads
-from perceive_graph.backends.cpu.kernel.call import BLOCK, TILE, Call, Job, Mask, Task
+from perceive_graph.backends.cpu.kernel.call import BLOCK, TILE, Call, Job, Mask
+from perceive_graph.backends.cpu.tasks import tile_tasks
 from perceive_graph.plugins import Array, Visibility
 
 _NEVER = np.iinfo(np.int32).max  # as a low bound; its negative, as a high one
 _FOLDS = np.minimum, np.maximum, np.bitwise_or, np.bitwise_and  # as in a summary
 _SORTING_MUST_SAVE = 0.05  # rows in their own order are read faster
-_SPLIT_COST = 1.4  # a head that is split takes seven products, not five
 
 
 class Plan(NamedTuple):
@@ -34,9 +34,20 @@ class Plan(NamedTuple):
         _, rows, keys = self.shape
         _, tiles, query_fields, _ = self.of_queries.shape
         _, key_fields, blocks, _ = self.of_keys.shape
-        arrays = self.of_queries, self.summaries, self.of_keys, self.ranges
-        sizes = query_fields, key_fields, tiles, rows * self.group, self.group, blocks, keys
-        return Mask(*(array.ctypes.data for array in arrays), len(self.ranges), *sizes)
+        return Mask(
+            of_queries=self.of_queries.ctypes.data,
+            summaries=self.summaries.ctypes.data,
+            of_keys=self.of_keys.ctypes.data,
+            ranges=self.ranges.ctypes.data,
+            lanes=len(self.ranges),
+            query_fields=query_fields,
+            key_fields=key_fields,
+            tiles=tiles,
+            queries=rows * self.group,
+            group=self.group,
+            blocks=blocks,
+            keys=keys,
+        )
 
 
 def make_plan(visibility: Visibility, group: int) -> Plan:
@@ -51,7 +62,8 @@ def make_plan(visibility: Visibility, group: int) -> Plan:
         costs = np.zeros(of_queries.shape[:2], np.int64)
         summaries = np.stack([fold.reduce(of_queries, axis=3) for fold in _FOLDS], axis=3)
         plan = Plan(of_queries, summaries, of_keys, ranges, visibility.shape, group, costs)
-        threads.run(Call(Job.COUNT, plan.mask(), costs.ctypes.data), forward_tasks(plan, 1))
+        mask = plan.mask()
+        threads.run(Call(Job.COUNT, mask, costs.ctypes.data), tile_tasks(mask, len(costs), 1))
         return plan
 
     tried = [np.argsort(~visibility.valid, kind="stable")]
@@ -75,7 +87,9 @@ def _query_fields(visibility: Visibility) -> tuple[Array, Array]:
     """
     items, rows, _ = visibility.shape
     valid = visibility.valid
-    columns = [(np.arange(rows), True, 0), (0, True, 0), (visibility.own, valid, -1)]
+    # Each is a column, where it counts, and what stands elsewhere. `_tiled` fills in the heads.
+    columns: list[tuple[Any, Any, int]] = [(np.arange(rows), True, 0), (0, True, 0)]
+    columns.append((visibility.own, valid, -1))
     for lane in visibility.lanes:
         active = valid & (lane.wants != 0) & (lane.start < lane.stop)
         columns.append((lane.wants, active, 0))
@@ -126,52 +140,3 @@ def _other_orders(visibility: Visibility) -> Iterator[Array]:
             lows = [np.where(wanted, band.low, _NEVER) for band in lane.bands]
             yield sorted_by(*lows)
             yield sorted_by(*lows[::-1], wanted)
-
-
-def forward_tasks(plan: Plan, key_heads: int) -> Array:
-    """One for each tile. A head's tiles stay together, for the caches, the last ones first."""
-    items, tiles = plan.costs.shape
-    item, head, tile = np.indices((items, key_heads, tiles)).reshape(3, -1)
-    tile = tiles - 1 - tile
-    return _table(Task(item, head, tile, tile + 1, 0, plan.of_keys.shape[2], 0, 0))
-
-
-def backward_tasks(plan: Plan, key_heads: int, thread_count: int) -> Array:
-    """One for each key head, the costliest first, but for those that would leave threads idle.
-
-    Such a head is split into tasks for the gradient of q, by tile, and for those of k and v, by
-    range of keys. Each sum keeps its order, so the results do not depend on the split.
-    """
-    items, tiles = plan.costs.shape
-    blocks = plan.of_keys.shape[2]
-    item_costs = plan.costs.sum(1)
-    item = np.argsort(-item_costs, kind="stable").repeat(key_heads)
-    head = np.tile(np.arange(key_heads), items)
-    whole = _heads_left_whole(item_costs[item].tolist(), thread_count)
-    tables = [_table(Task(item[:whole], head[:whole], 0, tiles, 0, blocks, 1, 1))]
-    item, head = item[whole:, None], head[whole:, None]
-    if len(item):
-        ranges = min(blocks, -(-4 * thread_count // len(item)))
-        edges = np.arange(ranges + 1) * blocks // ranges
-        tile = np.arange(tiles)[::-1]
-        tables.append(_table(Task(item, head, 0, tiles, edges[:-1], edges[1:], 0, 1)))
-        tables.append(_table(Task(item, head, tile, tile + 1, 0, blocks, 1, 0)))
-    return np.concatenate(tables)
-
-
-def _heads_left_whole(costs: list[int], thread_count: int) -> int:
-    """The number with which the last thread should finish soonest. Costs are descending."""
-    loads, rest = [0] * thread_count, sum(costs)
-    times = [rest * _SPLIT_COST / thread_count]
-    for cost in costs:
-        loads[loads.index(min(loads))] += cost
-        rest -= cost
-        times.append(max(*loads, (sum(loads) + rest * _SPLIT_COST) / thread_count))
-    return times.index(min(times))
-
-
-def _table(columns: Task) -> Array:
-    table = np.empty((*np.broadcast(*columns).shape, len(columns)), np.int64)
-    for number, column in enumerate(columns):
-        table[..., number] = column
-    return table.reshape(-1, len(columns))

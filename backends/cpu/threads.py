@@ -16,13 +16,13 @@ from perceive_graph.backends.cpu.kernel.call import (
     CHUNK,
     LISTS,
     MATRICES,
+    VECTOR,
     Call,
     Counter,
     Job,
     Task,
     Team,
 )
-from perceive_graph.backends.cpu.memory import empty
 from perceive_graph.plugins import Array
 
 _Worker = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
@@ -31,18 +31,27 @@ _FIRST_PROCESS = os.getpid()
 
 def run(call: Call, tasks: Array) -> bool:
     """Does the tasks, which are rows of `Task`. Tells whether all results were finite."""
-    threads = max(1, min(torch.get_num_threads(), len(tasks)))
+    # Asked for fewer threads than before, OpenMP would end the others, and later start them anew.
+    threads = torch.get_num_threads() if len(tasks) > 1 else 1
+    size = _scratch_size(call, tasks)
+    scratch = np.empty(min(threads, len(tasks)) * size + VECTOR, np.float32)
+    start = scratch.ctypes.data
+    start += -start % (VECTOR * scratch.itemsize)
+    counters = np.zeros(len(Counter), np.int64)
+    team = Team(tasks.ctypes.data, len(tasks), counters.ctypes.data, start, size)
+    _in_parallel(machine_code.entry_point(machine_code.processor()), _pack(team, call), threads)
+    return not counters[Counter.NOT_FINITE]
+
+
+def _scratch_size(call: Call, tasks: Array) -> int:
+    """In floats, for one thread."""
     size = MATRICES * CHUNK * max(CHUNK, call.key_width, call.value_width)
     size += 2 * LISTS * (call.mask.blocks + 1) * BLOCK
     if call.job == Job.BACKWARD:
         columns = Task(*tasks.T)
         blocks = np.max((columns.stop_block - columns.first_block) * columns.writes_keys)
         size += int(blocks) * BLOCK * (call.key_width + call.value_width)
-    scratch = empty((threads, size), torch.float32, (0, 1))
-    counters = np.zeros(len(Counter), np.int64)
-    team = Team(tasks.ctypes.data, len(tasks), counters.ctypes.data, scratch.data_ptr(), size)
-    _in_parallel(machine_code.entry_point(machine_code.processor()), _pack(team, call), threads)
-    return not counters[Counter.NOT_FINITE]
+    return size
 
 
 def _pack(team: Team, call: Call) -> bytes:

@@ -1,15 +1,30 @@
 """The fused CPU kernel, against attention by its definition in float64."""
 
+import multiprocessing
+import os
+import platform
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
 import perceive_graph as pg
-from perceive_graph.backends.cpu.attention import attend
+from perceive_graph.backends.cpu import machine_code, memory
+from perceive_graph.backends.cpu.attention import attend, worthwhile
+from perceive_graph.backends.cpu.kernel.call import Task
+from perceive_graph.backends.cpu.plan import make_plan
+from perceive_graph.backends.cpu.tasks import backward_tasks
 from perceive_graph.conformance import cases
 from perceive_graph.plugins import Scores
 from tests.support.attention import assert_right, tensors, with_gradients
+
+# Without AVX, a vector takes four registers of four floats, as it does with NEON.
+OTHER_PROCESSORS = ["haswell", "nehalem"] if platform.machine() == "x86_64" else ["generic"]
 
 
 def fused(batch, scale=0.3, **scores):
@@ -77,14 +92,17 @@ def test_head_sizes_and_dtypes(dtype, width, value_width):
         lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
         lambda x: x.mT.contiguous().mT,
         lambda x: torch.cat([x[..., :1], x, x], 3)[..., 1:17],
+        lambda x: torch.cat([x, x], 3)[..., 1:17],
+        lambda x: x._neg_view(),
         lambda x: x[:1, :1].expand_as(x),
         lambda x: x[:, :, :1].expand_as(x),
         lambda x: x[..., :1].expand_as(x),
     ],
 )
-def test_strides(stored):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_strides(stored, dtype):
     batch = ragged(40, 30)
-    inputs = [stored(each) for each in inputs_for(batch, width=16)]
+    inputs = [stored(each / 2) for each in inputs_for(batch, dtype, width=16)]
     assert_right(fused(batch), mask_of(batch), inputs, 0.3)
 
 
@@ -168,15 +186,16 @@ def test_padding_may_hold_anything(poison, scores):
 @pytest.mark.parametrize("poison", [torch.nan, -torch.inf, 3e38])
 @pytest.mark.parametrize("softcap", [None, 5.0])
 @pytest.mark.parametrize("which", range(4), ids=["q", "k", "v", "grad"])
-def test_a_document_has_no_effect_on_its_neighbour(poison, softcap, which):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_document_has_no_effect_on_its_neighbour(poison, softcap, which, dtype):
     document = (torch.arange(100) >= 37)[None].long()
     batch = pg.load("causal").bind_tokens(document * 0, document=document)
-    inputs, path = inputs_for(batch), fused(batch, softcap=softcap)
+    inputs, path = inputs_for(batch, dtype, width=32), fused(batch, softcap=softcap)
     expected = with_gradients(path, *inputs)
     inputs[which][:, :, 30:37] = poison
     found = with_gradients(path, *inputs)
     assert_same_bits([each[:, :, 37:] for each in found], [each[:, :, 37:] for each in expected])
-    if poison != poison:
+    if np.isnan(poison):
         assert found[1][:, :, 30:37].isnan().all()
 
 
@@ -206,3 +225,165 @@ def test_float64_is_refused():
     batch = ragged()
     with pytest.raises(pg.BindError, match="float64"):
         fused(batch)(*inputs_for(batch, torch.float64)[:3])
+
+
+def test_bfloat16_is_rounded_only_once():
+    batch = ragged()
+    q, k, v, _ = inputs_for(batch, torch.bfloat16, width=16)
+    assert torch.equal(
+        fused(batch)(q, k, v), fused(batch)(q.float(), k.float(), v.float()).bfloat16()
+    )
+
+
+def test_a_gradient_without_memory():
+    batch = ragged()
+    *qkv, grad = inputs_for(batch, width=16)
+    _, *gradients = with_gradients(lambda *qkv: fused(batch)(*qkv).sgn(), *qkv, grad)
+    assert not any(each.any() for each in gradients)
+
+
+def test_huge_pages(monkeypatch):
+    monkeypatch.setattr(memory, "HUGE_BYTES", 0)
+    batch = ragged()
+    assert_right(fused(batch), mask_of(batch), inputs_for(batch), 0.3)
+
+
+def strided(length, stride):
+    rule = f"all sees all causally where key.pos % {stride} == query.pos % {stride}"
+    return pg.loads(f"layout: [text]\nrules: ['{rule}']").bind(text=length)
+
+
+def test_rows_that_see_alike_share_a_tile():
+    batch = strided(1024, 8)
+    assert make_plan(batch.visibility, 1).costs.sum() < 2 * mask_of(batch).sum()
+    assert_right(fused(batch), mask_of(batch), inputs_for(batch, heads=(1, 1)), 0.3)
+
+
+def test_a_plan_is_linear_in_the_length():
+    def size(length):
+        plan = make_plan(strided(length, 2).visibility, 1)
+        return sum(each.nbytes for each in plan if isinstance(each, np.ndarray))
+
+    assert size(8192) <= 8 * size(1024)
+
+
+@pytest.mark.parametrize(("heads", "whole"), [(1, 0), (4, 4), (5, 4)])
+def test_heads_are_split_only_to_fill_the_threads(heads, whole):
+    plan = make_plan(strided(1024, 1).visibility, 1)
+    tasks = Task(*backward_tasks(plan.mask(), plan.costs.sum(1), heads, 4).T)
+    assert sum(tasks.writes_keys & tasks.writes_queries) == whole
+    assert sum(tasks.writes_keys) >= 4
+    assert sum(tasks.writes_queries) >= 4
+
+
+def test_calls_from_several_threads(threads):
+    threads(2)
+    inputs = inputs_for(ragged())
+    expected = with_gradients(fused(ragged()), *inputs)
+    path = fused(ragged())
+    with ThreadPoolExecutor(4) as pool:
+        for found in pool.map(lambda _: with_gradients(path, *inputs), range(12)):
+            assert_same_bits(found, expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded")
+def test_a_forked_child_starts_threads_of_its_own(threads):
+    threads(2)
+    batch = ragged()
+    inputs = inputs_for(batch, width=16)[:3]
+    expected = fused(batch)(*inputs).numpy()
+
+    def compare():
+        sys.exit(0 if np.array_equal(fused(batch)(*inputs).numpy(), expected) else 1)
+
+    child = multiprocessing.get_context("fork").Process(target=compare, daemon=True)
+    child.start()
+    child.join(30)
+    child.kill()
+    assert child.exitcode == 0
+
+
+def test_small_calls_and_decode_steps_are_not_worth_the_kernel():
+    def verdict(rows, keys, key_heads=8, dtype=torch.float32):
+        q = torch.empty(2, 8, rows, 64, dtype=dtype)
+        k = torch.empty(2, key_heads, keys, 64, dtype=dtype)
+        return worthwhile(q, k, k, None)
+
+    assert verdict(128, 128)
+    assert verdict(4, 5000, key_heads=2)
+    assert not verdict(64, 64)
+    assert not verdict(4, 5000)
+    assert not verdict(128, 128, dtype=torch.float64)
+
+
+@pytest.mark.parametrize("name", OTHER_PROCESSORS)
+def test_the_code_for_other_processors(monkeypatch, threads, name):
+    monkeypatch.setattr(machine_code, "processor", lambda: machine_code.Processor(name, ""))
+    test_every_kind_of_lane()
+    for dtype in torch.float32, torch.bfloat16:
+        test_head_sizes_and_dtypes(dtype, 72, 144)
+        test_a_document_has_no_effect_on_its_neighbour(torch.nan, None, 2, dtype)
+    test_scores_and_their_gradients(2.0, (2, 4, 165, 165), True)
+    test_dropout_drops_the_same_weights_in_both_passes()
+    test_no_bit_depends_on_the_number_of_threads(threads, (1, 1))
+
+
+def test_a_later_process_neither_compiles_nor_imports_numba():
+    machine_code.entry_point(machine_code.processor())
+    program = """
+import sys, torch, perceive_graph as pg
+x = torch.ones(1, 1, 5, 4)
+assert pg.attend(x, x, x, pg.load("causal").bind(text=5), "fused").allclose(x)
+assert "numba" not in sys.modules
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "compiling" not in done.stderr
+
+
+@pytest.fixture
+def compiled(monkeypatch, tmp_path):
+    """The processors for which a stand-in for the compiler has run, with an empty cache."""
+    targets = []
+
+    def stand_in(target):
+        targets.append(target.name)
+        time.sleep(0.05)
+        return target.name.encode()
+
+    monkeypatch.setenv("PERCEIVE_GRAPH_CACHE", os.fspath(tmp_path / "cache"))
+    monkeypatch.setattr(machine_code, "_compile", stand_in)
+    return targets
+
+
+def test_each_processor_is_compiled_for_once_and_that_is_announced(compiled, caplog):
+    names = ["one", "two"] * 3
+    with ThreadPoolExecutor(6) as pool:
+        codes = pool.map(machine_code.code_for, [machine_code.Processor(n, "") for n in names])
+    assert [code.decode() for code in codes] == names
+    assert sorted(compiled) == ["one", "two"]
+    assert caplog.text.count("compiling the CPU attention kernel") == 2
+
+
+def test_a_damaged_file_is_compiled_again(compiled):
+    target = machine_code.Processor("one", "")
+    machine_code.code_for(target)
+    file = machine_code.cache_file(target)
+    file.write_bytes(file.read_bytes()[:-1])
+    assert machine_code.code_for(target) == machine_code.code_for(target) == b"one"
+    assert len(compiled) == 2
+
+
+def test_a_cache_that_cannot_be_written(compiled, tmp_path, caplog):
+    (tmp_path / "cache").write_text("a file where the folder should be")
+    assert machine_code.code_for(machine_code.Processor("one", "")) == b"one"
+    assert "PERCEIVE_GRAPH_CACHE" in caplog.text
+
+
+def test_a_failed_compilation_gives_its_cause(monkeypatch, tmp_path):
+    (tmp_path / "numba.py").write_text("raise ImportError('a broken Numba')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PERCEIVE_GRAPH_CACHE", os.fspath(tmp_path))
+    with pytest.raises(pg.BindError, match="a broken Numba"):
+        machine_code.code_for(machine_code.processor())
+    assert not list(tmp_path.glob("*.bin"))

@@ -63,7 +63,7 @@ def write_key_gradients(call: Call, task: Task, scratch: Scratch) -> None:
 def _read_tile(call: Call, tile: Tile, scratch: Scratch, seeing: int) -> bool:
     """Reads q, the output's gradient and `softmax`. Tells whether the first two are finite."""
     key_width, value_width = call.key_width, call.value_width
-    q_rows, d_out_rows, spare = scratch.q_rows, scratch.out_rows, scratch.result
+    q_rows, d_out_rows, spare = scratch.q_rows, scratch.d_out_rows, scratch.result
     finite = read_columns(scratch.q, q_rows, call.q, tile, key_width, seeing, spare)
     finite &= read_columns(scratch.d_out, d_out_rows, call.d_out, tile, value_width, seeing, spare)
     # Under the weights, the mean of their gradients is out . d_out.
@@ -93,7 +93,7 @@ def _through_softmax(chunk: Chunk, scratch: Scratch) -> None:
     for query in range(chunk.first_query, chunk.stop_query, VECTOR):
         saved = scratch.softmax + query
         top, inverse_total, mean = load(saved), load(saved + TILE), load(saved + 2 * TILE)
-        for key in range(chunk.count):
+        for key in range(chunk.size):
             at, word = key * TILE + query, chunk.words[key] >> query
             weight = exp(load(scratch.scores + at) - top) * inverse_total
             d_score = weight * (load(scratch.d_scores + at) - mean)
@@ -103,7 +103,7 @@ def _through_softmax(chunk: Chunk, scratch: Scratch) -> None:
 
 @compiled
 def _through_softcap(chunk: Chunk, scratch: Scratch) -> None:
-    for key in range(chunk.count):
+    for key in range(chunk.size):
         for query in range(chunk.first_query, chunk.stop_query, VECTOR):
             at = key * TILE + query
             d_score = load(scratch.d_scores + at) * load(scratch.slopes + at)
@@ -128,7 +128,7 @@ def _add_chunk(call: Call, task: Task, tile: Tile, chunk: Chunk, scratch: Scratc
     if task.writes_queries and present(call.d_bias.data):
         for query in range(first, min(chunk.stop_query, tile.queries)):
             d_bias = row_of(call.d_bias, tile, query)
-            for key in range(chunk.count):
+            for key in range(chunk.size):
                 d_bias[chunk.keys[key]] = scratch.d_scores[key * TILE + query]
     if call.softcap:
         _through_softcap(chunk, scratch)
@@ -136,15 +136,15 @@ def _add_chunk(call: Call, task: Task, tile: Tile, chunk: Chunk, scratch: Scratc
     if task.writes_queries:
         k = keys_of(call.k, key_width, task, chunk, scratch)
         d_q = columns_of(scratch.result, chunk)
-        add_transposed(d_q, k, d_scores, (key_width, chunk.count, queries), careful)
+        add_transposed(d_q, k, d_scores, (key_width, chunk.size, queries), careful)
     if task.writes_keys:
         sums = _key_gradients(call, task, scratch)
         d_k = Picked(sums.data, chunk.keys, sums.stride)
         q_rows = Matrix(scratch.q_rows + first * key_width, key_width)
-        add_product(d_k, d_scores, q_rows, (chunk.count, queries, key_width), careful)
+        add_product(d_k, d_scores, q_rows, (chunk.size, queries, key_width), careful)
         d_v = Picked(sums.data + key_width, chunk.keys, sums.stride)
-        d_out_rows = Matrix(scratch.out_rows + first * value_width, value_width)
-        add_product(d_v, weights, d_out_rows, (chunk.count, queries, value_width), careful)
+        d_out_rows = Matrix(scratch.d_out_rows + first * value_width, value_width)
+        add_product(d_v, weights, d_out_rows, (chunk.size, queries, value_width), careful)
 
 
 @compiled
@@ -158,7 +158,7 @@ def backward(call: Call, task: Task, tile: Tile, scratch: Scratch) -> bool:
     done = 0
     while done < listed:
         chunk = chunk_at(scratch, done, listed)
-        done += chunk.count
+        done += chunk.size
         _add_chunk(call, task, tile, chunk, scratch)
     if task.writes_queries:
         factors = scratch.softmax

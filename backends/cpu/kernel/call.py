@@ -78,7 +78,7 @@ class Task(NamedTuple):
 
 
 class Team(NamedTuple):
-    """What the threads share."""
+    """What the threads share. Those beyond the number of tasks get no scratch."""
 
     tasks: Longs  # [task_count] of Task
     task_count: int
@@ -87,8 +87,10 @@ class Team(NamedTuple):
     scratch_size: int
 
 
-MATRICES = 14  # in a thread's part, each CHUNK by the largest of CHUNK and the head sizes
-LISTS = 5  # after them, each of a long for every key; last come the sums for d_k and d_v
+# A thread's scratch has matrices of CHUNK by the largest of CHUNK and the head sizes, then lists
+# with a long for every key and a block more, and last the sums for d_k and d_v.
+MATRICES = 14
+LISTS = 5
 
 
 class Counter(IntEnum):

@@ -51,15 +51,15 @@ def _update_softmax(chunk: Chunk, scratch: Scratch, value_width: int) -> None:
     for query in range(chunk.first_query, chunk.stop_query, VECTOR):
         scores = scratch.scores + query
         if chunk.masked:
-            for key in range(chunk.count):
+            for key in range(chunk.size):
                 place = scores + key * TILE
                 store(place, if_bit(chunk.words[key] >> query, load(place), splat(-math.inf)))
         top = old_top = load(tops + query)
-        for key in range(0, chunk.count, 2):  # in pairs, or each step would wait for the last
-            other = min(key + 1, chunk.count - 1)
+        for key in range(0, chunk.size, 2):  # in pairs, or each step would wait for the last
+            other = min(key + 1, chunk.size - 1)
             top = _larger(_larger(load(scores + key * TILE), load(scores + other * TILE)), top)
         total = splat(0.0)
-        for key in range(chunk.count):
+        for key in range(chunk.size):
             weight = exp(load(scores + key * TILE) - top)
             store(scores + key * TILE, weight)
             total = total + weight
@@ -91,7 +91,7 @@ def forward(call: Call, task: Task, tile: Tile, scratch: Scratch) -> bool:
     done = 0
     while done < listed:
         chunk = chunk_at(scratch, done, listed)
-        done += chunk.count
+        done += chunk.size
         score(call, task, tile, chunk, scratch)
         _update_softmax(chunk, scratch, call.value_width)
         if call.dropout_p:
@@ -101,7 +101,7 @@ def forward(call: Call, task: Task, tile: Tile, scratch: Scratch) -> bool:
             columns_of(scratch.result, chunk),
             keys_of(call.v, call.value_width, task, chunk, scratch),
             columns_of(scratch.scores, chunk),
-            (call.value_width, chunk.count, chunk.stop_query - chunk.first_query),
+            (call.value_width, chunk.size, chunk.stop_query - chunk.first_query),
             call.careful,
         )
 

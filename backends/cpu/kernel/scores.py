@@ -76,7 +76,7 @@ def keys_of(tensor: Strided, size: int, task: Task, chunk: Chunk, scratch: Scrat
     head = head_of(tensor, task)
     if not tensor.bfloat16:
         return Picked(head, chunk.keys, tensor.row)
-    for key in range(chunk.count):
+    for key in range(chunk.size):
         read_row(scratch.widened + key * size, head + chunk.keys[key] * tensor.row, size, 1)
     return Picked(scratch.widened, scratch.counting, size)
 
@@ -98,7 +98,7 @@ def along_head(
         keys = Picked(head_of(tensor, task), chunk.keys, tensor.row)
     else:
         keys = keys_of(tensor, size, task, chunk, scratch)
-    shape = chunk.count, size, chunk.stop_query - chunk.first_query
+    shape = chunk.size, size, chunk.stop_query - chunk.first_query
     multiply(columns_of(target, chunk), keys, columns_of(columns, chunk), shape, factor, pairs)
 
 
@@ -108,7 +108,7 @@ def score(call: Call, task: Task, tile: Tile, chunk: Chunk, scratch: Scratch) ->
     along_head(scratch.scores, call.k, scratch.q, call.key_width, call.scale, task, chunk, scratch)
     if call.softcap:
         cap, inverse = splat(call.softcap), splat(1 / call.softcap)
-        for key in range(chunk.count):
+        for key in range(chunk.size):
             for query in range(chunk.first_query, chunk.stop_query, VECTOR):
                 at = key * TILE + query
                 squashed = _tanh(load(scratch.scores + at) * inverse)
@@ -117,7 +117,7 @@ def score(call: Call, task: Task, tile: Tile, chunk: Chunk, scratch: Scratch) ->
     if present(call.bias.data):
         for query in range(chunk.first_query, min(chunk.stop_query, tile.queries)):
             bias = row_of(call.bias, tile, query)
-            for key in range(chunk.count):
+            for key in range(chunk.size):
                 scratch.scores[key * TILE + query] += bias[chunk.keys[key] * call.bias.column]
 
 
@@ -140,7 +140,7 @@ def draw_dropout(call: Call, tile: Tile, chunk: Chunk, scratch: Scratch) -> None
     for query in range(chunk.first_query, chunk.stop_query):
         head, row = head_and_row(tile, query)
         of_queries[query] = _mix(_mix(of_item + head) + row)
-    for key in range(chunk.count):
+    for key in range(chunk.size):
         of_key, kept = _mix(of_item ^ _mix(chunk.keys[key])), scratch.kept + key * TILE
         for query in range(TILE):
             draw = np.uint32(_mix(of_queries[query] + of_key))
@@ -149,7 +149,7 @@ def draw_dropout(call: Call, tile: Tile, chunk: Chunk, scratch: Scratch) -> None
 
 @compiled
 def multiply_each(matrix: Floats, factors: Floats, chunk: Chunk) -> None:
-    for key in range(chunk.count):
+    for key in range(chunk.size):
         for query in range(chunk.first_query, chunk.stop_query, VECTOR):
             at = key * TILE + query
             store(matrix + at, load(matrix + at) * load(factors + at))

@@ -38,7 +38,7 @@ from perceive_graph.backends.cpu.kernel.vectors import (
 class Scratch(NamedTuple):
     # [queries, head size]
     q_rows: Floats
-    out_rows: Floats  # the output, or its gradient
+    d_out_rows: Floats
     result_rows: Floats
     # [head size, queries]
     q: Floats

@@ -39,7 +39,7 @@ class Chunk(NamedTuple):
 
     keys: Longs
     words: Longs
-    count: int
+    size: int
     first_query: int
     stop_query: int
     masked: bool  # whether any query misses any of them
@@ -161,6 +161,6 @@ def cost_of(mask: Mask, task: Task, tile: Tile, scratch: Scratch) -> int:
     done = cost = 0
     while done < listed:
         chunk = chunk_at(scratch, done, listed)
-        cost += chunk.count * (chunk.stop_query - chunk.first_query + VECTOR // 2)
-        done += chunk.count
+        cost += chunk.size * (chunk.stop_query - chunk.first_query + VECTOR // 2)
+        done += chunk.size
     return cost

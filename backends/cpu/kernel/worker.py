@@ -18,7 +18,10 @@ _TEAM_FIELDS, _TASK_FIELDS = len(Team._fields), len(Task._fields)
 def work(arguments: Longs) -> None:
     """The arguments are a `Team`, followed by a `Call`."""
     team, call = _read_team(arguments), _read_call(arguments + _TEAM_FIELDS)
-    scratch = scratch_of(team, call, increment(team.counters + Counter.THREADS.value))
+    thread = increment(team.counters + Counter.THREADS.value)
+    if thread >= team.task_count:
+        return
+    scratch = scratch_of(team, call, thread)
     while True:
         taken = increment(team.counters + Counter.TASKS.value)
         if taken >= team.task_count:
