@@ -4,13 +4,10 @@ Our time includes binding, and the peers start from the same tensors.
 """
 
 import py_compile
-import sys
-from contextlib import nullcontext
 from functools import cache, partial
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -56,24 +53,26 @@ def _python(variant, options):
     return lambda: SimpleNamespace(module=pg, bind=VARIANTS[variant].bind)
 
 
-def _generated(variant, options, with_numpy=True):
+def _generated(variant, options):
     """The module is written and byte-compiled beforehand, as a committed one would be."""
     path = Path(options.scratch, f"{variant}.py")
     if not path.exists():
         pg.write_module(pg.load(VARIANTS[variant].source), path, labels=True, attention=True)
         py_compile.compile(str(path))
 
-    return partial(_imported, variant, path, with_numpy)
+    return partial(_imported, variant, path)
 
 
 @cache
-def _imported(variant, path, with_numpy):
+def _imported(variant, path):
     found = spec_from_file_location(variant, path)
     module = module_from_spec(found)
-    with nullcontext() if with_numpy else patch.dict(sys.modules, numpy=None):
-        found.loader.exec_module(module)
+    found.loader.exec_module(module)
     layer = VARIANTS[variant].layer
-    return SimpleNamespace(module=module, bind=lambda data: module.bind(**data).layer(layer))
+    names = "dense", "block_mask", "decode_mask", "attend"
+    in_layer = {name: partial(getattr(module, name), layer=layer) for name in names}
+    functions = SimpleNamespace(**in_layer, positions=module.positions)
+    return SimpleNamespace(module=functions, bind=lambda data: module.bind(**data))
 
 
 def _call(interface, function):
@@ -180,17 +179,16 @@ def _through(name, interface, variants):
     generating = [variant for variant in variants if variant in GENERATING]
     yield each("dense", partial(dense, interface), memory_power=2)
     yield each("block_mask", partial(blocks, "block_mask", interface), memory_power=2)
-    yield each("sparsity_map", partial(blocks, "sparsity_map", interface), memory_power=2)
+    if interface is _python:
+        yield each("sparsity_map", partial(blocks, "sparsity_map", interface), memory_power=2)
     yield each("positions", partial(positions, interface))
     yield each("decode_mask", partial(decode_mask, interface), variants=generating)
     yield each("attend", partial(attention, interface), (100, 250))
 
 
-_FEW = tuple(VARIANTS)[:3]  # a module runs the code of the library, so these are enough
-_bare = partial(dense, partial(_generated, with_numpy=False))
+_FEW = tuple(VARIANTS)[:3]
 WORKLOADS = [
     *_through("Python", _python, VARIANTS),
     Workload("Python", "KeyCache", key_cache, (100, 300), "1 x {:,}", GENERATING),
     *_through("generated", _generated, _FEW),
-    Workload("generated", "dense without NumPy", _bare, variants=_FEW, memory_power=2),
 ]

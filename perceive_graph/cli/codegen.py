@@ -18,22 +18,22 @@ def codegen(
         bool, typer.Option("--labels", help="Take a label per token, as bind_tokens does.")
     ] = False,
     attention: Annotated[
-        bool, typer.Option("--attention", help="Add attend, with its Triton kernel.")
+        bool, typer.Option("--attention", help="Add attend, over SDPA and FlexAttention.")
     ] = False,
     tests: Annotated[bool, typer.Option("--tests", help="Add test_FILE.py beside it.")] = False,
     check: Annotated[
         bool, typer.Option("--check", help="Write nothing, and exit 1 if a file is stale.")
     ] = False,
 ) -> None:
-    """Write a spec as a module that needs only torch. Exits 1 if a check is refuted."""
-    from perceive_graph.codegen.coverage import RefutedError
+    """Write a spec as a module that needs only torch. Exits 1 if a check fails."""
+    from perceive_graph.codegen.coverage import FailedCheckError
     from perceive_graph.codegen.module import Module
     from perceive_graph.codegen.output import files_of, stale, write
 
     module = Module(load(spec, **parse_settings(settings)), labels, attention)
     try:
         files = files_of(module, output, tests)
-    except RefutedError as error:
+    except FailedCheckError as error:
         say(error, "red", err=True)
         raise typer.Exit(1) from None
 
@@ -42,7 +42,7 @@ def codegen(
         for path in files:
             say(f"{'stale' if path in outdated else 'current':<8}{path}")
         raise typer.Exit(int(bool(outdated)))
-    write(files)
+    write(files, module.spec.definition.files)
     for result in module.coverage.results:
         say_result(result)
     if module.coverage.pinned:

@@ -1,1 +1,1 @@
-"""Writes a spec as one module that runs without this package. docs/codegen.md tells how."""
+"""Prints a spec as a short module of plain torch."""

@@ -8,7 +8,6 @@ import torch
 from perceive_graph.codegen.module import Module
 from perceive_graph.codegen.rendering import render
 from perceive_graph.codegen.spelling import string
-from perceive_graph.codegen.wrapping import wrap
 from perceive_graph.compiler.analysis.example import Example, example
 from perceive_graph.compiler.binding.positions import positions
 from perceive_graph.compiler.support.errors import SpecError
@@ -32,7 +31,7 @@ def companion(module: Module, file_name: str) -> str:
     ids = torch.arange(length)[None] * 2
     given = [name for name, each in spec.definition.segments.items() if each.positions == "given"]
     layers = spec.definition.mask_kinds
-    text = render(
+    return render(
         "tests",
         file_name=file_name,
         inputs=_inputs(module, sample),
@@ -50,7 +49,6 @@ def companion(module: Module, file_name: str) -> str:
         decodable=module.coverage.decodable is not None,
         attention=module.attention,
     )
-    return wrap(text)
 
 
 def _inputs(module: Module, sample: Example) -> dict[str, str]:

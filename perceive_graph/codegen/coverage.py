@@ -14,7 +14,7 @@ from perceive_graph.compiler.support.errors import SpecError
 Pins = Mapping[str, int]
 
 
-class RefutedError(SpecError):
+class FailedCheckError(SpecError):
     """A check fails, so nothing is generated."""
 
 
@@ -32,9 +32,9 @@ def cover(spec: Spec) -> Coverage:
     one is unproved all params are pinned, and that decision is made here.
     """
     definition = spec.definition
-    _require_unrefuted(spec, list(spec.check(warnings=False).values()))
-    decided: dict[frozenset[str], list[Result]] = {}
-    decided[frozenset(spec.fixed)] = list(spec.check(warnings=False).values())
+    as_loaded = list(spec.check(warnings=False).values())
+    _refuse(spec, [result for result in as_loaded if result.verdict == "refuted"])
+    decided = {frozenset(spec.fixed): as_loaded}
 
     def results(pinned: Pins) -> list[Result]:
         if frozenset(pinned) not in decided:
@@ -49,10 +49,10 @@ def cover(spec: Spec) -> Coverage:
         name: spec.params[name] for name in spec.params if isinstance(spec.fixed.get(name), bool)
     }
     pinned = _fewest_pins(flags, spec.params, is_proved)
-    _require_unrefuted(spec, results(pinned))
+    _refuse(spec, [result for result in results(pinned) if result.fails()])
 
     if rule := forward_rule(spec.instance):
-        reason = f"under '{rule.text}' a row may see a token that is generated after it"
+        reason = f"Under '{rule.text}' a row may see a token that is generated after it."
         return Coverage(pinned, results(pinned), None, reason)
     needed = _fewest_pins(
         pinned, spec.params, lambda pins: not forward_rule(Instance(definition, pins))
@@ -74,7 +74,10 @@ def _fewest_pins(least: Pins, values: Pins, holds: Callable[[Pins], bool]) -> Pi
     return pinned
 
 
-def _require_unrefuted(spec: Spec, results: list[Result]) -> None:
-    if refuted := [str(result) for result in results if result.verdict == "refuted"]:
-        heading = f"{spec.name} generates nothing, since a check fails:"
-        raise RefutedError("\n".join([heading, *refuted]))
+def _refuse(spec: Spec, failed: list[Result]) -> None:
+    if not failed:
+        return
+    lines = [f"{spec.name} generates nothing, since a check fails:", *map(str, failed)]
+    if any(result.verdict == "bounded" for result in failed):
+        lines.append("A module has no prover. To accept the risk, list the check under `unproved`.")
+    raise FailedCheckError("\n".join(lines))

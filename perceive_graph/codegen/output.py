@@ -1,7 +1,7 @@
 """Writes generated files, and tells whether they are current."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -21,9 +21,18 @@ def write_module(
     attention: bool = False,
     tests: bool = False,
 ) -> None:
-    """Write the spec as a module that needs only torch, as `perceive-graph codegen` does."""
+    """Write the spec as a module that needs only torch, as `perceive-graph codegen` does.
+
+    `path` is a .py file that is new, or that was generated before. With `labels` the module takes
+    the inputs of `bind_tokens`, `attention` adds `attend`, and `tests` adds a pytest file beside it.
+
+    >>> import runpy
+    >>> pg.write_module(pg.load("causal"), "masks.py")
+    >>> runpy.run_path("masks.py")["dense"](text=2).tolist()
+    [[[[True, False], [True, True]]]]
+    """
     require_spec(spec)
-    write(files_of(Module(spec, labels, attention), Path(path), tests))
+    write(files_of(Module(spec, labels, attention), Path(path), tests), spec.definition.files)
 
 
 def files_of(module: Module, path: Path, tests: bool) -> dict[Path, str]:
@@ -46,14 +55,15 @@ def stale(files: Mapping[Path, str]) -> list[Path]:
     ]
 
 
-def write(files: Mapping[Path, str]) -> None:
+def write(files: Mapping[Path, str], inputs: Sequence[Path] = ()) -> None:
     """No file is replaced until all are ready, and none that this tool did not write."""
     for path in files:
         if path.exists() and not _is_generated(path):
             raise FileExistsError(f"{path} was not written by codegen, so it is left as it is")
     with ExitStack() as stack:
         for path in stale(files):
-            stack.enter_context(replacing(path)).write_text(files[path], "utf-8", newline="\n")
+            scratch = stack.enter_context(replacing(path, inputs))
+            scratch.write_text(files[path], "utf-8", newline="\n")
 
 
 def _is_generated(path: Path) -> bool:

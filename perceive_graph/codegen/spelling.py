@@ -1,106 +1,221 @@
-"""Spells a spec's parts as Python, in the words of `carried/notation.py`."""
+"""Spells users' text, expressions and clauses as Python.
 
-import keyword
-import re
-from collections.abc import Iterable
+In a module, `t` is the batch of tokens and `p` the params.
+"""
 
-from perceive_graph.compiler.ir.definition import CAUSALLY, Block, Clause, Param, Segment, Selection
-from perceive_graph.compiler.ir.expr import MIRRORED, Expr, Var
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 
-_CALLS = {"all": "all_of", "any": "any_of", "min": "smaller", "max": "larger", "if": "if_else"}
-_BINDS = dict.fromkeys(MIRRORED, 1) | {"+": 2, "-": 2, "*": 3, "//": 3, "%": 3}
+from perceive_graph.compiler.ir.definition import (
+    BUILT_IN_FIELDS,
+    COLUMN,
+    Block,
+    Clause,
+    Definition,
+    Rule,
+    Selection,
+)
+from perceive_graph.compiler.ir.expr import (
+    MIRRORED,
+    Expr,
+    Op,
+    Var,
+    magnitude,
+    make,
+    operands,
+    scopes,
+)
 
-
-def string(text: str) -> str:
-    """A literal in double quotes, whatever the text holds."""
-    return '"' + escaped(text).replace('"', '\\"') + '"'
+OPERATORS = {"<": "lt", "<=": "le", "==": "eq", ">=": "ge", ">": "gt"}
+_LOOSEST_FIRST = ["or"], ["and"], list(MIRRORED), ["|"], ["&"], ["+", "-"], ["*", "//", "%"]
+_BINDS = {op: rank for rank, ops in enumerate(_LOOSEST_FIRST, 1) for op in ops}
+_ATOM = len(_LOOSEST_FIRST) + 1
+START = Var("span", "start")
 
 
 def escaped(text: str) -> str:
     """Text on one line, with Python's escapes for backslashes and all that cannot be printed."""
-    return "".join(char if char == '"' else repr(char)[1:-1] for char in text)
+    return "".join(repr(char)[1:-1] for char in text)
 
 
-def is_plain_name(name: str) -> bool:
-    return bool(re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name)) and not keyword.iskeyword(name)
+def string(text: str) -> str:
+    """A literal, whatever the text holds."""
+    return '"' + escaped(text).replace('"', r"\x22") + '"'
 
 
-def expression(expr: Expr | None, within: int = 0) -> str:
-    """`within` is how tightly the operator around it binds."""
-    if isinstance(expr, Var):
-        field = f".{expr.name}" if is_plain_name(expr.name) else f"[{string(expr.name)}]"
-        return expr.scope + field
-    if expr is None or isinstance(expr, int):
-        return repr(expr)
-    if expr.op in _CALLS:
-        return call(_CALLS[expr.op], map(expression, expr.args))
-    op, (left, right) = expr.op, expr.args
-    if op in MIRRORED and isinstance(left, int):
-        op, left, right = MIRRORED[op], right, left
-    binds = _BINDS[op]
-    text = f"{expression(left, max(binds, 2))} {op} {expression(right, binds + 1)}"
-    return f"({text})" if binds < within else text
+def strings(texts: Iterable[str]) -> str:
+    items = [string(text) for text in texts]
+    return f"({items[0]},)" if len(items) == 1 else f"({', '.join(items)})"
 
 
-def call(function: str, arguments: Iterable[str], **keywords: str | bool | None) -> str:
-    """Keywords that are empty, None or False are left out."""
-    named = (f"{name}={value}" for name, value in keywords.items() if value)
-    return f"{function}({', '.join([*arguments, *named])})"
+def mapping(values: Mapping[str, int | str]) -> str:
+    pairs = ((string(k), string(v) if isinstance(v, str) else v) for k, v in values.items())
+    return "{" + ", ".join(f"{key}: {value}" for key, value in pairs) + "}"
 
 
-def sequence(items: Iterable[str]) -> str:
-    parts = list(items)
-    return f"({', '.join(parts)}{',' * (len(parts) == 1)})" if parts else ""
+def is_tensor(expr: Expr) -> bool:
+    return bool(scopes(expr) - {"param", "layer"})
 
 
-def selection(selected: Selection) -> str:
-    entries = (f"{string(name)}: {expression(test)}" for name, test in selected.items())
-    return "{" + ", ".join(entries) + "}"
+def _guarded(clause: Clause) -> tuple[Expr, Clause]:
+    """The condition on params and layers that all its queries share, and the clause without it."""
+    tests = {name: operands("all", test) for name, test in clause.queries.items()}
+    first, *others = tests.values()
+    shared = [t for t in first if not is_tensor(t) and all(t in other for other in others)]
+    queries = {name: make("all", *(t for t in tests[name] if t not in shared)) for name in tests}
+    return make("all", *shared), replace(clause, queries=queries)
 
 
-def param(declared: Param, default: int) -> str:
-    name = string(declared.name)
-    if declared.is_flag:
-        return call("flag", [name], default=str(default))
-    bounds = _bounds(declared.minimum, declared.maximum)
-    return call("integer", [name], default=str(default), **bounds)
+@dataclass
+class Speller:
+    definition: Definition
+    params: Mapping[str, str]  # the keyword of each
+    checks_overflow: bool = False  # whether any line so far needs `_size`
 
+    def expression(self, expr: Expr, within: int = 0) -> str:
+        """`within` is how tightly the operator around it binds."""
+        if isinstance(expr, Var):
+            return self._variable(expr)
+        if isinstance(expr, int):
+            return f"{expr:_}" if abs(expr) >= 10**5 else str(int(expr))
+        op, args = expr.op, expr.args
+        if op in ("min", "max", "if"):
+            return self._call(expr)
+        if op in ("all", "any"):
+            op = (
+                {"all": "&", "any": "|"}[op] if is_tensor(expr) else {"all": "and", "any": "or"}[op]
+            )
+        elif (
+            op in ("==", "!=")
+            and args[1] == 0
+            and isinstance(args[0], Var)
+            and self._is_flag(args[0])
+        ):
+            text = self._flag(args[0], is_set=op == "!=")
+            return f"({text})" if " " in text and within > _BINDS["and"] else text
+        elif op in MIRRORED and isinstance(args[0], int):
+            op, args = MIRRORED[op], args[::-1]
+        binds = _BINDS[op]
+        first = self.expression(args[0], binds + 1 if op in (*MIRRORED, "or", "|") else binds)
+        text = f" {op} ".join([first, *(self.expression(arg, binds + 1) for arg in args[1:])])
+        return f"({text})" if binds < within else text
 
-def block(item: Block) -> str:
-    segments = [_segment(each) for each in item.segments]
-    if item.kind == "single":
-        return segments[0]
-    return call(item.kind, [expression(item.count)] * (item.kind == "repeat") + segments)
+    def tensor(self, expr: Expr, within: int = 0) -> str:
+        """An integer expression as a tensor, even if it reads no token."""
+        if is_tensor(expr):
+            return self.expression(expr, within)
+        return f"torch.full_like(t.column, {self.expression(expr)})"
 
+    def segments(self, names: Iterable[str]) -> str:
+        if (listed := list(names)) == list(self.definition.segments) and len(listed) > 1:
+            return 't.of("all")'
+        return f"t.of({', '.join(map(string, listed))})"
 
-def clause(part: Clause) -> str:
-    where = ", ".join(
-        f"{expression(key, 2)} {op} {expression(query, 2)}"
-        for key, op, query in part.comparisons
-        if key != CAUSALLY.key
-    )
-    sides = selection(part.queries), selection(part.keys)
-    return call("sees", sides, where=where and f"[{where}]", causal=part.causal)
+    def selection(self, selected: Selection) -> str:
+        by_test: dict[Expr, list[str]] = {}
+        for name, test in selected.items():
+            by_test.setdefault(test, []).append(name)
+        terms = []
+        for test, names in by_test.items():
+            tests = [self.expression(each, _ATOM) for each in operands("all", test)]
+            term = " & ".join([self.segments(names), *tests])
+            terms.append(f"({term})" if tests and len(by_test) > 1 else term)
+        return " | ".join(terms)
 
+    def rules(self, rules: Mapping[Rule, list[Clause]]) -> Iterator[str]:
+        """Each rule as a comment above its clauses. Neighbours share an `if` on params or layers."""
+        in_force: Expr = True
+        for rule, clauses in rules.items():
+            comments = [f"# {escaped(rule.text)}{'' if clauses else ' (not in force)'}"]
+            if not clauses:
+                in_force = True
+                yield from comments
+            for guard, clause in map(_guarded, clauses):
+                if guard is not True and guard != in_force:
+                    yield f"if {self.expression(guard)}:"
+                for line in [*comments, *self._clause(clause)]:
+                    yield line if guard is True else f"    {line}"
+                in_force, comments = guard, []
 
-def _segment(declared: Segment) -> str:
-    shortest, longest, mode = declared.min_length, declared.max_length, declared.positions
-    length = {"length": expression(shortest)} if shortest == longest else _bounds(shortest, longest)
-    positions = string(mode) if isinstance(mode, str) else sequence(map(expression, mode))
-    return call(
-        "segment",
-        [string(declared.name)],
-        **length,
-        tags=sequence(map(string, declared.tags)),
-        attrs=sequence(map(string, declared.attrs)),
-        positions=mode != "count" and positions,
-        advances=not declared.advances and "False",
-        generated=declared.generated,
-    )
+    def _clause(self, clause: Clause) -> list[str]:
+        comparisons = ", ".join(
+            f"({self.tensor(key)}, {OPERATORS[op]}, {self.tensor(query)})"
+            for key, op, query in clause.comparisons
+        )
+        sides = [side for key, _, query in clause.comparisons for side in (key, query)]
+        queries, keys = self.selection(clause.queries), self.selection(clause.keys)
+        return [
+            *self.overflow_checks(*clause.queries.values(), *clause.keys.values(), *sides),
+            f"yield {queries}, {keys}, [{comparisons}]",
+        ]
 
+    def block(self, block: Block) -> str:
+        def limit(expr: Expr | None) -> str:
+            return "ANY" if expr is None else self.expression(expr)
 
-def _bounds(least: Expr, most: Expr | None) -> dict[str, str]:
-    return {
-        "least": expression(least) * (least != 0),
-        "most": expression(most) * (most is not None),
-    }
+        lengths = ", ".join(
+            f"{string(each.name)}: ({limit(each.min_length)}, {limit(each.max_length)})"
+            for each in block.segments
+        )
+        return f"{'MIX' if len(block.units) > 1 else limit(block.count)}, {{{lengths}}}"
+
+    def overflow_checks(self, *exprs: Expr) -> list[str]:
+        """A line for each part that 64 bits may not hold, since proofs are about exact integers."""
+        risky = [expr for expr in exprs if magnitude(expr, self._largest) >= 2**62]
+        sizes = dict.fromkeys(self._size(expr) for expr in risky)
+        self.checks_overflow |= bool(risky)
+        return [f'_require({size} < 2**62, "this may overflow 64 bits")' for size in sizes]
+
+    def _size(self, expr: Expr) -> str:
+        """Code for `magnitude` on the data."""
+        if isinstance(expr, int):
+            return self.expression(max(1, abs(expr)))
+        if isinstance(expr, Var):
+            return f"_size({self._variable(expr)})"
+        sizes = [self._size(arg) for arg in expr.args]
+        if expr.op in ("+", "-"):
+            return f"sum([{', '.join(sizes)}])"
+        return " * ".join(sizes) if expr.op == "*" else f"max({', '.join(sizes)})"
+
+    def _largest(self, var: Var) -> int:
+        """What the module's other checks hold a variable to."""
+        if var == START:
+            return 2**62
+        if var.scope == "param":
+            least = self.definition.params[var.name].minimum
+            return max(2**31, magnitude(least, self._largest))
+        return 2**61 if var.name in self.definition.attrs else 2**31
+
+    def _is_flag(self, var: Var) -> bool:
+        return var.scope == "layer" or (
+            var.scope == "param" and self.definition.params[var.name].is_flag
+        )
+
+    def _flag(self, var: Var, is_set: bool) -> str:
+        if var.scope == "layer":
+            return f"layer {'==' if is_set else '!='} {string(var.name)}"
+        return f"{'' if is_set else 'not '}p[{string(self.params[var.name])}]"
+
+    def _variable(self, var: Var) -> str:
+        if self._is_flag(var):
+            return f"int({self._flag(var, is_set=True)})"
+        if var.scope == "param":
+            return f"p[{string(self.params[var.name])}]"
+        if var == START:
+            return "start"
+        if var.name == COLUMN:
+            return "t.column"
+        return f"t.{var.name}" if var.name in BUILT_IN_FIELDS else f"t.field({string(var.name)})"
+
+    def _call(self, expr: Op) -> str:
+        if expr.op == "if":
+            test, yes, no = expr.args
+            if is_tensor(test):
+                return f"torch.where({', '.join(map(self.expression, expr.args))})"
+            arm = self.tensor if is_tensor(expr) else self.expression
+            return f"({arm(yes)} if {self.expression(test)} else {arm(no)})"
+        if not is_tensor(expr):
+            return f"{expr.op}({', '.join(map(self.expression, expr.args))})"
+        value, bound = sorted(expr.args, key=is_tensor, reverse=True)
+        side = "max" if expr.op == "min" else "min"
+        return f"torch.clamp({self.expression(value)}, {side}={self.expression(bound)})"

@@ -1,109 +1,81 @@
-"""Breaks lines that are too long, much as a formatter would. The code's meaning stays the same."""
+"""Breaks long lines as `ruff format` leaves them, so that the output never depends on ruff."""
 
-import io
 import re
 import textwrap
-import tokenize
 from collections.abc import Iterator
 from itertools import pairwise
 
 WIDTH = 100
 _STEP = " " * 4
-_STRING = r"""[a-z]{0,2}(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
-_PIECE = re.compile(rf"{_STRING}|  #.*|\w+|.")
-_PRAGMA = re.compile(r"  # (type|noqa):.*")  # linters do not count it, and it must keep its line
-_LOOSEST_FIRST = (
-    r" (?=for )",
-    r"(?<=,) ",
-    r" (?=if |else )",
-    r" (?=or )",
-    r" (?=and )",
-    r" (?=[<>=!]= |[<>] )",
-    r" (?=[-+] )",
-    r" (?=\* |// |% )",
-)
-
-
-def wrap(code: str) -> str:
-    lines = code.split("\n")
-    depths: dict[int, int] = {}  # of brackets, at the head of each line that is not inside a string
-    docstrings: set[int] = set()
-    depth = 0
-    for token in tokenize.generate_tokens(io.StringIO(code).readline):
-        if token.start[0] not in docstrings:
-            depths.setdefault(token.start[0], depth)
-        if token.type == tokenize.OP:
-            depth += (token.string in "([{") - (token.string in ")]}")
-        elif token.type == tokenize.STRING and token.string.startswith('"""'):
-            docstrings.update(range(token.start[0], token.end[0] + 1))
-    wrapped: list[str] = []
-    for number, line in enumerate(lines, 1):
-        text = line.lstrip(" ")
-        indent = line.removesuffix(text)
-        if len(_PRAGMA.sub("", line)) <= WIDTH:
-            wrapped.append(line)
-        elif number in docstrings:
-            wrapped += prose(text, indent)
-        elif text.startswith("# "):
-            wrapped += prose(text[2:], f"{indent}# ")
-        else:
-            wrapped += _split(text, indent, depths[number] > 0)
-    return "\n".join(wrapped)
+_PIECE = re.compile(r'"(?:[^"\\]|\\.)*"|.')
+_LOOSEST_FIRST = "if|else", "or", "and", "[<>=!]=|[<>]", r"\|", "&", "[-+]", r"\*|//|%"
 
 
 def prose(text: str, lead: str = "") -> list[str]:
-    room = max(WIDTH - len(lead), WIDTH // 2)
-    lines = textwrap.wrap(text, room, break_long_words=False, break_on_hyphens=False)
+    lines = textwrap.wrap(text, WIDTH - len(lead), break_long_words=False, break_on_hyphens=False)
     return [lead + line for line in lines]
 
 
-def _split(text: str, indent: str, in_brackets: bool) -> Iterator[str]:
-    if len(indent + text) <= WIDTH or len(indent) > WIDTH // 2:
+def wrap(code: str) -> str:
+    """Each line that is too long must be a comment, a whole statement or an item in brackets."""
+    return "\n".join(part for line in code.split("\n") for part in _wrap_line(line))
+
+
+def _wrap_line(line: str) -> list[str]:
+    text = line.lstrip(" ")
+    indent = line.removesuffix(text)
+    if len(line) <= WIDTH:
+        return [line]
+    if text.startswith("# "):
+        return prose(text[2:], f"{indent}# ")
+    if text.startswith(("if ", "return ")):  # where ruff's choice of brackets is hard to foresee
+        return [f"{line}  # fmt: skip  # noqa: E501"]
+    if text.startswith("yield "):
+        text = f"yield ({text.removeprefix('yield ')})"
+    return list(_open_brackets(text, indent))
+
+
+def _split(text: str, indent: str) -> Iterator[str]:
+    """An expression within brackets, broken before its loosest operators or else opened up."""
+    if len(indent + text) <= WIDTH:
         yield indent + text
         return
-    outline, pairs = _outline(text)
-    if in_brackets:
-        for pattern in _LOOSEST_FIRST:
-            if cuts := [match.start() for match in re.finditer(pattern, outline)]:
-                for start, stop in pairwise([-1, *cuts, len(text)]):
-                    yield from _split(text[start + 1 : stop], indent, True)
-                return
-    if pairs:
-        is_signature = text.startswith("def ")
-        start, stop = pairs[0] if is_signature else max(pairs, key=lambda pair: pair[1] - pair[0])
-        body = text[start:stop]
-        inner, _ = _outline(body)
-        is_list = ", " in inner and not re.search(r" for |lambda |,$", inner)
-        yield indent + text[:start]
-        too_long = len(indent + _STEP + body) > WIDTH
-        yield from _split(body + "," * (is_list and too_long), indent + _STEP, True)
-        yield indent + text[stop:]
-    elif in_brackets and (halves := _halves(text, WIDTH - len(indent) - 1)):
-        yield indent + halves[0]
-        yield from _split(halves[1], indent, True)
-    else:
-        yield indent + text
+    outline = _outline(text)
+    for operators in _LOOSEST_FIRST:
+        if cuts := [match.start() for match in re.finditer(f"(?<=..) (?:{operators}) ", outline)]:
+            for start, stop in pairwise([-1, *cuts, len(text)]):
+                yield from _split(text[start + 1 : stop], indent)
+            return
+    yield from _open_brackets(text, indent)
 
 
-def _outline(text: str) -> tuple[str, list[tuple[int, int]]]:
-    """The text with strings, comments and the insides of brackets blanked, and those insides."""
-    outline, pairs = "", []
-    opened: list[int] = []
+def _open_brackets(text: str, indent: str) -> Iterator[str]:
+    """The last brackets, with a line for each item. A comma after the last keeps them so."""
+    pairs = list(re.finditer(r"(\w?)([(\[{])(~+)", _outline(text)))
+    if not pairs:
+        yield f"{indent}{text}  # noqa: E501"
+        return
+    start, stop = pairs[-1].span(3)
+    body = text[start:stop].removesuffix(",")
+    commas = [match.start() for match in re.finditer(", ", _outline(body))]
+    only_groups = pairs[-1].group(1, 2) == ("", "(") and "," not in _outline(text[start:stop])
+    yield indent + text[:start]
+    for first, end in pairwise([-2, *commas, len(body)]):
+        item = body[first + 2 : end]
+        yield from _split(item if only_groups else f"{item},", indent + _STEP)
+    yield indent + text[stop:]
+
+
+def _outline(text: str) -> str:
+    """The text with `~` for all that stands within brackets, and `_` for other strings."""
+    outline, depth = [], 0
     for piece in _PIECE.findall(text):
-        if piece in ")]}" and opened:
-            start = opened.pop()
-            if not opened and start < len(outline):
-                pairs.append((start, len(outline)))
-        outline += "_" * len(piece) if opened or re.search("[\"'#]", piece) else piece
-        if piece in "([{":
-            opened.append(len(outline))
-    return outline, pairs
-
-
-def _halves(text: str, room: int) -> tuple[str, str] | None:
-    """A line that is one string, as two strings that part after a space."""
-    if not (match := re.fullmatch(r'(f?)"((?:[^"\\]|\\.)*)",?', text)):
-        return None
-    plain = re.sub(r"\{[^{}]*\}", lambda field: "_" * len(field[0]), text)
-    cut = plain.rfind(" ", 0, room) + 1
-    return (f'{text[:cut]}"', f'{match[1]}"{text[cut:]}') if cut else None
+        if piece in (")", "]", "}"):
+            depth -= 1
+        if depth:
+            outline.append("~" * len(piece))
+        else:
+            outline.append(piece if len(piece) == 1 else "_" * len(piece))
+        if piece in ("(", "[", "{"):
+            depth += 1
+    return "".join(outline)

@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import subprocess
 import sys
 
@@ -16,7 +17,9 @@ from perceive_graph.cli.codegen import codegen
 from perceive_graph.cli.common import refusing
 from perceive_graph.codegen import output
 from perceive_graph.codegen.module import Module
-from tests.support.standalone import load, outcome, run_without
+from tests.support.oracle import LIBRARY
+from tests.support.random_specs import RandomSpec
+from tests.support.standalone import generated, load
 
 LEAKS_PAST_3 = """
 params: {n: 2, window: {default: 4, min: 1}}
@@ -60,21 +63,23 @@ def generate(folder):
 
 def test_the_spec_stands_on_top_with_its_rules_and_verdicts(generate, folder):
     masks = generate("extends: transition_conditioned", "--set", "pairs=6")
-    top = (folder / "masks.py").read_text().partition("def bind(")[0]
+    top = (folder / "masks.py").read_text().partition("class Batch")[0]
     spec = pg.load("transition_conditioned")
-    assert top.count("\n") < 130
-    assert all(f"# {rule.text}\n            sees(" in top for rule in spec.definition.rules)
+    assert top.count("\n") < 80
+    assert all(
+        re.search(f"# {re.escape(rule.text)}\n +yield ", top) for rule in spec.definition.rules
+    )
     header = " ".join(masks.__doc__.split())
     assert all(f"proved {c.name}: {c.text}" in header for c in spec.definition.checks)
     lengths = {"prompt": 3, "question": 2, "answer": 1, "visual": torch.ones(1, 3)}
     assert masks.dense(**lengths).shape[-1] == 18
     assert masks.dense(masks.bind(**lengths, pairs=1)).shape[-1] == 8
-    with pytest.raises(masks.BindError, match="did you mean 'pairs'"):
+    with pytest.raises(masks.BindError, match="'pair'.* are inputs"):
         masks.dense(**lengths, pair=1)
-    with pytest.raises(masks.BindError, match="either a batch"):
+    with pytest.raises(masks.BindError, match="a batch or else"):
         masks.dense(masks.bind(**lengths), pairs=1)
     for value in True, 1.0:
-        with pytest.raises(masks.SpecError, match="must be an integer"):
+        with pytest.raises(masks.SpecError, match="'pairs' cannot be"):
             masks.dense(**lengths, pairs=value)
 
 
@@ -84,7 +89,7 @@ def test_a_flag_that_is_set_is_compiled_in(generate, folder):
     lengths = {"prompt": 3, "question": 2, "answer": 1, "visual": torch.ones(1, 3)}
     spec = pg.load("transition_conditioned", chain_links=False)
     assert torch.equal(masks.dense(**lengths), pg.dense(spec.bind(**lengths)))
-    with pytest.raises(masks.SpecError, match="only for False"):
+    with pytest.raises(masks.SpecError, match="cover only {'chain_links': False}"):
         masks.dense(**lengths, chain_links=True)
 
 
@@ -108,17 +113,23 @@ def test_a_param_is_pinned_only_if_a_proof_needs_its_value(generate):
     assert masks.PINNED == {"n": 3}
     assert "with n=3" in " ".join(masks.__doc__.split())
     assert masks.dense(a=1, b=3, window=3)[0, 0, -1].tolist() == [False, True, True, True]
-    with pytest.raises(masks.SpecError, match="'n' is 4, but the checks were decided only for 3"):
+    with pytest.raises(masks.SpecError, match="cover only {'n': 3}"):
         masks.dense(a=1, b=3, n=4)
 
 
-def test_a_bounded_check_pins_the_params(generate):
-    masks = generate(BOUNDED, "--set", "far=100000000")
-    assert "bounded none" in masks.__doc__
+def test_an_unproved_check_generates_nothing(folder):
+    (folder / "spec.yaml").write_text(BOUNDED)
+    code, said = run("spec.yaml", "-o", "masks.py", "--set", "far=100000000")
+    assert code == 1
+    assert "`unproved`" in said
+    assert os.listdir() == ["spec.yaml"]
+
+
+def test_a_check_that_may_stay_unproved_pins_the_params(generate):
+    masks = generate(BOUNDED + "unproved: [none]", "--set", "far=100000000")
+    assert "bounded none: a never sees a (accepted under `unproved`" in masks.__doc__
     assert masks.dense(a=2).shape == (1, 1, 2, 2)
-    with pytest.raises(pg.BindError, match="a check fails"):
-        pg.loads(BOUNDED, far=0).bind(a=2)
-    with pytest.raises(masks.SpecError, match="only for 100000000"):
+    with pytest.raises(masks.SpecError, match="cover only"):
         masks.dense(a=2, far=0)
 
 
@@ -127,8 +138,10 @@ def test_decoding_is_refused_wherever_a_row_may_see_ahead(generate):
     masks = generate(text)
     assert masks.decode_mask(a=3).all()
     assert masks.dense(a=3, ahead=2).all()
-    with pytest.raises(masks.BindError, match="decoding was checked only for 0"):
+    with pytest.raises(masks.BindError, match="decoding was checked only for ahead=0"):
         masks.decode_mask(a=3, ahead=1)
+    with pytest.raises(masks.BindError, match="decoding was checked only for ahead=0"):
+        masks.decode_positions(masks.bind(a=3, ahead=1))
     with pytest.raises(ValueError, match="cannot be decoded"):
         generate(text, "--set", "ahead=1").decode_mask(a=3)
 
@@ -191,7 +204,7 @@ def test_text_stays_text_and_any_name_works(folder):
     assert path.name in masks.__doc__
     assert list(masks.SEGMENTS) == list(names)
     tag = torch.tensor([[1, 0, 1]])
-    lengths = {"torch": 1, "dtype_": 1, "_bind_": 1, "fin": 1, "fin_": 2}
+    lengths = {"torch": 1, "dtype_": 1, "_bind": 1, "fin": 1, "fin_": 2}
     batch = pg.load(path, torch=2).bind(
         **dict(zip(names, [3, 1, 1, 1, 1, 2], strict=True)), **{"in": tag}
     )
@@ -221,7 +234,7 @@ def test_the_generated_tests_pass_and_can_fail(folder):
         assert run(name, "-o", f"{name}.py", "--tests", *options)[0] == 0
     assert run("causal", "-o", "broken.py", "--tests")[0] == 0
     broken = folder / "broken.py"
-    broken.write_text(broken.read_text().replace(", causal=True)", ")", 1))
+    broken.write_text(broken.read_text().replace("[(t.column, le, t.column)]", "[]", 1))
     script = "import sys, pytest; sys.modules['perceive_graph'] = None; pytest.main(['-qrfEp'])"
     said = subprocess.check_output([sys.executable, "-c", script], text=True)
     failed = [line for line in said.splitlines() if line.startswith(("FAILED", "ERROR"))]
@@ -232,33 +245,92 @@ def test_the_generated_tests_pass_and_can_fail(folder):
     assert said.count("\nPASSED") > 20
 
 
-def test_the_triton_kernel_is_carried(folder):
-    pytest.importorskip("triton")
-    assert run("attention_sinks", "-o", "masks.py", "--attention")[0] == 0
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    tensors = tuple(torch.randn(3, 1, 1, 70, 16, generator=torch.manual_seed(0)).to(device))
-    inputs = {"text": 70, "window": 9, "sinks": 2}
-    call = folder / "masks.py", "attend", tensors, inputs | {"backend": "triton"}
-    (found,) = run_without(["perceive_graph"], [call], folder)
-    expected = outcome(load(call[0]), "attend", tensors, inputs | {"backend": "dense"})
-    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+def test_modules_are_short_and_pass_the_linters(folder):
+    for name in sorted(path.stem for path in LIBRARY.glob("*.yaml")):
+        pg.write_module(pg.load(name), f"{name}.py", tests=True)
+        pg.write_module(pg.load(name), f"{name}_more.py", labels=True, attention=True)
+        assert (folder / f"{name}.py").read_text().count("\n") <= 300, name
+    for seed in range(20):
+        spec = RandomSpec(seed, layered=True).load()
+        pg.write_module(spec, f"random_{seed}.py", labels=seed % 2 == 0)
+    config = LIBRARY.parent / "pyproject.toml"
+    for verb in ["check"], ["format", "--diff"]:
+        command = [sys.executable, "-m", "ruff", *verb, "--config", config, "--no-cache", "."]
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout[-4000:]
 
 
-def test_compiled_modules_keep_their_batches_apart(generate):
-    q, k, v = torch.randn(3, 1, 2, 12, 8, generator=torch.manual_seed(0))
-    texts = "extends: causal", "layout: [text]\nrules: [text sees text]"
-    modules = [generate(text, "--attention") for text in texts]
-    for masks, is_causal in zip(modules, (True, False), strict=True):
-        batch = masks.bind(text=12)
-        compiled = torch.compile(masks.attend, backend="eager", fullgraph=True)
-        expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=is_causal)
-        torch.testing.assert_close(compiled(q, k, v, batch), expected)
+def test_a_module_imports_only_torch_and_the_standard_library():
+    for labels in False, True:
+        tree = ast.parse(Module(pg.load("transition_conditioned"), labels, attention=True).text)
+        imports = [n for n in ast.walk(tree) if isinstance(n, ast.Import | ast.ImportFrom)]
+        names = {getattr(node, "module", None) or node.names[0].name for node in imports}
+        assert {name.partition(".")[0] for name in names} - sys.stdlib_module_names == {"torch"}
 
 
-def test_importing_a_module_leaves_flex_attention_for_later(tmp_path):
-    pg.write_module(pg.load("causal"), tmp_path / "masks.py", attention=True)
-    code = (
-        "import sys, masks; masks.dense(text=masks.from_lengths([2, 1]));"
-        "assert 'torch.nn.attention.flex_attention' not in sys.modules"
-    )
-    subprocess.run([sys.executable, "-c", code], check=True, cwd=tmp_path)
+def test_the_module_in_the_docs_is_current():
+    path = LIBRARY.parent / "examples" / "look_think_masks.py"
+    assert run("perceive_deliberate", "-o", path, "--check")[0] == 0
+    page = (LIBRARY.parent / "docs" / "codegen.md").read_text()
+    [shown] = re.findall(r"^```py\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
+    assert shown in path.read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"queries": "latent"}, "a segment's name, or a slice"),
+        ({"keys": torch.arange(2)}, "a segment's name, or a slice"),
+        ({"visual": [torch.ones(1, 3)]}, "'visual' needs a 0/1 tensor"),
+        ({"visual": {"prompt": torch.ones(1, 3)}}, "'visual' needs a 0/1 tensor"),
+        ({"visual": None}, "missing input 'visual'"),
+        ({"visual": torch.ones(1, 4)}, "as wide as its spans"),
+        ({"question": torch.ones(2, 3)}, "with one B"),
+        ({"question": torch.ones(3)}, r"must be \[B, n\]"),
+        ({"question": torch.tensor([[1, 2]])}, r"'question' needs a 0/1 tensor; see \[0, 1\]"),
+        ({"question": -1}, "'question' needs"),
+        ({"question": True}, "'question' needs"),
+        ({"look": 2}, r"as the layout says; see \[0, 2\]"),
+        ({"pairs": 0}, "'pairs' is out of bounds"),
+        ({"question_pairs": 5}, "'question_pairs' is out of bounds"),
+        ({"layer": "local"}, "no kinds of layer"),
+    ],
+)
+def test_what_a_module_cannot_read_is_refused(arguments, cause, look_think):
+    inputs = {"prompt": 3, "question": 2, "answer": 1, "visual": torch.ones(1, 3)}
+    with pytest.raises(look_think.BindError, match=cause):
+        look_think.dense(**inputs | arguments)
+
+
+@pytest.fixture(scope="module")
+def look_think():
+    return generated(pg.load("transition_conditioned"))
+
+
+def test_arithmetic_that_could_overflow_is_refused():
+    text = "layout: [a: {attrs: [x]}]\nrules: [a sees a where key.x * 4 < query.x]"
+    masks = generated(pg.loads(text))
+    assert masks.dense(a=2, x=torch.tensor([[2**57, 2**60 - 1]]))[0, 0, 1, 0]
+    with pytest.raises(masks.BindError, match="may overflow"):
+        masks.bind(a=2, x=torch.tensor([[0, -(2**60)]]))
+
+
+def test_from_lengths_equals_the_librarys(look_think):
+    for width, padding in (None, "right"), (5, "left"):
+        expected = pg.from_lengths([3, 0, 1], width, padding=padding)
+        assert torch.equal(look_think.from_lengths([3, 0, 1], width, padding=padding), expected)
+    with pytest.raises(look_think.BindError, match="between 0 and the width"):
+        look_think.from_lengths([3], 2)
+
+
+@pytest.mark.parametrize("backend", ["auto", "flex"])
+def test_attend_equals_the_formula(backend):
+    masks = generated(pg.load("prefix_lm"), attention=True)
+    generator = torch.Generator().manual_seed(0)
+    batch = masks.bind(prefix=masks.from_lengths([270, 7]), suffix=20)
+    valid = batch.valid[:, None, :, None]
+    q, k, v = (torch.randn(2, heads, 290, 16, generator=generator) for heads in (2, 1, 1))
+    scores = (q.double() @ k.double().mT * 0.3).masked_fill(~masks.dense(batch), -torch.inf)
+    expected = (scores.softmax(-1) @ v.double() * valid).float()
+    spoiled = (each.where(valid, torch.nan) for each in (q, k, v))
+    torch.testing.assert_close(masks.attend(*spoiled, batch, backend, scale=0.3), expected)

@@ -1,64 +1,63 @@
-"""Generated modules give the library's results and refusals, where it cannot be imported."""
+"""Generated modules against the token-level oracle, and their refusals against the library's."""
 
-import ast
-import inspect
 import random
-import re
-import subprocess
-from functools import partial
-from operator import attrgetter
+from functools import cache
 
-import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 import yaml
 
 import perceive_graph as pg
-from benchmarks.library import CASES, HARD_CASES
-from perceive_graph.codegen.carried.host_functions import HostFunctions
 from perceive_graph.codegen.module import Module
+from tests.support.block_lists import assert_safe, exact_blocks, grid_of
 from tests.support.labelled import labels_of, packed_items
 from tests.support.oracle import LIBRARY, Oracle, bundled
 from tests.support.random_specs import RandomSpec, random_params, side_by_side
-from tests.support.standalone import outcome, run_without
+from tests.support.standalone import for_module, generated
 
 NAMES = sorted(path.stem for path in LIBRARY.glob("*.yaml"))
-OPTIONS = {"dtype", "layer", "queries", "keys", "block_size", "steps", "backend"}
-RANDOM_SPECS = 6
-RARE_PATHS = """
-layout:
-  - a: {attrs: [x]}
-  - repeat: any
-    of: [b: {positions: span.start * 2 + token.offset}, c: 2]
-  - d: {length: {min: 1, max: 3}, positions: [token.pos, span.start + token.offset // 2]}
-rules:
-  - a sees a where key.x * 2000000000 < query.x * 2000000000
-  - all sees b causally
-"""
+RANDOM_SPECS = 20
+DRAWS = 3
+SPOILED = 8  # for each draw
+RARE = {
+    "starts in turn": """
+        layout:
+          - a: {attrs: [x], tags: [t], positions: given}
+          - repeat: any
+            of: [b: {positions: span.start * 2 + token.offset}, c: {length: 2, positions: slots}]
+          - d: {length: {min: 1, max: 3}, positions: [token.pos, span.start + token.offset // 2]}
+        rules:
+          - a sees a.t where key.x * 2000000000 < query.x * 2000000000
+          - all sees b causally
+    """,
+    "flags as numbers": """
+        params: {f: true, n: {default: 2, min: 0}}
+        layout:
+          - repeat: n
+            of: [a: {positions: given}, b: {positions: 3 + span.start - span.index}]
+          - mix: [c: 2, d: {advances: false}]
+        rules:
+          - all sees all where (f and key.pos) < query.pos - f
+          - b[i] sees c, d where min(key.offset, 1) + (key.pos > n) >= max(n, query.pos) % 3
+          - c sees a where key.pos < n if not f or n > 1
+    """,
+}
+SOURCES = [*NAMES, *RARE, *range(RANDOM_SPECS)]
 
 
-class Library:
-    """The library behind the functions of a generated module."""
-
-    BindError, SpecError = pg.BindError, pg.SpecError
-
-    def __init__(self, module):
-        self.module, self.specs = module, {}
-
-    def __getattr__(self, function):
-        return partial(self.call, getattr(pg, function))
-
-    def call(self, function, *arguments, given=None, **inputs):
-        options = {name: inputs.pop(name) for name in OPTIONS & inputs.keys()}
-        params = {name: inputs.pop(name) for name in self.module.params if name in inputs}
-        if (key := repr(params)) not in self.specs:
-            self.specs[key] = self.module.spec.with_params(**params)
-        bind = self.specs[key].bind_tokens if self.module.labelled else self.specs[key].bind
-        return function(*arguments, bind(**inputs), **options, **given or {})
+@cache
+def source_and_spec(name):
+    if name in NAMES:
+        return bundled(name), pg.load(name)
+    source = yaml.safe_load(RARE[name]) if name in RARE else RandomSpec(name, layered=True).spec
+    return source, pg.loads(yaml.safe_dump(source, sort_keys=False))
 
 
-def small_params(spec, rng):
+def small_params(name, spec, rng):
     """Values within bounds, small enough for a few tokens to tell them apart."""
+    if isinstance(name, int):
+        return random_params(rng)
     while True:
         params = {
             name: rng.random() < 0.5 if isinstance(value, bool) else rng.randint(0, 4)
@@ -70,139 +69,153 @@ def small_params(spec, rng):
             continue
 
 
-def spoiled(inputs, rng):
-    """One input changed at random, which mostly takes the data out of the layout."""
-    name = rng.choice(list(inputs))
-    value = inputs[name]
-    if isinstance(value, list):
-        return inputs | {name: rng.choice([value[1:], value * 2, [0] * len(value), None])}
-    if isinstance(value, int):
-        return inputs | {name: rng.choice([-1, 2**31, 0.5, [1], 2**62])}
-    value = value.clone()
-    value.view(-1)[rng.randrange(value.numel())] += rng.choice([-1, 1, 2])
-    return inputs | {name: value}
+def outcome(function, *arguments, **keywords):
+    try:
+        return function(*arguments, **keywords)
+    except ValueError as error:
+        return error
 
 
-def mask_calls(module, inputs, shape, rng, block_size):
-    spec = module.spec
-    layer = {"layer": rng.choice(spec.definition.mask_kinds)}
-    segments = spec.definition.segments
+def assert_lists_hold(blocks, mask, block):
+    full = grid_of(blocks.full_kv_num_blocks, blocks.full_kv_indices)
+    assert_safe(full, grid_of(blocks.kv_num_blocks, blocks.kv_indices), mask, block)
+    assert torch.equal(grid_of(blocks.full_q_num_blocks, blocks.full_q_indices), full.mT)
+
+
+def cells(mask_mod, shape):
+    item, query, key = (torch.arange(size) for size in shape)
+    return mask_mod(item[:, None, None], item[0], query[:, None], key)
+
+
+def columns_of(batch, chosen):
+    """Column numbers, with -1 where an item has fewer."""
+    if isinstance(chosen, slice):
+        return torch.arange(batch.shape[1])[None, chosen]
+    return batch.columns(chosen)
+
+
+def check_masks(masks, batch, theirs, oracle, items, rng):
+    layer = rng.randrange(7)
+    kind = oracle.layers[layer % len(oracle.layers)] if oracle.layers else None
+    whole = torch.tensor([oracle.mask(item, kind) for item in items])
+    assert torch.equal(masks.dense(batch, layer=kind), whole[:, None])
+    sides = [*oracle.options, "all", slice(1, None), slice(None, None, 2), slice(-1, None)]
+    for queries, keys in (slice(None), slice(None)), rng.choices(sides, k=2):
+        rows, columns = columns_of(theirs, queries), columns_of(theirs, keys)
+        item = torch.arange(len(items))[:, None, None]
+        mask = F.pad(whole, (0, 1, 0, 1))[item, rows[..., None], columns[:, None]]
+        view = {"layer": layer, "queries": queries, "keys": keys}
+        assert torch.equal(masks.dense(batch, **view), mask[:, None])
+        additive = outcome(masks.dense, batch, dtype=torch.bfloat16, **view)
+        if (mask.any(2) | (rows < 0)).all():
+            assert torch.equal(additive[:, 0], ~mask * torch.finfo(torch.bfloat16).min)
+        else:
+            assert "must see some key" in str(additive)
+        if mask.numel():
+            block = rng.choice([(1, 1), (2, 2), (3, 4)])
+            blocks = masks.block_mask(batch, block, **view)
+            assert_lists_hold(blocks, mask, block)
+            assert torch.equal(cells(blocks.mask_mod, mask.shape), mask)
+            assert torch.equal(cells(masks.mask_mod(batch, **view), mask.shape), mask)
+
+
+def check_like_library(spec, masks, ours, theirs, rng):
+    size, length = theirs.shape
     given = {
-        name: torch.randint(50, (3, *shape))
-        for name in segments
-        if segments[name].positions == "given"
+        name: torch.randint(-2, 50, rng.choice([(size, length), (2, size, length)]))
+        for name, segment in spec.definition.segments.items()
+        if segment.positions == "given"
     }
-    sides = {side: rng.choice([*segments, *spec.definition.groups]) for side in ("queries", "keys")}
-    yield "dense", (), inputs | layer
-    yield "dense", (), inputs | layer | sides | {"dtype": torch.bfloat16}
-    yield "block_mask", (), inputs | layer | {"block_size": block_size}
-    yield "positions", (), inputs | {"given": given}
-    if module.coverage.decodable == {}:  # at all params
-        yield "decode_mask", (), inputs | layer | {"steps": 2, "unfinished": True}
-        yield "decode_positions", (), inputs | {"given": given}
+    layer = rng.choice(spec.definition.mask_kinds)
+    assert torch.equal(masks.dense(ours, layer=layer), pg.dense(theirs, layer=layer))
+    assert torch.equal(masks.positions(ours, given=given), pg.positions(theirs, **given))
+    steps = rng.randint(0, 3)
+    for found, expected in [
+        (
+            outcome(masks.decode_mask, ours, steps, layer=layer),
+            outcome(pg.decode_mask, theirs, steps, layer=layer),
+        ),
+        (
+            outcome(masks.decode_positions, ours, steps, given=given),
+            outcome(pg.decode_positions, theirs, steps, **given),
+        ),
+    ]:
+        if isinstance(found, ValueError):  # it was decided at the defaults, so it may be stricter
+            assert isinstance(expected, ValueError) or "decod" in str(found)
+        else:
+            assert torch.equal(found, expected)
 
 
-def random_calls(module, source, rng, params):
-    oracle = Oracle(source, **params)
-    if module.labelled:
-        items = packed_items(oracle, rng)
-        inputs = labels_of(oracle, items)
+def spoiled(inputs, rng):
+    """Inputs changed at random, which often takes the data out of the layout."""
+    inputs = inputs | {"unfinished": rng.random() < 0.3}
+    if "index" in inputs:
+        inputs |= {name: None for name in ("index", "document") if rng.random() < 0.4}
+    for _ in range(rng.randint(0, 2)):
+        name = rng.choice([name for name in inputs if name != "unfinished"])
+        value = inputs[name]
+        if isinstance(value, list):
+            shorter = [part[:, 1:] if torch.is_tensor(part) else part for part in value]
+            inputs[name] = rng.choice([value[:-1], value * 2, shorter, [0] * len(value), None, 2])
+        elif torch.is_tensor(value) and value.numel():
+            inputs[name] = value = value.long().clone()
+            at, step = rng.randrange(value.numel()), rng.choice([-1, 1, 1, 2, 2**40])
+            value.view(-1)[at : at + rng.choice([1, 1, 3])] += step
+    if "segment" in inputs and inputs["unfinished"]:
+        end = rng.randint(1, inputs["segment"].shape[1])
+        inputs = {name: x[:, :end] if torch.is_tensor(x) else x for name, x in inputs.items()}
+    return inputs
+
+
+def lowered(spec, labelled, inputs):
+    batch = (spec.bind_tokens if labelled else spec.bind)(**inputs)
+    for layer in spec.definition.mask_kinds:
+        pg.dense(batch, layer=layer)
+    return batch
+
+
+def check_spoiled(spec, masks, labelled, inputs, rng):
+    theirs = outcome(lowered, spec, labelled, inputs)
+    ours = outcome(masks.bind, **inputs, **spec.params)
+    if isinstance(theirs, ValueError):
+        assert isinstance(ours, ValueError), f"accepted, though {theirs}"
+    elif isinstance(ours, ValueError):
+        stricter = "give `index`, to show", "a million rounds", "may overflow", "missing input"
+        assert any(cause in str(ours) for cause in stricter), ours
     else:
-        items, inputs = side_by_side(oracle, rng)
-    inputs |= params
-    yield from mask_calls(module, inputs, (2, len(items[0])), rng, rng.choice([1, 2, (3, 4)]))
-    layer = {"layer": 0}
-    if module.labelled:
-        yield "dense", (), inputs | layer | {"index": None}
-    for _ in range(4):
-        yield "dense", (), spoiled(inputs, rng) | layer
+        check_like_library(spec, masks, ours, theirs, rng)
 
 
-def large_calls(module, case, rng, length):
-    inputs = case.draw(2, length, np.random.default_rng(rng.randrange(100))) | case.params(length)
-    yield from mask_calls(module, inputs, (2, length), rng, rng.choice([2, 64]))
-    inputs |= {"layer": case.layer}
-    sides = {"queries": torch.randint(-1, length, (2, 20)), "keys": torch.arange(3, length, 7)}
-    yield "dense", (), inputs | sides
-    yield "sparsity_map", (), inputs | {"block_size": (2, 3)}
-    for backend, size in ("auto", 8), ("dense", 8), ("sdpa", 256):
-        yield "attend", tuple(torch.randn(3, 2, 2, length, size)), inputs | {"backend": backend}
-
-
-def modules_with_calls():
-    rng = random.Random(0)
+@pytest.mark.parametrize("labels", [False, True], ids=["side by side", "labels"])
+@pytest.mark.parametrize("name", SOURCES)
+def test_results_and_refusals(name, labels):
+    source, spec = source_and_spec(name)
+    masks, rng = generated(spec, labels), random.Random(f"{name} {labels}")
+    labels = Module(spec, labels).labelled
     torch.manual_seed(0)
-    for name in NAMES:
-        module, source = Module(pg.load(name)), bundled(name)
-        draws = [small_params(module.spec, rng) for _ in range(2)]
-        yield module, [call for each in draws for call in random_calls(module, source, rng, each)]
-    for name in "transition_conditioned", "block_diffusion":
-        module = Module(pg.load(name), labels=True)
-        draws = [small_params(module.spec, rng) for _ in range(3)]
-        yield module, [c for each in draws for c in random_calls(module, bundled(name), rng, each)]
-    for case in HARD_CASES["scattered tags"], HARD_CASES["strided"], CASES["draft_tree"]:
-        module = Module(case.spec(1100), labels=True, attention=True)
-        yield module, list(large_calls(module, case, rng, 1100))
-    module, source = Module(pg.loads(RARE_PATHS)), yaml.safe_load(RARE_PATHS)
-    yield module, [call for _ in range(5) for call in random_calls(module, source, rng, {})]
-    for seed in range(RANDOM_SPECS):
-        made = RandomSpec(f"codegen {seed}")
-        module = Module(made.load(), labels=seed % 2 == 0)
-        draws = [random_params(rng) for _ in range(2)]
-        yield (
-            module,
-            [call for each in draws for call in random_calls(module, made.spec, rng, each)],
-        )
+    for _ in range(DRAWS):
+        params = small_params(name, spec, rng)
+        oracle, at_params = Oracle(source, **params), spec.with_params(**params)
+        if labels:
+            items = packed_items(oracle, rng, rng.randint(1, 3))
+            inputs = labels_of(oracle, items)
+        else:
+            items, inputs = side_by_side(oracle, rng, rng.randint(1, 3))
+            inputs = for_module(spec, inputs)
+        theirs = outcome(lowered, at_params, labels, inputs)
+        if items[0] and not isinstance(theirs, ValueError):
+            batch = masks.bind(**inputs, **params)
+            check_masks(masks, batch, theirs, oracle, items, rng)
+            check_like_library(at_params, masks, batch, theirs, rng)
+        for _ in range(SPOILED):
+            check_spoiled(at_params, masks, labels, spoiled(inputs, rng), rng)
 
 
-@pytest.fixture(scope="module")
-def recorded(tmp_path_factory):
-    """Every call, and the library's outcome for it."""
-    folder = tmp_path_factory.mktemp("generated")
-    calls, expected = [], []
-    for number, (module, its_calls) in enumerate(modules_with_calls()):
-        path = folder / f"{module.spec.name}_{number}.py"
-        path.write_text(module.text)
-        library = Library(module)
-        calls += [(path, *call) for call in its_calls]
-        expected += [outcome(library, *call) for call in its_calls]
-    return calls, expected
-
-
-def test_results_and_refusals_equal_those_of_the_library(recorded, tmp_path):
-    calls, expected = recorded
-    refusals = {each for each in expected if isinstance(each, str)}
-    assert len(refusals) > 50
-    assert sum(isinstance(each, list) for each in expected) > len(expected) / 2
-    for blocked in ["perceive_graph", "triton"], ["perceive_graph", "triton", "numpy"]:
-        found = run_without(blocked, calls, tmp_path)
-        for (path, function, *_), ours, theirs in zip(calls, found, expected, strict=True):
-            place = f"{function} in {path.name}, without {blocked}"
-            if isinstance(theirs, str) or isinstance(ours, str):
-                assert ours == theirs, place
-            else:
-                torch.testing.assert_close(ours, theirs, msg=lambda text, at=place: f"{at}: {text}")
-
-
-def test_the_stand_in_takes_every_call_of_numpy():
-    """Even those on branches that no input above takes."""
-    calls = 0
-    for labels in False, True:
-        for node in ast.walk(ast.parse(Module(pg.load("causal"), labels, attention=True).text)):
-            if isinstance(node, ast.Call) and re.fullmatch(r"np(\.\w+)+", ast.unparse(node.func)):
-                function = attrgetter(ast.unparse(node.func)[3:])(HostFunctions())
-                inspect.signature(function).bind_partial(
-                    *node.args, **{k.arg: k for k in node.keywords}
-                )
-                calls += 1
-    assert calls > 300
-
-
-def test_modules_pass_ruff(recorded):
-    ruff = pytest.importorskip("ruff.__main__").find_ruff_bin()
-    folder, config = recorded[0][0][0].parent, LIBRARY.parent / "pyproject.toml"
-    for options in ["check", "--config", config], ["check", "--isolated"], ["format", "--check"]:
-        done = subprocess.run(
-            [ruff, *options, "--no-cache", folder], capture_output=True, text=True
-        )
-        assert done.returncode == 0, done.stdout[-4000:]
+@pytest.mark.parametrize("name", ["causal", "sliding_window"])
+def test_block_lists_hold_no_needless_block(name):
+    masks = generated(pg.load(name))
+    batch = masks.bind(text=1000, **({"window": 300} if name == "sliding_window" else {}))
+    blocks = masks.block_mask(batch, 64)
+    full, partial = exact_blocks(masks.dense(batch)[:, 0], (64, 64))
+    assert torch.equal(grid_of(blocks.full_kv_num_blocks, blocks.full_kv_indices), full)
+    assert torch.equal(grid_of(blocks.kv_num_blocks, blocks.kv_indices), partial)

@@ -1,64 +1,30 @@
-"""Runs calls on generated modules, in a process where some packages cannot be imported.
+"""A spec's generated module, ready to call."""
 
-python standalone.py CALLS RESULTS BLOCKED...
-"""
+import runpy
+from types import ModuleType, SimpleNamespace
 
-import subprocess
-import sys
-from functools import cache
-from importlib.util import module_from_spec, spec_from_file_location
+import torch
 
-
-def outcome(api, function, arguments, keywords):
-    """What a call gives, as plain data: tensors, or the kind and the message of its refusal."""
-    import torch
-
-    try:
-        if function == "attend":
-            inputs = [each.clone().requires_grad_() for each in arguments]
-            out = api.attend(*inputs, **keywords)
-            return [out.detach(), *torch.autograd.grad(out.square().sum(), inputs)]
-        result = getattr(api, function)(*arguments, **keywords)
-    except (api.BindError, api.SpecError) as error:
-        return f"{type(error).__name__}: {error.args[0]}"
-    if isinstance(result, torch.Tensor):
-        return [result]
-    if function == "sparsity_map":
-        return [*result.forward, *result.backward, result.query_columns, result.key_columns]
-    size, _, queries, keys = result.shape
-    item, query = torch.arange(size)[:, None, None], torch.arange(queries)[:, None]
-    step = 1 + queries // 16
-    seen = result.mask_mod(item, item, query[::step], torch.arange(keys))
-    return [seen, *(each for each in result.as_tuple() if isinstance(each, torch.Tensor))]
+from perceive_graph.codegen.module import Module
 
 
-def run_without(blocked, calls, folder):
-    """`calls` are (module's path, function, arguments, keywords). Gives their outcomes."""
-    import torch
-
-    paths = folder / "calls.pt", folder / "results.pt"
-    torch.save([(str(path), *rest) for path, *rest in calls], paths[0])
-    command = [sys.executable, "-I", __file__, *paths, *blocked]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=folder)
-    assert done.returncode == 0, done.stderr[-4000:]
-    return torch.load(paths[1])
+def generated(spec, labels=False, attention=False):
+    masks = ModuleType("generated")
+    exec(compile(Module(spec, labels, attention).text, "generated.py", "exec"), vars(masks))
+    return masks
 
 
 def load(path):
-    module = module_from_spec(spec_from_file_location("generated", path))
-    module.__loader__.exec_module(module)
-    return module
+    return SimpleNamespace(**runpy.run_path(str(path)))
 
 
-def main(calls, results, *blocked):
-    assert not sys.modules.keys() & blocked
-    sys.modules.update(dict.fromkeys(blocked))
-    import torch
-
-    torch.set_num_threads(1)
-    api = cache(load)
-    torch.save([outcome(api(path), *call) for path, *call in torch.load(calls)], results)
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+def for_module(spec, inputs):
+    """The keywords of `spec.bind`, with each tag's and attr's list joined as a module takes it."""
+    joined = {name: value for name, value in inputs.items() if name in spec.segments}
+    for name in inputs.keys() - joined.keys():
+        value = inputs[name]
+        if not isinstance(value, list):
+            joined[name] = value
+        elif value:
+            joined[name] = torch.cat(value, dim=1)
+    return joined

@@ -1,0 +1,84 @@
+"""The lines of a module's `positions` that follow from the spec."""
+
+from typing import NamedTuple
+
+from perceive_graph.codegen.spelling import START, Speller, string
+from perceive_graph.compiler.ir.definition import Definition, Segment
+from perceive_graph.compiler.ir.expr import Expr, Op, make, scopes, variables
+
+
+class Positions(NamedTuple):
+    lines: list[str]  # each gives some segment its ids
+    additive: bool  # whether all starts that matter are sums over the spans before
+    fixed: list[str]  # the segments whose ids ignore the start
+    halting: list[str]  # those with `advances: false`
+    given: list[str]
+    axes: list[int]  # the distinct numbers of formulas, other than 1
+    reads_params: bool
+
+
+def spell_positions(spell: Speller, labelled: bool) -> Positions:
+    """If they are additive, the lines give the ids of spans that start at 0."""
+    segments = spell.definition.segments.values()
+    formulas = {s.name: s.positions for s in segments if not isinstance(s.positions, str)}
+    given = [s.name for s in segments if s.positions == "given"]
+    fixed = given + [name for name, own in formulas.items() if START not in variables(*own)]
+    adding = [name for name in spell.definition.segments if name not in fixed]
+    additive = all(_adds_start(each) for name in adding for each in formulas.get(name, ()))
+    if any(_sets_a_floor(spell.definition, name, adding, labelled) for name in fixed):
+        additive = False
+    return Positions(
+        lines=[line for each in segments for line in _lines(spell, each, additive)],
+        additive=additive,
+        fixed=fixed,
+        halting=[s.name for s in segments if not s.advances],
+        given=given,
+        axes=sorted({len(own) for own in formulas.values()} - {1}),
+        reads_params=any("param" in scopes(*own) for own in formulas.values()),
+    )
+
+
+def _sets_a_floor(definition: Definition, fixed: str, adding: list[str], labelled: bool) -> bool:
+    """Whether a start that some token adds can depend on ids that themselves ignore the start."""
+    number = definition.block_numbers
+    starts_at_0 = number[fixed] == 0 and definition.layout[0].is_lone
+    # Among labels, padding of any segment can follow.
+    is_followed = labelled or any(number[name] >= number[fixed] for name in adding)
+    return definition.segments[fixed].advances and is_followed and not starts_at_0
+
+
+def _lines(spell: Speller, segment: Segment, additive: bool) -> list[str]:
+    mode, name = segment.positions, string(segment.name)
+    lines = []
+    if isinstance(mode, tuple):
+        formulas = [_less_start(formula) if additive else formula for formula in mode]
+        lines = spell.overflow_checks(*formulas)
+        ids = spell.tensor(formulas[0])
+        if len(formulas) > 1:
+            lines.append(f"axes = [{', '.join(map(spell.tensor, formulas))}]")
+            ids = "torch.stack([axis.expand_as(t.pos) for axis in axes])"
+    elif mode == "given":
+        ids = f"_given(t, {name}, given[{name}])"
+    elif mode == "slots":
+        ids = f"{'' if additive else 'start + '}t.column - t.first"
+    else:
+        return []
+    return [*lines, f"ids = torch.where(t.of({name}), {ids}, ids)"]
+
+
+def _adds_start(formula: Expr) -> bool:
+    return START in variables(formula) and START not in variables(_less_start(formula))
+
+
+def _less_start(formula: Expr) -> Expr:
+    """The formula less one `span.start` that it adds, if it adds one."""
+    if formula == START:
+        return 0
+    if not isinstance(formula, Op) or formula.op not in ("+", "-"):
+        return formula
+    left, right = formula.args
+    if formula.op == "+" and START in (left, right):
+        return right if left == START else left
+    if formula.op == "+" and START not in variables(left):
+        return make("+", left, _less_start(right))
+    return make(formula.op, _less_start(left), right)
