@@ -11,9 +11,9 @@ Generated from perceive_deliberate.yaml. For all that `bind` accepts:
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from itertools import product
-from operator import eq, le
+from operator import eq, le, or_
 from typing import Any
 
 import torch
@@ -80,8 +80,8 @@ class Batch:  # what is known of each token, as [B, L], or as [1, L] where all i
     clauses: list[Clause]
 
     def of(self, *segments: str) -> Tensor:
-        chosen = [name in segments or "all" in segments for name in SEGMENTS]
-        return self.valid.new_tensor(chosen)[self.segment]
+        numbers = [n for n, name in enumerate(SEGMENTS) if name in segments or "all" in segments]
+        return reduce(or_, [self.segment == number for number in numbers])
 
     def field(self, name: str) -> Tensor:
         _require(name in self.fields or not self.of(*FIELDS[name]).any(), f"missing input '{name}'")
@@ -218,9 +218,9 @@ def block_mask(batch: Batch | None = None, /, block_size: Any = 128, **options: 
 
 def _ends(values: Tensor, size: int) -> Tensor:
     """The least and greatest value in each block, as [2, B, 1, 1, blocks]."""
-    last = False if values.dtype == torch.bool else values[:, -1:]
-    padded = torch.cat([values, values.new_ones(len(values), -values.shape[1] % size) * last], 1)
-    return torch.stack(padded.unflatten(1, (1, 1, -1, size)).aminmax(dim=4))
+    filler = "constant" if values.dtype == torch.bool else "replicate"  # False, or the last value
+    blocks = pad(values, (0, -values.shape[1] % size), filler).view(len(values), 1, 1, -1, size)
+    return torch.stack(blocks.aminmax(dim=4))
 
 
 def _view(batch: Batch | None, **inputs: Any) -> tuple[list[Clause], Tensor, Tensor]:

@@ -75,9 +75,6 @@ def _fewest_pins(least: Pins, values: Pins, holds: Callable[[Pins], bool]) -> Pi
 
 
 def _refuse(spec: Spec, failed: list[Result]) -> None:
-    if not failed:
-        return
-    lines = [f"{spec.name} generates nothing, since a check fails:", *map(str, failed)]
-    if any(result.verdict == "bounded" for result in failed):
-        lines.append("A module has no prover. To accept the risk, list the check under `unproved`.")
-    raise FailedCheckError("\n".join(lines))
+    if failed:
+        heading = f"{spec.name} generates nothing, since a check fails:"
+        raise FailedCheckError("\n".join([heading, *map(str, failed)]))

@@ -191,8 +191,7 @@ def _is_required(segment: Segment) -> bool:
 def _verdict(result: Result) -> list[str]:
     text = f"{result.verdict} {result.name}: {result.check.text}"
     if result.verdict != "proved":
-        listed = "accepted under `unproved`; " if result.check.may_stay_unproved else ""
-        text += f" ({listed}{result.detail})"
+        text += f" ({'; '.join(result.detail.splitlines())})"
     first, *rest = prose(_in_docstring(text), "  ")
     return [f"- {first.lstrip()}", *rest]
 

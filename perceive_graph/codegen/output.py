@@ -24,7 +24,7 @@ def write_module(
     """Write the spec as a module that needs only torch, as `perceive-graph codegen` does.
 
     `path` is a .py file that is new, or that was generated before. With `labels` the module takes
-    the inputs of `bind_tokens`, `attention` adds `attend`, and `tests` adds a pytest file beside it.
+    the inputs of `bind_tokens`, `attention` adds `attend`, and `tests` a pytest file beside it.
 
     >>> import runpy
     >>> pg.write_module(pg.load("causal"), "masks.py")

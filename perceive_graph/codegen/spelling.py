@@ -123,7 +123,7 @@ class Speller:
         return " | ".join(terms)
 
     def rules(self, rules: Mapping[Rule, list[Clause]]) -> Iterator[str]:
-        """Each rule as a comment above its clauses. Neighbours share an `if` on params or layers."""
+        """Each rule as a comment above its clauses. Neighbours may share an `if`."""
         in_force: Expr = True
         for rule, clauses in rules.items():
             comments = [f"# {escaped(rule.text)}{'' if clauses else ' (not in force)'}"]

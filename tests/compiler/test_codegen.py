@@ -29,10 +29,11 @@ rules:
   - b sees b causally where key.pos > query.pos - window
 checks: {apart: b never sees a}
 """
+# Pell's equation, whose least solution is too large for the solver to find.
 BOUNDED = """
-params: {far: 100000000}
-layout: [a]
-rules: [a sees a where key.pos == far]
+params: {n: 94}
+layout: [a: {attrs: [x]}]
+rules: [a sees a where key.x * key.x == n * query.x * query.x + 1 and query.x > 0]
 checks: {none: a never sees a}
 """
 app = typer.Typer()
@@ -74,7 +75,7 @@ def test_the_spec_stands_on_top_with_its_rules_and_verdicts(generate, folder):
     lengths = {"prompt": 3, "question": 2, "answer": 1, "visual": torch.ones(1, 3)}
     assert masks.dense(**lengths).shape[-1] == 18
     assert masks.dense(masks.bind(**lengths, pairs=1)).shape[-1] == 8
-    with pytest.raises(masks.BindError, match="'pair'.* are inputs"):
+    with pytest.raises(masks.BindError, match=r"'pair'.* are inputs"):
         masks.dense(**lengths, pair=1)
     with pytest.raises(masks.BindError, match="a batch or else"):
         masks.dense(masks.bind(**lengths), pairs=1)
@@ -89,7 +90,7 @@ def test_a_flag_that_is_set_is_compiled_in(generate, folder):
     lengths = {"prompt": 3, "question": 2, "answer": 1, "visual": torch.ones(1, 3)}
     spec = pg.load("transition_conditioned", chain_links=False)
     assert torch.equal(masks.dense(**lengths), pg.dense(spec.bind(**lengths)))
-    with pytest.raises(masks.SpecError, match="cover only {'chain_links': False}"):
+    with pytest.raises(masks.SpecError, match=r"cover only {'chain_links': False}"):
         masks.dense(**lengths, chain_links=True)
 
 
@@ -113,24 +114,25 @@ def test_a_param_is_pinned_only_if_a_proof_needs_its_value(generate):
     assert masks.PINNED == {"n": 3}
     assert "with n=3" in " ".join(masks.__doc__.split())
     assert masks.dense(a=1, b=3, window=3)[0, 0, -1].tolist() == [False, True, True, True]
-    with pytest.raises(masks.SpecError, match="cover only {'n': 3}"):
+    with pytest.raises(masks.SpecError, match=r"cover only {'n': 3}"):
         masks.dense(a=1, b=3, n=4)
 
 
 def test_an_unproved_check_generates_nothing(folder):
     (folder / "spec.yaml").write_text(BOUNDED)
-    code, said = run("spec.yaml", "-o", "masks.py", "--set", "far=100000000")
+    code, said = run("spec.yaml", "-o", "masks.py", "--set", "n=94")
     assert code == 1
-    assert "`unproved`" in said
+    assert "accept the risk under 'unproved'" in said
     assert os.listdir() == ["spec.yaml"]
 
 
 def test_a_check_that_may_stay_unproved_pins_the_params(generate):
-    masks = generate(BOUNDED + "unproved: [none]", "--set", "far=100000000")
-    assert "bounded none: a never sees a (accepted under `unproved`" in masks.__doc__
-    assert masks.dense(a=2).shape == (1, 1, 2, 2)
+    masks = generate(BOUNDED + "unproved: [none]", "--set", "n=94")
+    header = " ".join(masks.__doc__.split())
+    assert re.search("bounded none: .* accepts this risk under 'unproved'", header)
+    assert masks.dense(a=2, x=torch.tensor([[1, 2]])).shape == (1, 1, 2, 2)
     with pytest.raises(masks.SpecError, match="cover only"):
-        masks.dense(a=2, far=0)
+        masks.dense(a=2, x=torch.tensor([[1, 2]]), n=3)
 
 
 def test_decoding_is_refused_wherever_a_row_may_see_ahead(generate):
