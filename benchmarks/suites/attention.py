@@ -1,22 +1,28 @@
 """`pg.attend` beside SDPA with the dense mask and compiled FlexAttention, on ragged batches.
 
 Every contender gets its mask ready-made, as it would in all layers but the first; our planning
-time is in the note. The limit is the time that the visible pairs would take at the rate of
-unmasked SDPA in the same dtype. Outputs are compared before anything is timed.
+time is in the note. Outputs are compared before anything is timed.
 
 On the CPU, with 8 heads of 64:
+- The peak is the time that the visible pairs would take at the rate of a bare loop of float32
+  multiply-adds, which takes turns with the kernel.
 - Dense SDPA does the same work whatever its mask holds, and at 2 x 8,000 can take a minute. It
   is timed once for each dtype, and that time stands for all specs.
-- The rows named "worst" show the spec with the lowest ratio to the faster peer. FlexAttention has
-  no backward pass here. For these rows its `mask_mod` reads the dense mask, so that one
-  compilation serves all specs; elsewhere it is the hand-written one.
+- The rows named "worst" show the spec with the lowest ratio to the faster peer. Our time includes
+  a twelfth of the planning. FlexAttention has no backward pass here. For these rows its `mask_mod`
+  reads the dense mask, so that one compilation serves all specs; elsewhere it is hand-written.
 
 On a GPU, with 8 heads of 128 in bfloat16, the specs take turns at 4,000 to 32,000 tokens, since
 compiling the peers for every spec at every length would take too long.
 """
 
+import os
 import statistics
+import subprocess
+import sys
+import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from itertools import cycle
 
@@ -26,13 +32,16 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import perceive_graph as pg
+from benchmarks import peak
 from benchmarks.harness import Options, Row, in_fresh_process, peak_megabytes, race
 from benchmarks.library import CASES, HARD_CASES
+from perceive_graph.backends.cpu import machine_code
+from perceive_graph.backends.cpu.plan import make_plan
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 DENSE, FLEX = "SDPA, dense mask", "compiled FlexAttention"
 TRAINING, FORWARD = "forward + backward", "forward"
-HEADS = 8
+HEADS, LAYERS = 8, 12
 _SAMPLE = slice(17, None, 97)  # the rows that are compared where all would take too long
 
 
@@ -83,15 +92,18 @@ class Work:
             found = attend(q, k, v)[:, :, rows].where(valid, 0)
             torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)
 
-    def note(self, milliseconds, mode):
-        def lowered():
-            return pg.lower(self.bind(), "attention")
+    def planning(self):
+        """Milliseconds, for the CPU kernel."""
+        return race({"": partial(make_plan, group=1)}, lambda: self.bind().visibility, 0)[""]
 
-        q = self.qkv[0]
-        planning = race({"": lambda each: each.plan(q)}, lowered, seconds=0)[""]
+    def operations(self, mode):
+        """Of the visible pairs: two products forward, and five more backward."""
         pairs = int(torch.count_nonzero(pg.dense(self.batch)[:, 0] & self.batch.valid[:, :, None]))
-        limit = pairs * _unmasked_rate(q.dtype, self.device, mode)
-        return f"planning {planning:.1f} ms; {limit / milliseconds:.0%} of the limit"
+        return pairs * HEADS * 2 * self.grad.shape[3] * (2 if mode == FORWARD else 7)
+
+    def note(self, milliseconds, mode):
+        rate = f"{self.operations(mode) / milliseconds / 1e6:,.0f} GFLOP/s"
+        return f"planning {self.planning():.1f} ms; {rate}" if self.device == "cpu" else rate
 
 
 @cache
@@ -103,13 +115,6 @@ def _settle(device):
     return (lambda: None) if device == "cpu" else torch.cuda.synchronize
 
 
-@cache
-def _unmasked_rate(dtype, device, mode):
-    """Milliseconds for each pair."""
-    length = 1536 if device == "cpu" else 16384
-    return Work("causal", 1, length, dtype, device).race({"": sdpa}, mode)[""] / length**2
-
-
 def run(options: Options) -> Iterator[Row]:
     torch.manual_seed(0)
     with torch._dynamo.config.patch(recompile_limit=256):
@@ -119,23 +124,80 @@ def run(options: Options) -> Iterator[Row]:
         for part in _look_think, _library, _worst:
             for dtype in DTYPES:
                 yield from part(options, dtype)
-        yield from _memory(options)
+        for part in _beside_a_busy_process, _share_of_the_peak, _start, _memory:
+            yield from part(options)
 
 
 def _look_think(options, dtype):
-    for size, length, target in (8, 1200, 2), (4, 4400, 2.5):
-        for mode, peer, goal in (TRAINING, DENSE, target), (FORWARD, FLEX, 1.5):
+    for size, length, target in (8, 1200, 5), (4, 4400, 6):
+        for mode, peer, goal in (TRAINING, DENSE, target), (FORWARD, FLEX, 3):
             case = f"LOOK/THINK, {size} x {length:,}, {dtype}, {mode}"
             if not options.wants(case):
                 continue
             work = Work("perceive_deliberate", size, length, DTYPES[dtype])
             theirs = work.dense() if peer == DENSE else work.flex(work.block_mask()())
-            work.require_agreement(work.ours(), *[theirs] * (peer == FLEX), rows=_SAMPLE)
-            slow = peer == DENSE and dtype == "bfloat16"
-            how = {"rounds": 1 if slow else 3, "warm_up": 0, "seconds": options.seconds}
-            times = work.race({"ours": work.ours(), peer: theirs}, mode, **how)
+            work.require_agreement(work.ours(), rows=_SAMPLE)
+            if peer == FLEX:
+                work.require_agreement(theirs, rows=_SAMPLE)
+            contenders = {"ours": work.ours(), peer: theirs}
+            times = work.race(contenders, mode, warm_up=0, seconds=options.seconds)
             note = work.note(times["ours"], mode)
             yield Row(case, times["ours"], peer, times[peer], goal, note=note)
+
+
+@contextmanager
+def _busy_process():
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as process:
+        try:
+            yield
+        finally:
+            process.kill()
+
+
+def _beside_a_busy_process(options):
+    case = f"LOOK/THINK, 4 x 4,400, float32, {TRAINING}, beside a busy process"
+    if options.wants(case):
+        work = Work("perceive_deliberate", 4, 4400)
+        work.require_agreement(work.ours(), rows=_SAMPLE)
+        contenders = {"ours": work.ours(), DENSE: work.dense()}
+        with _busy_process():
+            times = work.race(contenders, TRAINING, warm_up=0, seconds=options.seconds)
+        yield Row(case, times["ours"], DENSE, times[DENSE], 4)
+
+
+def _share_of_the_peak(options):
+    for name, size, length in (
+        ("perceive_deliberate", 4, 4400),
+        ("causal", 2, 8000),
+        ("prefix_lm", 2, 4000),
+        ("scattered tags", 2, 8000),
+    ):
+        case = f"peak, {name}, {size} x {length:,}, float32, {FORWARD}"
+        if not options.wants(case):
+            continue
+        work = Work(name, size, length)
+        work.require_agreement(work.ours(), rows=_SAMPLE)
+        steps = {"ours": work.step(work.ours(), FORWARD), "peak": lambda _: peak.multiply_adds()}
+        times = race(steps, seconds=options.seconds)
+        rate = peak.operations() / times["peak"]
+        least = work.operations(FORWARD) / rate
+        note = f"the peak is {rate / 1e6:,.0f} GFLOP/s"
+        yield Row(case, times["ours"], "multiply-add peak", least, 0.7, note=note)
+
+
+def _start(options):
+    cases = {"start, compiling the kernel": 15, "start, in a later process": 1}
+    if any(map(options.wants, cases)):
+        for case, allowed in cases.items():
+            seconds = in_fresh_process(_load_kernel, options.scratch)
+            yield Row(case, seconds, "the time allowed", allowed, 1, "s")
+
+
+def _load_kernel(cache_folder):
+    os.environ["PERCEIVE_GRAPH_CACHE"] = str(cache_folder)
+    start = time.perf_counter()
+    machine_code.entry_point(machine_code.processor())
+    return time.perf_counter() - start
 
 
 def _library(options, dtype):
@@ -153,7 +215,7 @@ def _library(options, dtype):
             yield Row(case, times[name], DENSE, theirs, note=work.note(times[name], TRAINING))
     if times.keys() >= CASES.keys():
         mean = statistics.geometric_mean(times[name] for name in CASES)
-        yield Row(f"the library, 2 x 8,000, {dtype}, geometric mean", mean, DENSE, theirs, 3)
+        yield Row(f"the library, 2 x 8,000, {dtype}, geometric mean", mean, DENSE, theirs, 11)
 
 
 def _worst(options, dtype):
@@ -166,7 +228,8 @@ def _worst(options, dtype):
             worst = min(rows, key=lambda row: row.ratio)
             mean = statistics.geometric_mean(row.ratio for row in rows)
             note = f"{worst.case}; geometric mean of all specs {mean:.2f}x"
-            yield Row(case, worst.ours, worst.peer, worst.theirs, 0.9, note=note)
+            target = 2 if length == 1024 else 1
+            yield Row(case, worst.ours, worst.peer, worst.theirs, target, note=note)
 
 
 def _against_both(options, name, length, dtype, mode):
@@ -176,9 +239,9 @@ def _against_both(options, name, length, dtype, mode):
         mask = pg.dense(work.batch)[:, 0].contiguous()
         contenders[FLEX] = work.flex(work.block_mask(mask_mod=lambda b, h, q, k: mask[b, q, k])())
     work.require_agreement(*contenders.values())
-    rounds = 1 if mode == TRAINING and length * (1 + 2 * (dtype == "bfloat16")) > 1000 else 7
+    rounds = 3 if length > 1000 else 7
     times = work.race(contenders, mode, seconds=options.seconds / 8, rounds=rounds, warm_up=0)
-    ours = times.pop("ours")
+    ours = times.pop("ours") + work.planning() / LAYERS
     peer = min(times, key=times.get)
     return Row(name, ours, peer, times[peer])
 

@@ -76,7 +76,7 @@ def training(masked, prompt):
     times = race(contenders, masked.zero_grad, 0, settle=work.settle, **rounds)
     work.compare(losses)
     masked.zero_grad()
-    target = 1.3 if prompt == LONG else 1
+    target = 1.4 if prompt == LONG else 1
     yield Row(f"training step, 1 x {prompt:,}", times["ours"], PEER, times[PEER], target)
 
 
