@@ -87,6 +87,15 @@ def test_a_path_that_fails_is_reported_and_left(as_fused, path, reason):
     assert reason in found.reason
 
 
+def test_a_named_path_gives_way_only_on_an_accelerator(as_fused):
+    as_fused(not_compiling)
+    batch, x = pg.load("causal").bind(text=20), torch.zeros(1, 1, 20, 16)
+    with pytest.raises(RuntimeError, match="no such instruction"):
+        pg.attend(x, x, x, batch, "fused")
+    with pytest.warns(UserWarning, match="'fused' is not used for torch.float32 on meta"):
+        assert pg.attend(*[x.to("meta")] * 3, batch, "fused").shape == x.shape
+
+
 def test_dropout_that_differs_between_the_passes_is_found(as_fused):
     def forgetful(q, k, v, batch, scores):
         other = dense.attend(q, k, v, batch, scores._replace(seed=scores.seed + 1))

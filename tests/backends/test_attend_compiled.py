@@ -140,7 +140,7 @@ def test_block_sparse_paths(path, length, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("path", ["auto", "dense", "sdpa", "triton"])
+@pytest.mark.parametrize("path", ["auto", "dense", "sdpa", "triton", "hybrid"])
 @pytest.mark.parametrize("name", LIBRARY)
 def test_every_bundled_spec_on_a_gpu(name, path):
     batch = drawn(name, 1200)

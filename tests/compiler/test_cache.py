@@ -274,3 +274,13 @@ def test_a_ragged_step_on_an_accelerator_uploads_once_and_copies_no_keys():
     # The places to write to travel only when the items that take part change.
     assert [traffic.uploads.total() for traffic in steps] == [2, 2, 1, 1, 1]
     assert max(traffic.largest for traffic in steps) < cache._layers[0].keys.numel() / 10
+
+
+def test_a_deep_copy_goes_its_own_way():
+    spec, cache, x = pg.load("causal"), KeyCache(), torch.randn(1, 1, 5, 4)
+    for new in slice(0, 3), slice(3, 4):
+        cache.attend(*[x[:, :, new]] * 3, spec.bind(text=new.stop), layer=0)
+    for fork in copy.deepcopy(cache), cache:
+        x[:, :, 4] = torch.randn(4)
+        out = fork.attend(*[x[:, :, 4:]] * 3, spec.bind(text=5), layer=0)
+        assert_close(out, pg.attend(x, x, x, spec.bind(text=5))[:, :, 4:])

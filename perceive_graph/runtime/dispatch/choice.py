@@ -86,7 +86,7 @@ def _usable(backend: str, q: Tensor, k: Tensor, v: Tensor, batch: Batch, scores:
     """The path to take. One that is named gives way only if it fails on an accelerator."""
     if backend == "auto":
         return _choose(q, k, v, batch, scores).path
-    if backend != "dense" and not q.is_cpu and not q.is_meta:
+    if backend != "dense" and not q.is_cpu:
         objection = known_objection(str(backend), case_of(q, k, v, scores))
         if objection and objection.is_fault:
             return _choose(q, k, v, batch, scores).path
