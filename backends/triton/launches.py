@@ -87,6 +87,8 @@ class Launcher:
 
     def splits(self) -> int:
         """Among how many programs to split each line's keys, so that few rows still fill a GPU."""
+        if self.q.shape[2] > self.query_block:
+            return 1
         programs = max(1, len(self.by_queries.order) * self.q.shape[1])
         return max(1, min(_ENOUGH_PROGRAMS // programs, self.k.shape[2] // KEYS_PER_SPLIT))
 
