@@ -38,20 +38,24 @@ def block_mask(batch: Batch, *, block_size: int | tuple[int, int] = 128) -> Bloc
     columns = pack(batch.visibility)
 
     # Which blocks are full, and which partial: a line for each query block, and for each key block.
-    by_query = np.zeros((2, size, height, width), bool)
-    by_key = np.zeros((2, size, width, height), bool)
+    # One head stands for all.
+    by_query = np.zeros((2, size, 1, height, width), bool)
+    by_key = np.zeros((2, size, 1, width, height), bool)
     for rows, key_blocks, kinds in classify(columns, block):
         at = slice(None) if len(key_blocks) == width else key_blocks  # a slice copies faster
-        by_query[:, :, rows, at] = kinds
-        by_key[:, :, at, rows] = kinds.swapaxes(2, 3)
+        by_query[..., rows, at] = kinds[:, :, None]
+        by_key[..., at, rows] = kinds.swapaxes(2, 3)[:, :, None]
 
     def on_device(array: Array) -> Tensor:
         return torch.from_numpy(array).to(batch.device)
 
+    # Allocated apart, long lists go back to the system after each call, which doubles its time.
+    storage = np.zeros((2, by_query.size), np.int32)
     lists: dict[str, Any] = {}
-    for names, grids in (("full_kv", "kv"), by_query), (("full_q", "q"), by_key):
-        counts, indices = _listed(grids[:, :, None])  # one head stands for all
-        for kind, name in enumerate(names):
+    for side, grids, room in ("kv", by_query, storage[0]), ("q", by_key, storage[1]):
+        indices = room.reshape(grids.shape)
+        counts = _list_blocks(grids, indices)
+        for kind, name in enumerate((f"full_{side}", side)):
             lists[f"{name}_num_blocks"] = on_device(counts[kind])
             lists[f"{name}_indices"] = on_device(indices[kind])
     mask_mod = mask_mod_over(on_device(_with_header(columns)), columns.lanes)
@@ -70,14 +74,13 @@ def columns_behind(mask_mod: object) -> tuple[Tensor, tuple[Lane, ...]] | None:
     return None
 
 
-def _listed(grids: Array) -> tuple[Array, Array]:
-    """How many blocks each line holds, and their numbers followed by zeros."""
+def _list_blocks(grids: Array, indices: Array) -> Array:
+    """Writes each line's block numbers at the start of its `indices`, and gives their counts."""
     width = grids.shape[-1]
     numbers = np.arange(width, dtype=np.min_scalar_type(width))  # narrow integers are faster
     counts = grids.view(np.uint8).sum(axis=-1, dtype=numbers.dtype)
-    indices = np.zeros(grids.shape, np.int32)
     indices[numbers < counts[..., None]] = np.broadcast_to(numbers, grids.shape)[grids]
-    return counts.astype(np.int32), indices
+    return np.asarray(counts, np.int32)
 
 
 def _with_header(columns: Columns) -> Array:
