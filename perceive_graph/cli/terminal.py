@@ -1,7 +1,7 @@
 """Specs and masks, drawn in a terminal."""
 
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import pairwise
 
 import numpy as np
 from rich import box
@@ -62,9 +62,8 @@ def _who_sees_whom(spec: Spec, layer: str | None) -> Table:
             by_rule.setdefault(graph.edges[span, key]["rule"], []).append(key)
         alone = {"": ["only itself" if spec.definition.self_edges else "nothing"]}
         for number, (rule, keys) in enumerate((by_rule or alone).items()):
-            table.add_row(
-                _text(span * (number == 0), "bold"), _text(", ".join(keys)), _text(rule, "dim")
-            )
+            label = span if number == 0 else ""
+            table.add_row(_text(label, "bold"), _text(", ".join(keys)), _text(rule, "dim"))
     return table
 
 
@@ -76,12 +75,9 @@ def _mask(document: Document, layer: str | None, width: int) -> Text:
     tokens = [document.at(pos) for pos in shown.tolist()]
     ids = document.definition.segment_ids
     colours = [_COLOURS[ids[token.segment] % len(_COLOURS)] for token in tokens]
-    labels = [
-        name * (at == 0)
-        for name, run in groupby(t.span for t in tokens)
-        for at, _ in enumerate(run)
-    ]
-    sampled = f", of which one in {step} is shown" * (step > 1)
+    names = [token.span for token in tokens]
+    labels = ["" if name == above else name for above, name in pairwise(["", *names])]
+    sampled = f", of which one in {step} is shown" if step > 1 else ""
     text = _text(f"rows see columns: {document.length} tokens{sampled}\n", "dim")
     for label, colour, row in zip(
         labels, colours, visibility.tile(slice(None), slice(None))[0], strict=True

@@ -1,8 +1,9 @@
 """How two specs differ in what they mean."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from itertools import islice
 from math import lcm
 
 from perceive_graph.compiler.checks.decide import decide
@@ -12,7 +13,7 @@ from perceive_graph.compiler.language.loader import read_claim
 from perceive_graph.compiler.proof.flow import Flow
 from perceive_graph.compiler.proof.graph import clauses_by_rule
 from perceive_graph.compiler.proof.places import TokenAt
-from perceive_graph.compiler.proof.samples import smallest, solve
+from perceive_graph.compiler.proof.samples import by_segments, smallest
 from perceive_graph.compiler.proof.symbolic import SymbolicSequence, SymbolicToken
 from perceive_graph.compiler.solver.solver import Term, Undecided, any_of, negated
 from perceive_graph.compiler.solver.threads import in_threads, in_worker
@@ -21,6 +22,7 @@ from perceive_graph.compiler.support.arguments import require_spec
 from perceive_graph.compiler.support.errors import SpecError
 
 _SMALLEST_EXAMPLES = 32  # later edges keep the first example that is found
+_WORK = 120_000  # questions to the solver, times their size
 
 
 @dataclass(frozen=True)
@@ -105,36 +107,52 @@ def _only_in(spec: Spec, other: Spec) -> tuple[Edge, ...]:
         return found
 
     edges: list[Edge] = []
+    questions = _WORK // (max(len(definition.segments), 32) + len(other.definition.clauses) // 4)
     layers = _layer_pairs(definition, other.definition)
     for mine, their_kind in layers:
         they_have = dict.fromkeys(causes(other.definition, theirs, their_kind).values())
         where = f" in {mine or their_kind} layers" if len(layers) > 1 else ""
         with sequence.assuming(*map(negated, they_have)):
             for cause, joins in causes(definition, spec.fixed, mine).items():
-                if joins not in they_have:
-                    with sequence.assuming(joins):
-                        wanted = _SMALLEST_EXAMPLES - len(edges)
-                        edges += _by_segments(sequence, query, key, cause + where, wanted)
+                if joins in they_have:
+                    continue
+                with sequence.assuming(joins):
+                    found = _edges(sequence, query, key, cause + where, len(edges), questions)
+                edges += found
+                questions -= 1 + len(found)
+                if questions <= 0:
+                    return (*edges, _unknown("rules that were too many to compare"))
     return tuple(edges)
 
 
-def _by_segments(
-    sequence: SymbolicSequence, query: SymbolicToken, key: SymbolicToken, cause: str, wanted: int
+def _edges(
+    sequence: SymbolicSequence,
+    query: SymbolicToken,
+    key: SymbolicToken,
+    cause: str,
+    listed: int,
+    most: int,
 ) -> list[Edge]:
-    """An edge for each pair of segments. The first `wanted` have the smallest example."""
+    """An edge for each pair of segments, up to `most`. Before them, so many are `listed`."""
     ids = sequence.definition.segment_ids
     edges: dict[tuple[int, int], Edge] = {}
     try:
-        for seer, seen, pair in sequence.segment_pairs(query, key):
-            edge = Edge(seer, seen, cause, None, {})
-            with suppress(Undecided):
-                if found := (smallest if len(edges) < wanted else solve)(sequence, [pair]):
-                    example = found.tokens[query], found.tokens[key]
-                    edge = replace(edge, example=example, params=found.instance.params)
-            edges[ids[seer], ids[seen]] = edge
+        with closing(by_segments(sequence, query, key)) as solutions:
+            for found in islice(solutions, most):
+                if listed + len(edges) < _SMALLEST_EXAMPLES:
+                    with suppress(Undecided):
+                        found = smallest(sequence) or found
+                seer, seen = found.tokens[query], found.tokens[key]
+                edge = Edge(seer.segment, seen.segment, cause, (seer, seen), found.instance.params)
+                edges[ids[edge.query], ids[edge.key]] = edge
     except Undecided:
-        edges[len(ids), 0] = Edge("some token", "another", cause, None, {})
+        edges[len(ids), 0] = _unknown(cause)
     return [edges[pair] for pair in sorted(edges)]
+
+
+def _unknown(cause: str) -> Edge:
+    """Edges that could not be ruled out count as a difference."""
+    return Edge("some token", "another", cause, None, {})
 
 
 def _layer_pairs(*definitions: Definition) -> list[tuple[str | None, ...]]:
@@ -213,10 +231,7 @@ def _facts(spec: Spec) -> dict[str, dict[str, object]]:
             "positions": (segment.positions, segment.advances),
         }
     order = [
-        (
-            block.kind,
-            (sorted if block.kind == "mix" else list)(each.name for each in block.segments),
-        )
+        (block.is_lone, {tuple(segment.name for segment in unit) for unit in block.units})
         for block in definition.layout
     ]
     return {**facts, "layout": {"order": order}}

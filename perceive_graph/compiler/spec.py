@@ -278,7 +278,6 @@ class Spec:
 
     def _decided(self, flow: Flow) -> tuple[Result, ...]:
         def result_of(check: Check) -> Result:
-            # A proved result is true, so `or` takes it.
-            return self._proved.get(check.name) or decide(flow, check)
+            return self._proved[check.name] if check.name in self._proved else decide(flow, check)
 
         return tuple(in_threads(result_of, self.definition.checks))

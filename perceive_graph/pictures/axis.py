@@ -101,8 +101,9 @@ class Axis:
             text = first if first == last else f"{first} … {last}"
             if len(starts) < len(self.by_document):
                 text = f"{len(self.by_document):,} documents"
-            size = f" ({end - begin:,})" * (with_lengths and end - begin > 1)
-            yield Label(text + size, *self.place(np.array([begin, end])).tolist())
+            if with_lengths and end - begin > 1:
+                text += f" ({end - begin:,})"
+            yield Label(text, *self.place(np.array([begin, end])).tolist())
 
     def _name(self, token: int) -> str:
         names = list(self.definition.segments)

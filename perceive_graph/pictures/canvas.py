@@ -53,7 +53,10 @@ class Picture:
         self.figure = figure
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write an .svg, .png or .pdf file, whole or not at all."""
+        """Write an .svg, .png or .pdf file to `path`, whole or not at all.
+
+        >>> pg.draw(pg.load("causal")).save("causal.svg")
+        """
         suffix = FilePath(path).suffix.lower()
         if suffix not in _METADATA:
             raise BindError(f"{path}: {unknown('picture format', suffix, _METADATA)}")
@@ -61,6 +64,11 @@ class Picture:
             self._write(scratch, suffix)
 
     def svg(self) -> str:
+        """The picture as SVG text.
+
+        >>> "<svg" in pg.draw(pg.load("causal")).svg()
+        True
+        """
         text = StringIO()
         self._write(text, ".svg")
         return text.getvalue()

@@ -83,7 +83,8 @@ class Scene:
         offsets = lists.offsets.numpy()[2 * self.item * height :]
         indices = lists.indices.numpy()
         for number in range(2 * height):
-            kind, listed = (FULL, PARTIAL)[number % 2], indices[slice(*offsets[number:][:2])]
+            kind = PARTIAL if number % 2 else FULL
+            listed = indices[offsets[number] : offsets[number + 1]]
             cells[kind][number // 2 // step, listed // step] = True
             counts[kind] += len(listed)
         edges = [
@@ -107,7 +108,7 @@ class Scene:
     def _pooled(self, read: Callable[[slice], Array]) -> Array:
         """A cell counts if a sampled row in it sees any key in it, so that thin stripes survive."""
         rows, keys = self.axes
-        if not rows.length * keys.length:
+        if rows.length == 0 or keys.length == 0:
             return np.zeros((len(rows.cells), len(keys.cells)), bool)
         step = max(1, _CELLS_AT_ONCE // keys.length)
         strips = [

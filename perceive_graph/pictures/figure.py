@@ -19,7 +19,7 @@ from perceive_graph.compiler.support.arrays import Array
 from perceive_graph.compiler.support.errors import BindError, SpecError, unknown
 from perceive_graph.pictures.canvas import FAINT, Picture
 from perceive_graph.pictures.cells import FULL, GAINED, ITSELF, LOST, PARTIAL, SAME, Scene
-from perceive_graph.pictures.flow import Arrow, FlowGraph, flow_graph
+from perceive_graph.pictures.flow import Arrow, FlowDiagram, flow_diagram
 from perceive_graph.pictures.flow_panel import ALARM, Pen
 from perceive_graph.pictures.page import Page, Panel
 from perceive_graph.pictures.sample import sample
@@ -59,10 +59,19 @@ def draw(
 ) -> Picture:
     """A spec's flow graph beside the mask of an example, or the mask of one item of a batch.
 
-    Keywords shape the example, as in prompt=900 and visual="4:800"; `inputs` are the same as
-    words, "prompt=900", which may repeat. `blocks` adds the block lists at that block size,
-    `witness` shows how the check of that name is refuted, and `against` shows what changed since
-    another spec.
+    Args:
+        subject: A spec or a batch.
+        inputs: `lengths` as words, such as "prompt=900". Repeat a segment for its next span.
+        layer: The one kind of layer to show.
+        blocks: A block size at which to add the block lists.
+        witness: The name of a refuted check, whose chain is shown.
+        against: An older spec. The picture shows what has changed since.
+        item: Which item of a batch to show.
+        lengths: The example's lengths, tags and attrs, as in prompt=900 and visual="4:800".
+
+    >>> picture = pg.draw(pg.load("causal"), text=8)
+    >>> "<svg" in picture.svg()
+    True
     """
     inputs += tuple(f"{name}={value}" for name, value in lengths.items())
     if blocks is not None and (not isinstance(blocks, Integral) or blocks < 1):
@@ -83,7 +92,7 @@ def draw(
         return _diff_page(against, subject, inputs, layer).render()
     scene = _scene(sample(subject.instance, inputs, blocks))
     page = _page(scene, layer, blocks)
-    page.graph = flow_graph(subject.instance, layer)
+    page.graph = flow_diagram(subject.instance, layer)
     return page.render()
 
 
@@ -113,8 +122,11 @@ def _page(scene: Scene, layer: str | None, blocks: int | None = None) -> Page:
 def _captions(scene: Scene, kind: str | None, prefix: str = "") -> list[str]:
     rows, keys = scene.axes
     size = f"{rows.length:,} x {keys.length:,}"
-    caveats = ["spans are not to scale"] * (not (rows.to_scale and keys.to_scale))
-    caveats += ["a cell holds many tokens"] * (not (rows.is_exact and keys.is_exact))
+    caveats = []
+    if not (rows.to_scale and keys.to_scale):
+        caveats.append("spans are not to scale")
+    if not (rows.is_exact and keys.is_exact):
+        caveats.append("a cell holds many tokens")
     return [
         f"{prefix}{f'{kind} layers: ' if kind else ''}rows see columns, {size}",
         "; ".join(caveats),
@@ -152,7 +164,7 @@ def _witness_page(spec: Spec, name: str) -> Page:
     scene = _scene(document)
 
     ends = [*witness.chain[:2], *witness.chain[-2:], witness.target]
-    graph = flow_graph(instance, None, {token.index for token in ends})
+    graph = flow_diagram(instance, None, {token.index for token in ends})
 
     def arrow(hop: Hop) -> Arrow:
         seen, seer = (graph.node_of(end.segment, end.index) for end in (hop.key, hop.query))
@@ -210,7 +222,7 @@ def _diff_page(old: Spec, new: Spec, inputs: Sequence[str], layer: str | None) -
                 cells = {"visible": scene.visible(kind)}
                 panels.append(Panel(scene.axes, cells, _captions(scene, kind, word)))
 
-    graphs = flow_graph(old.instance, old_layer), flow_graph(new.instance, layer)
+    graphs = flow_diagram(old.instance, old_layer), flow_diagram(new.instance, layer)
     had, has = (dict.fromkeys(arrow[:2] for arrow in graph.arrows) for graph in graphs)
     arrows = [Arrow(*ends, SAME if ends in had else GAINED) for ends in has]
     arrows += [Arrow(*ends, LOST) for ends in had if ends not in has]
@@ -221,7 +233,7 @@ def _diff_page(old: Spec, new: Spec, inputs: Sequence[str], layer: str | None) -
     ):
         for edge in edges:
             arrows = _with_change(arrows, own, edge, kind)
-    graph = FlowGraph(graphs[1].nodes | graphs[0].nodes, arrows, {})
+    graph = FlowDiagram(graphs[1].nodes | graphs[0].nodes, arrows, {})
     lines = _without_folders(str(difference), old, new).splitlines()
     notes = [line for line in lines if not line.startswith(" ")]
     pens = _PENS | {"visible": _PENS[FULL]}
@@ -229,7 +241,7 @@ def _diff_page(old: Spec, new: Spec, inputs: Sequence[str], layer: str | None) -
     return Page(title, describe_params(new.params), pens, panels, graph, notes=notes)
 
 
-def _with_change(arrows: list[Arrow], graph: FlowGraph, edge: Edge, kind: str) -> list[Arrow]:
+def _with_change(arrows: list[Arrow], graph: FlowDiagram, edge: Edge, kind: str) -> list[Arrow]:
     """Spans that were joined before can still gain or lose edges between their tokens."""
     seen, seers = (
         {node for (segment, _), node in graph.homes.items() if segment == name}

@@ -1,4 +1,4 @@
-"""The graph that pictures show: that of spans, with the middle of a long repeat as one node."""
+"""The graph of spans as pictures draw it: an arrow per rule, and long repeats folded."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ class Arrow(NamedTuple):
 
 
 @dataclass(frozen=True)
-class FlowGraph:
+class FlowDiagram:
     nodes: dict[str, bool]  # by name: whether the node stands for several spans
     arrows: list[Arrow]
     homes: dict[tuple[str, int | None], str]
@@ -29,7 +29,7 @@ class FlowGraph:
         return self.homes.get((segment, index)) or self.homes[segment, None]
 
 
-def flow_graph(instance: Instance, layer: str | None, kept: Collection[int] = ()) -> FlowGraph:
+def flow_diagram(instance: Instance, layer: str | None, kept: Collection[int] = ()) -> FlowDiagram:
     """Spans with a `kept` index have nodes of their own."""
     instance.definition.require_layer(layer)
     graph = attention_graph(instance.definition, instance.params, layer, spans_below=_SPANS_BELOW)
@@ -42,7 +42,7 @@ def flow_graph(instance: Instance, layer: str | None, kept: Collection[int] = ()
         for query, key in graph.edges
         for rule in graph.edges[query, key]["rules"]
     )
-    return FlowGraph(nodes, list(dict.fromkeys(arrows)), homes)
+    return FlowDiagram(nodes, list(dict.fromkeys(arrows)), homes)
 
 
 def _folded(instance: Instance, kept: Collection[int]) -> dict[tuple[str, int | None], str]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from perceive_graph.pictures.canvas import INK, MUTED, Canvas, Point, text_width
-from perceive_graph.pictures.flow import Arrow, FlowGraph
+from perceive_graph.pictures.flow import Arrow, FlowDiagram
 from perceive_graph.pictures.layering import Bus, in_layers
 
 ALARM = "#D1242F"
@@ -34,7 +34,7 @@ class Pen(NamedTuple):
 
 def draw_flow(
     canvas: Canvas,
-    graph: FlowGraph,
+    graph: FlowDiagram,
     pens: Mapping[str, Pen],
     height: float,
     marked: Collection[str] = (),
@@ -54,7 +54,7 @@ def draw_flow(
 
 
 class _Routes:
-    def __init__(self, graph: FlowGraph, height: float) -> None:
+    def __init__(self, graph: FlowDiagram, height: float) -> None:
         self.loops = Counter(arrow.seen for arrow in graph.arrows if arrow.seen == arrow.seer)
         self.widths = {name: max(46, text_width(name) + 14) for name in graph.nodes}
         room = {name: own + 2 * _LOOP_STEP * self.loops[name] for name, own in self.widths.items()}

@@ -47,11 +47,11 @@ def draw_mask(
     row_edges, key_edges = (each * SIDE for each in edges or (rows.edges, keys.edges))
     canvas.rectangles([[-0.5, -0.5, SIDE + 0.5, SIDE + 0.5]], stroke=MUTED, width=0.6)
     # Where cells are finer than print, the rarer kinds get an outline and so stay visible.
-    outline = 0.7 * (max(len(row_edges), len(key_edges)) > SIDE)
+    outline = 0.7 if max(len(row_edges), len(key_edges)) > SIDE else 0
     for kind, own in sorted(cells.items(), key=lambda entry: -int(entry[1].sum())):
         colour, shapes = pens[kind].colour, list(boxes(own, row_edges, key_edges))
         is_rare = own.sum() < 4 * len(row_edges)
-        canvas.rectangles(shapes, fill=colour, stroke=colour, width=outline * is_rare)
+        canvas.rectangles(shapes, fill=colour, stroke=colour, width=outline if is_rare else 0)
 
     sides = (rows, row_labels, row_edges, 1), (keys, key_labels, key_edges, -1)
     for axis, labels, lines, turn in sides:

@@ -12,7 +12,7 @@ from perceive_graph.compiler.support.arrays import Array
 from perceive_graph.pictures.axis import Axis
 from perceive_graph.pictures.canvas import INK, MUTED, Canvas, Picture, own_style, text_width
 from perceive_graph.pictures.cells import Cells
-from perceive_graph.pictures.flow import FlowGraph
+from perceive_graph.pictures.flow import FlowDiagram
 from perceive_graph.pictures.flow_panel import Pen, draw_flow
 from perceive_graph.pictures.mask_panel import SIDE, draw_mask, head_room, marks_of
 
@@ -39,7 +39,7 @@ class Page:
     subtitle: str
     pens: Mapping[str, Pen]  # by what the legend says, in its order
     panels: list[Panel]
-    graph: FlowGraph | None = None
+    graph: FlowDiagram | None = None
     marked: Collection[str] = ()
     notes: list[str] = field(default_factory=list)
 
@@ -66,8 +66,11 @@ class Page:
             canvas.origin = np.array([0, top])
             draw_flow(canvas, self.graph, pens, room + SIDE, self.marked)
         for panel in self.panels:
-            canvas.origin = np.array([canvas.extent[0] and canvas.extent[0] + _GAP, top + room])
-            draw_mask(canvas, panel.axes, panel.cells, pens, *panel[2:])
+            left = canvas.extent[0] + _GAP if canvas.extent[0] else 0
+            canvas.origin = np.array([left, top + room])
+            draw_mask(
+                canvas, panel.axes, panel.cells, pens, panel.captions, panel.edges, panel.hops
+            )
         canvas.extent[0] = max(canvas.extent[0], heading_width)
 
 

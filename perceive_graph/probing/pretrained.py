@@ -57,8 +57,8 @@ def probe_pretrained(batch: Batch, model: Any) -> Findings:
         return decoder(**{n: each.to(model.device) for n, each in inputs.items()}, use_cache=False)
 
     with ExitStack() as undo:
-        for module in decoder.modules() if len(masks) > 1 else ():
-            if isinstance(getattr(module, "layer_idx", None), int):
+        for module in decoder.modules():
+            if len(masks) > 1 and isinstance(getattr(module, "layer_idx", None), int):
                 undo.enter_context(module.register_forward_pre_hook(own_mask, with_kwargs=True))
         _require_runs(decoder, call)
         if len(masks) > 1 and not served:

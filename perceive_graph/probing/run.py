@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from perceive_graph.compiler.binding.batch import Batch
 from perceive_graph.compiler.support.errors import BindError
 from perceive_graph.probing.findings import Finding, Findings
-from perceive_graph.probing.rig import Rig
-from perceive_graph.probing.trials import Claim, Sample, Trial
+from perceive_graph.probing.hooks import ProbeHooks
+from perceive_graph.probing.trials import Claim, Trial, TrialPlanner
 
 # A hidden key adds exactly nothing. But routing one token to another expert changes the shapes of
 # products, and so how other rows are rounded; a change this small is put to the gradient.
@@ -62,8 +62,8 @@ def probe(
     batch.require_whole("a probe")
     if call is not None and (args or keywords):
         raise BindError("give either the model's arguments or call=, not both")
-    sample = Sample(batch)
-    claims = sample.claims()
+    planner = TrialPlanner(batch)
+    claims = planner.claims()
     if not any(claim.in_force for claim in claims):
         name = batch.instance.definition.name
         raise BindError(f"{name} has no `never` check in force, so there is nothing to probe")
@@ -71,16 +71,16 @@ def probe(
         for module in model.modules():
             undo.callback(setattr, module, "training", module.training)
         model.eval()
-        rig = Rig(model, call or partial(model, *args, **keywords), batch.shape, layers)
-        unusable = _unusable(rig, batch.valid)
-        blind = unusable or _blind(rig, sample)
-        return Findings(tuple(_finding(rig, sample, each, unusable, blind) for each in claims))
+        hooks = ProbeHooks(model, call or partial(model, *args, **keywords), batch.shape, layers)
+        unusable = _unusable(hooks, batch.valid)
+        blind = unusable or _blind(hooks, planner)
+        return Findings(tuple(_finding(hooks, planner, each, unusable, blind) for each in claims))
 
 
-def _unusable(rig: Rig, valid: Tensor) -> str | None:
+def _unusable(hooks: ProbeHooks, valid: Tensor) -> str | None:
     """Why a change in a row would mean nothing."""
-    again = rig.run(None)
-    for stage, repeat in zip(rig.baseline, again, strict=False):
+    again = hooks.run(None)
+    for stage, repeat in zip(hooks.baseline, again, strict=False):
         rows, repeated = (each.rows[valid.to(stage.rows.device)] for each in (stage, repeat))
         if rows.isnan().any():
             return f"the model gives NaN {stage.where}"
@@ -89,19 +89,19 @@ def _unusable(rig: Rig, valid: Tensor) -> str | None:
     return None
 
 
-def _blind(rig: Rig, sample: Sample) -> str | None:
+def _blind(hooks: ProbeHooks, planner: TrialPlanner) -> str | None:
     """Why the lack of a change would mean nothing."""
-    control = sample.control()
-    if control is None or _first_leak(rig, control):
+    control = planner.control()
+    if control is None or _first_leak(hooks, control):
         return None
     return (
-        f"{sample.name(control.item, control.sources[0])} does not even depend on the tokens that "
+        f"{planner.name(control.item, control.sources[0])} does not even depend on the tokens that "
         "it may see, so no leak could show; are the model's output projections still zero?"
     )
 
 
 def _finding(
-    rig: Rig, sample: Sample, claim: Claim, unusable: str | None, blind: str | None
+    hooks: ProbeHooks, planner: TrialPlanner, claim: Claim, unusable: str | None, blind: str | None
 ) -> Finding:
     found = partial(Finding, claim.name, claim.text)
     if not claim.in_force:
@@ -113,42 +113,42 @@ def _finding(
         return found("untested", f"this sample has no pair of tokens that it speaks of; {advice}")
     if unusable:
         return found("untested", unusable)
-    leaks = [(leak, trial) for trial in claim.trials if (leak := _first_leak(rig, trial))]
+    leaks = [(leak, trial) for trial in claim.trials if (leak := _first_leak(hooks, trial))]
     if not leaks:
         pairs = sum(len(trial.sources) * len(trial.targets) for trial in claim.trials)
-        tested = f"{pairs:,} pair(s) of tokens, through {len(rig.layers)} layer(s)"
+        tested = f"{pairs:,} pair(s) of tokens, through {len(hooks.layers)} layer(s)"
         return found("untested", blind) if blind else found("holds", tested)
     leak, trial = min(leaks, key=lambda entry: (not entry[0].is_certain, entry[0].stage))
-    stage = rig.baseline[leak.stage]
+    stage = hooks.baseline[leak.stage]
     if not leak.is_certain:
         return found(
             "untested",
-            f"{sample.name(trial.item, leak.source)} moves by {leak.change:.1e} {stage.where}, "
+            f"{planner.name(trial.item, leak.source)} moves by {leak.change:.1e} {stage.where}, "
             "which may be rounding or a leak; probe in float32, with gradients enabled",
         )
-    leak, trial = _narrowed(rig, leak, trial)
-    source, target = (sample.name(trial.item, each) for each in (leak.source, trial.targets[0]))
+    leak, trial = _narrowed(hooks, leak, trial)
+    source, target = (planner.name(trial.item, each) for each in (leak.source, trial.targets[0]))
     others = f" and {len(trial.targets) - 1} more together" if len(trial.targets) > 1 else ""
     detail = f"{source} depends on {target}{others}, first {stage.where}, by {leak.change:.1e}"
     return found("leaks", detail, stage.layer)
 
 
-def _narrowed(rig: Rig, leak: _Leak, trial: Trial) -> tuple[_Leak, Trial]:
+def _narrowed(hooks: ProbeHooks, leak: _Leak, trial: Trial) -> tuple[_Leak, Trial]:
     """Halve the targets for as long as one half leaks as early."""
     middle = len(trial.targets) // 2
     if middle == 0:
         return leak, trial
     for half in trial.targets[middle:], trial.targets[:middle]:
-        own = _first_leak(rig, smaller := trial._replace(targets=half))
+        own = _first_leak(hooks, smaller := trial._replace(targets=half))
         if own and own.is_certain and own.stage <= leak.stage:
-            return _narrowed(rig, own, smaller)
+            return _narrowed(hooks, own, smaller)
     return leak, trial
 
 
-def _first_leak(rig: Rig, trial: Trial) -> _Leak | None:
+def _first_leak(hooks: ProbeHooks, trial: Trial) -> _Leak | None:
     faint: list[_Leak] = []
     plain = None
-    for number, (stage, usual) in enumerate(zip(rig.run(trial), rig.baseline, strict=True)):
+    for number, (stage, usual) in enumerate(zip(hooks.run(trial), hooks.baseline, strict=True)):
         now, before = stage.rows.flatten(1), usual.rows[trial.item, trial.sources].flatten(1)
         if now.equal(before):
             continue
@@ -164,15 +164,15 @@ def _first_leak(rig: Rig, trial: Trial) -> _Leak | None:
         faint.append(leak._replace(is_certain=rounding <= _FAINT))
     if not faint:
         return plain
-    settled = _by_gradient(rig, trial, faint)
+    settled = _by_gradient(hooks, trial, faint)
     return settled if settled and settled.is_certain else plain or settled
 
 
-def _by_gradient(rig: Rig, trial: Trial, faint: list[_Leak]) -> _Leak | None:
+def _by_gradient(hooks: ProbeHooks, trial: Trial, faint: list[_Leak]) -> _Leak | None:
     """The first faint change with a gradient behind it. Without one, it is rounding if tiny."""
     amount = torch.zeros((), requires_grad=True)
     try:
-        stages = rig.run(trial, amount)
+        stages = hooks.run(trial, amount)
 
         def has_gradient(leaks: list[_Leak]) -> bool:
             rows = [stages[leak.stage].rows for leak in leaks]

@@ -39,8 +39,8 @@ class Claim:
     gap: str | None = None  # why the trials may miss pairs that the claim speaks of
 
 
-class Sample:
-    """The documents of a batch, each with its item and the columns of its valid tokens."""
+class TrialPlanner:
+    """Works out the trials for a batch, from each document's item, columns and mask."""
 
     def __init__(self, batch: Batch) -> None:
         self.batch, self.valid = batch, batch.tokens.valid

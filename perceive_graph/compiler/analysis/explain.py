@@ -78,7 +78,7 @@ def explain(instance: Instance, fixed: dict[str, int], source: str, target: str)
             spans = [
                 definition.span_name(segment, index)
                 for index in indices
-                if definition.block_of[segment].kind != "single"
+                if not definition.block_of[segment].is_lone
                 and is_crossed({segment: make("==", Var("key", "index"), index)})
             ]
             crossings += spans or [segment]

@@ -30,7 +30,7 @@ _SEARCHED_TOKENS = 20_000  # in a document where every chain is followed
 
 
 class _Found(NamedTuple):
-    """What settles a check. Unlike a `Result`, it is true whatever the verdict."""
+    """What settles a check. A `Result` would not do here, since a refuted one is false."""
 
     verdict: Verdict
     witness: Witness | None = None
@@ -112,9 +112,9 @@ class Never:
             with sequence.assuming():
                 chain = self._unroll(sequence, [self.routes.sources, *inner, self.routes.targets])
                 sequence.solver.assume(sequence.ends(self.check, chain[0], chain[-1]))
-                if not self.wants_witness and solve(sequence):
-                    return _Found("refuted")
-                if self.wants_witness and (found := smallest(sequence)):
+                if found := smallest(sequence) if self.wants_witness else solve(sequence):
+                    if not self.wants_witness:
+                        return _Found("refuted")
                     witness = confirm(self.check, found, [found.tokens[each] for each in chain])
                     return self._refuted(witness) if witness else None
             if self.cleared == hops - 1:

@@ -3,7 +3,7 @@
 A bad guess costs time and never soundness: the solver checks each address and each hop.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from perceive_graph.compiler.ir.definition import Check
@@ -13,7 +13,7 @@ from perceive_graph.compiler.proof.samples import Solution
 from perceive_graph.compiler.proof.symbolic import SymbolicSequence, SymbolicToken
 from perceive_graph.compiler.solver.solver import Term, all_of, integer
 
-_Guesses = Iterator[tuple[Term, int]]  # terms, each with its value in the document at hand
+_Guesses = Iterable[tuple[Term, int]]  # terms, each with its value in the document at hand
 _LONGEST_TURN = 8
 
 
@@ -63,8 +63,8 @@ class Addresses:
             for test in claimed:
                 yield from self._bounds(test, [Var("key", name)], *self.source, exact)
 
-        def like(name: str, shifts: Sequence[int]) -> _Guesses:
-            for shift in shifts:
+        def like(name: str) -> _Guesses:
+            for shift in 0, -1, 1:
                 for token, at in [*self.anchors, *nearby]:
                     value = getattr(self.document.at(at), name)
                     yield _shifted(getattr(token, name), shift), value + shift
@@ -72,33 +72,28 @@ class Addresses:
         def first(value: int, *guesses: _Guesses) -> Term | None:
             return next((term for each in guesses for term, v in each if v == value), None)
 
-        if by_rule := first(pos, bounds("pos", True), bounds("pos", False)):
+        if by_rule := first(pos, bounds("pos", exact=True), bounds("pos", exact=False)):
             return sequence.token_at(by_rule)
         segment = str(sequence.definition.segment_ids[wanted.segment])
-        block = sequence.definition.block_of[wanted.segment]
         last = self.document.value(Var("last", wanted.segment))
-        ends = [("0", 0), (f"(- {sequence.counts[wanted.segment]} 1)", last)]
-        index = (
-            "0"
-            if block.kind == "single"
-            else first(
+        index = "0"
+        if not sequence.definition.block_of[wanted.segment].is_lone:
+            index = first(
                 wanted.index,
-                bounds("index", True),
-                iter(ends[:1]),
-                bounds("index", False),
-                iter(ends[1:]),
-                like("index", (0, -1, 1)),
-            )
-        )
-        index = index or str(wanted.index)
+                bounds("index", exact=True),
+                [("0", 0)],
+                bounds("index", exact=False),
+                [(f"(- {sequence.counts[wanted.segment]} 1)", last)],
+                like("index"),
+            ) or str(wanted.index)
         length = next(span.length for span in self.document.spans if span.name == wanted.span)
         edges = [("0", 0), (f"(- (len {segment} {index}) 1)", length - 1)]
         offset = first(
             wanted.offset,
-            bounds("offset", True),
-            iter(edges),
-            bounds("offset", False),
-            like("offset", (0, -1, 1)),
+            bounds("offset", exact=True),
+            edges,
+            bounds("offset", exact=False),
+            like("offset"),
         )
         return sequence.mention(SymbolicToken(segment, index, offset or str(wanted.offset)))
 

@@ -100,8 +100,9 @@ class Scope:
             raise SpecError(unknown("name", owner, self.fields), place_of(text, owner))
         if name not in self.fields[owner]:
             message = unknown("field", name, self.fields[owner])
-            note = f" (a tag or attr must be declared by every segment on the {owner} side)"
-            raise SpecError(message + note * (owner in ("query", "key")), place_of(text, name))
+            if owner in ("query", "key"):
+                message += f" (a tag or attr must be declared by every segment on the {owner} side)"
+            raise SpecError(message, place_of(text, name))
         return self.fields[owner][name]
 
 

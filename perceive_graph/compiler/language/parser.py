@@ -69,7 +69,8 @@ def _unexpected(text: Text, error: UnexpectedToken, advice: str | None) -> SpecE
         _DESCRIBED.get(name) or f"'{_parser().get_terminal(name).pattern.value}'"
         for name in error.accepts or ["$END"]
     )
-    expected = f"; expected {', '.join(choices[:-1])}{' or ' * (len(choices) > 1)}{choices[-1]}"
+    listed = f"{', '.join(choices[:-1])} or {choices[-1]}" if len(choices) > 1 else choices[-1]
+    expected = f"; expected {listed}"
     expected = f"; {advice}" if advice else expected
     if error.token.type == "$END":
         return SpecError(f"the text ends too soon{expected}", text.place_of(len(text), len(text)))

@@ -67,8 +67,11 @@ class Document:
         return keys
 
     def step(self, query: int, sampling: bool, kind: str | None = None) -> int:
-        sampled = sampling and query > 0 and self._generated[self.tokens.segment[0, query]]
-        return self.row(query, kind) | (1 << query - 1 if sampled else 0)
+        """What a token depends on in one hop: what it sees, and the row it is sampled from."""
+        keys = self.row(query, kind)
+        if sampling and query > 0 and self._generated[self.tokens.segment[0, query]]:
+            keys |= 1 << (query - 1)
+        return keys
 
     def values(self, i: int) -> dict[Var, Expr]:
         return {**self.constants, CHECK_INDEX: i}

@@ -3,11 +3,15 @@
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from functools import cached_property
+from itertools import islice
 
 from perceive_graph.compiler.ir.definition import LATER, Clause, Definition
 from perceive_graph.compiler.proof.graph import Graph, attention_graph
+from perceive_graph.compiler.proof.samples import by_segments
 from perceive_graph.compiler.proof.symbolic import SymbolicSequence
 from perceive_graph.compiler.solver.solver import Undecided
+
+_SOLVED_PAIRS = 256  # with so many, a generated segment is taken to be sampled from any other
 
 
 class Flow:
@@ -57,7 +61,9 @@ class Flow:
         query, key = sequence.some_token(generated), sequence.some_token()
         sequence.solver.assume(sequence.sampled_from(query, key))
         with suppress(Undecided):
-            return [pair[:2] for pair in sequence.segment_pairs(query, key)]
+            found = list(islice(by_segments(sequence, query, key), _SOLVED_PAIRS))
+            if len(found) < _SOLVED_PAIRS:
+                return [(each.tokens[query].segment, each.tokens[key].segment) for each in found]
         return [(name, other) for name in generated for other in names]
 
     @cached_property

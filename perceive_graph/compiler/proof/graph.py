@@ -22,6 +22,7 @@ from perceive_graph.compiler.support.errors import BindError, SpecError
 Graph: TypeAlias = "nx.DiGraph[str]"
 
 _SOLVED_EDGES = 2_000  # past so many doubtful edges, the rest are kept unasked
+_SOLVED_SEGMENTS = 50_000  # or so many divided by the segments, since each makes a question harder
 _MOST_REPEATS = 8_192
 
 
@@ -50,7 +51,8 @@ def attention_graph(
     """
     graph: Graph = nx.DiGraph(name=definition.name, params=dict(fixed))
     nodes = _add_nodes(graph, definition, fixed, spans_below)
-    finder = _EdgeFinder(definition, fixed, nodes, _SOLVED_EDGES if exact else 0)
+    questions = min(_SOLVED_EDGES, _SOLVED_SEGMENTS // len(nodes)) if exact else 0
+    finder = _EdgeFinder(definition, fixed, nodes, questions)
     if layer:
         clauses = definition.clauses_given(fixed, layer)
     else:

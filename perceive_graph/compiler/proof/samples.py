@@ -1,6 +1,6 @@
 """From a solution of the solver's to a concrete document that the layout admits."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,7 +12,7 @@ from perceive_graph.compiler.proof.document import Document
 from perceive_graph.compiler.proof.geometry import TOTAL, mixed_before
 from perceive_graph.compiler.proof.places import Span, TokenAt, typed_fields
 from perceive_graph.compiler.proof.symbolic import SymbolicSequence, SymbolicToken
-from perceive_graph.compiler.solver.solver import Term, Undecided, all_of, integer, sum_of
+from perceive_graph.compiler.solver.solver import Term, Undecided, all_of, integer, negated, sum_of
 from perceive_graph.compiler.support import limits
 from perceive_graph.compiler.support.errors import SpecError
 
@@ -82,10 +82,15 @@ def solve(sequence: SymbolicSequence, facts: Sequence[Term] = ()) -> Solution | 
     """A sequence of which the facts hold, with params and attrs that a caller could give."""
     definition = sequence.definition
     ids = definition.segment_ids
-    mixes = [s.name for block in definition.layout if block.kind == "mix" for s in block.segments]
+    mixes = [s.name for block in definition.layout if len(block.units) > 1 for s in block.segments]
     names = *definition.tags, *definition.attrs
     params_in_range = [f"(<= {term} {limits.INTEGER})" for term in sequence.params.values()]
-    in_range = all_of([*params_in_range, *_attrs_below(sequence, _BEYOND_ATTRS)])
+    attrs_in_range = [
+        f"(< (- {_BEYOND_ATTRS}) {sequence.field(name, token)} {_BEYOND_ATTRS})"
+        for token in sequence.tokens
+        for name in definition.attrs
+    ]
+    in_range = all_of([*params_in_range, *attrs_in_range])
     wanted = [in_range, TOTAL, sequence.check_index]
     wanted += [*sequence.params.values(), *sequence.counts.values()]
     for token in sequence.tokens:
@@ -143,6 +148,27 @@ def small(sequence: SymbolicSequence) -> Solution | None:
     return smallest(sequence)
 
 
+def by_segments(
+    sequence: SymbolicSequence, query: SymbolicToken, key: SymbolicToken
+) -> Generator[Solution, None, None]:
+    """A solution for each pair of segments that the two tokens may lie in.
+
+    While one is yielded, the solver assumes its pair.
+    """
+    with sequence.assuming():
+        while found := solve(sequence):
+            # Row by row, since a long list of the pairs ruled out slows every question.
+            in_row = sequence.within([found.tokens[query].segment], query)
+            with sequence.assuming(in_row):
+                while found:
+                    in_column = sequence.within([found.tokens[key].segment], key)
+                    with sequence.assuming(in_column):
+                        yield found
+                    sequence.solver.assume(negated(in_column))
+                    found = solve(sequence)
+            sequence.solver.assume(negated(in_row))
+
+
 def _tightened(sequence: SymbolicSequence, facts: Sequence[Term]) -> list[Term]:
     solver, definition = sequence.solver, sequence.definition
     tightened = list(facts)
@@ -164,14 +190,6 @@ def _tightened(sequence: SymbolicSequence, facts: Sequence[Term]) -> list[Term]:
     return tightened
 
 
-def _attrs_below(sequence: SymbolicSequence, bound: int) -> list[Term]:
-    return [
-        f"(< (- {bound}) {sequence.field(name, token)} {bound})"
-        for token in sequence.tokens
-        for name in sequence.definition.attrs
-    ]
-
-
 def padded_out(document: Document, tag_value: bool) -> Document:
     """The document with a token in each empty span that may have one, for chains to run through."""
     instance = document.instance
@@ -179,7 +197,7 @@ def padded_out(document: Document, tag_value: bool) -> Document:
     fields: dict[str, dict[int, int]] = {}
     old = new = 0
     for span in document.spans:
-        length = span.length or int(instance.lengths[span.segment][1] != 0)
+        length = 0 if instance.lengths[span.segment][1] == 0 else max(1, span.length)
         segment = instance.segments[span.segment]
         for name in segment.fields:
             for offset in range(length):

@@ -161,19 +161,6 @@ class SymbolicSequence:
             if "false" not in (self.within(clause.queries, query), self.within(clause.keys, key))
         )
 
-    def segment_pairs(
-        self, query: SymbolicToken, key: SymbolicToken
-    ) -> Iterator[tuple[str, str, Term]]:
-        """Each pair of segments that the tokens may lie in, and the fact that they do.
-
-        The solver is left assuming that they lie in none of the pairs given so far.
-        """
-        names = list(self.definition.segments)
-        while found := self.solver.example([], [query.segment, key.segment]):
-            pair = f"(and (= {query.segment} {found[0]}) (= {key.segment} {found[1]}))"
-            yield names[found[0]], names[found[1]], pair
-            self.solver.assume(negated(pair))
-
     def generated(self, token: SymbolicToken) -> Term:
         segments = self.definition.segments.values()
         return self.within((segment.name for segment in segments if segment.generated), token)

@@ -21,7 +21,9 @@ class Stage(NamedTuple):
     rows: Tensor  # [B, L, ...] with no trial, and otherwise the trial's sources
 
 
-class Rig:
+class ProbeHooks:
+    """Runs the model with hooks that are there only for the length of each pass."""
+
     def __init__(
         self,
         model: nn.Module,
