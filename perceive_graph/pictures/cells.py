@@ -120,9 +120,12 @@ class Scene:
 
 def boxes(cells: Array, row_edges: Array, key_edges: Array) -> Iterator[tuple[float, ...]]:
     """Rectangles that cover the cells, as left, top, right, bottom."""
+    if not cells.any():
+        return
     tops: dict[tuple[int, int], int] = {}
-    for number, row in enumerate([*cells, np.zeros(0, bool)]):
-        ends = np.diff(row, prepend=False, append=False).nonzero()[0].tolist()
+    borders = np.diff(cells, axis=1, prepend=False, append=False)
+    for number, row in enumerate([*borders, np.zeros(0, bool)]):
+        ends = row.nonzero()[0].tolist()
         runs = dict.fromkeys(zip(ends[::2], ends[1::2], strict=True), number)
         for left, right in [run for run in tops if run not in runs]:
             top = tops.pop((left, right))
