@@ -20,7 +20,7 @@ from perceive_graph.compiler.language.inheritance import bundled
 from perceive_graph.pictures import cells as kinds
 from perceive_graph.pictures.cells import Scene, boxes
 from perceive_graph.pictures.figure import draw
-from perceive_graph.pictures.flow import flow_graph
+from perceive_graph.pictures.flow import flow_diagram
 from perceive_graph.pictures.layering import carried, in_layers
 from perceive_graph.pictures.notebook import report_html
 from perceive_graph.pictures.sample import sample
@@ -159,7 +159,7 @@ def test_specs_with_other_layouts_are_compared_side_by_side():
 @pytest.mark.parametrize("name", bundled())
 def test_the_drawn_arrows_are_the_edges_of_the_graph(name):
     spec = pg.load(name)
-    graph = flow_graph(spec.instance, None)
+    graph = flow_diagram(spec.instance, None)
     layering = in_layers(dict.fromkeys(graph.nodes, 40), graph.arrows)
     drawn = {*layering.direct}.union(*(carried(bus, layering.layer) for bus in layering.buses))
     edges = spec.graph().edges(data="rules")
@@ -170,7 +170,7 @@ def test_the_drawn_arrows_are_the_edges_of_the_graph(name):
 @pytest.mark.parametrize(("pairs", "nodes"), [(32, 12), (2_000, 5)])
 def test_a_long_repeat_is_folded_and_no_labels_overlap(pairs, nodes):
     spec = pg.load("transition_conditioned", pairs=pairs)
-    assert len(flow_graph(spec.instance, None).nodes) == nodes
+    assert len(flow_diagram(spec.instance, None).nodes) == nodes
     figure = draw(spec, "prompt=5000").figure
     extents = [text.get_window_extent() for text in figure.axes[0].texts if text.get_text()]
     assert all(extent.count_overlaps(extents) == 1 for extent in extents)
