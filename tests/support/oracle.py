@@ -5,7 +5,9 @@ Specs are plain dicts here, and Python itself evaluates their expressions.
 
 import itertools
 import re
+from collections import Counter
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -47,7 +49,13 @@ def bundled(name):
 def python(text, **names):
     if text not in _compiled:
         _compiled[text] = compile(str(text).strip(), "<spec>", "eval")
-    return eval(_compiled[text], {"true": True, "false": False}, names)
+    return eval(_compiled[text], {"true": True, "false": False, **names})
+
+
+@cache
+def _terms(text):
+    parts = re.split(r",\s*(?![^\[]*\])", text)
+    return [_TERM.fullmatch(term.strip()).groups() for term in parts if term]
 
 
 class Oracle:
@@ -58,6 +66,7 @@ class Oracle:
             for name, entry in spec.get("params", {}).items()
         } | params
         self.options = {}
+        self._picked = {}
         self.blocks = []  # (kind, count or None, names)
         for item in spec["layout"]:
             if isinstance(item, dict) and "repeat" in item:
@@ -118,27 +127,29 @@ class Oracle:
 
     def views(self, tokens):
         """Each token with everything that a rule can read of it."""
-        views = []
+        views, in_document, in_span = [], Counter(), Counter()
         for column, token in enumerate(tokens):
-            before = [t for t in tokens[:column] if t.valid and t.document == token.document]
-            own = [t for t in before if (t.segment, t.index) == (token.segment, token.index)]
+            span = token.document, token.segment, token.index
             options = self.options[token.segment]
             fields = dict.fromkeys(options.get("tags", []) + options.get("attrs", []), 0)
             facts = vars(token) | fields | token.fields
-            views.append(SimpleNamespace(**facts, column=column, pos=len(before), offset=len(own)))
+            facts["tags_"] = tuple(facts[tag] for tag in options.get("tags", []))
+            pos, offset = in_document[token.document], in_span[span]
+            views.append(SimpleNamespace(**facts, column=column, pos=pos, offset=offset))
+            in_document[token.document] += token.valid
+            in_span[span] += token.valid
         return views
 
     def selects(self, selector, token, i, lasts):
         included, _, excluded = selector.partition(" except ")
 
         def any_term(terms):
-            parts = re.split(r",\s*(?![^\[]*\])", terms)
-            return any(self._term_selects(term, token, i, lasts) for term in parts if term)
+            return any(self._term_selects(term, token, i, lasts) for term in _terms(terms))
 
         return any_term(included) and not any_term(excluded)
 
     def _term_selects(self, term, token, i, lasts):
-        name, op, index, tags = _TERM.fullmatch(term.strip()).groups()
+        name, op, index, tags = term
         if name in self.spec.get("groups", {}):
             if not self.selects(self.spec["groups"][name], token, i, lasts):
                 return False
@@ -165,27 +176,34 @@ class Oracle:
 
     def mask(self, tokens, layer=None):
         """Rows of booleans, padding included."""
-        views, lasts = self.views(tokens), self.lasts()
+        views = self.views(tokens)
         flags = {kind: kind == layer for kind in self.layers}
         own = self.spec.get("self_edges", True)
         mask = [[own and query is key for key in views] for query in views]
         for rule in self.spec.get("rules", []):
             queries, keys, causal, where, guard = _RULE.fullmatch(rule).groups()
+            holds = python(f"lambda query, key, i: {where or True}", **self.params)
+            keys_at = {}  # by the query's index
             for query in views:
                 i = query.index
-                if not self.selects(queries, query, i, lasts):
+                if not self._picks(queries, query, i):
                     continue
                 if guard and not self.value(guard, i=i, **flags):
                     continue
-                for key in views[: query.column + 1] if causal else views:
-                    if (
-                        key.valid
-                        and key.document == query.document
-                        and self.selects(keys, key, i, lasts)
-                        and (not where or self.value(where, query=query, key=key, i=i))
-                    ):
+                if i not in keys_at:
+                    keys_at[i] = [k for k in views if k.valid and self._picks(keys, k, i)]
+                for key in keys_at[i]:
+                    in_time = key.column <= query.column or not causal
+                    if in_time and key.document == query.document and holds(query, key, i):
                         mask[query.column][key.column] = True
         return mask
+
+    def _picks(self, selector, view, i):
+        """`selects` for a rule, remembered by all that a selector can read of a token."""
+        question = selector, i, view.segment, view.index, view.tags_
+        if question not in self._picked:
+            self._picked[question] = self.selects(selector, view, i, self.lasts())
+        return self._picked[question]
 
     def violations(self, checks, tokens, spans):
         """The names of the checks that one document without padding breaks."""

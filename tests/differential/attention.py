@@ -1,0 +1,158 @@
+"""Holds an attention path, with its gradients, to the definition under the oracle's mask."""
+
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+import perceive_graph as pg
+from tests.differential.tensors import assert_close, in_float64, normal, results
+from tests.support.accelerator import FLASH_FORWARD, Computing, on_accelerator
+
+NARROW = torch.float32, torch.float32, torch.float32, torch.float16, torch.bfloat16
+_MOST_REVEALED_KEYS = 48
+
+
+class Takes(NamedTuple):
+    """What a path is documented to take. A refusal of any of it is a failure."""
+
+    dtypes: tuple = (torch.float64, torch.float64, *NARROW)
+    options: tuple = ("scale", "softcap", "bias", "sinks", "dropout_p", "wild key")
+    heads: tuple = ((1, 1), (2, 2), (2, 1), (4, 2), (3, 1), (6, 2))  # of q, and of k and v
+    head_sizes: tuple = ((4, 4), (8, 8), (16, 16), (5, 3), (16, 24), (40, 16), (64, 64))
+
+
+def by_definition(q, k, v, mask, scale=None, softcap=None, bias=None, sinks=None, kept=1):
+    """`mask` is bool [B, queries, keys]. `kept` multiplies the weights, as dropout does."""
+    k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], 1) for each in (k, v))
+    scores = q @ k.mT * (q.shape[3] ** -0.5 if scale is None else scale)
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
+    if bias is not None:
+        scores = scores + bias
+    weights = scores.exp() * mask[:, None]  # no score here comes near the 709 that would overflow
+    total = weights.sum(dim=3, keepdim=True)
+    if sinks is not None:
+        total = total + sinks.exp()[:, None, None]
+    return (weights / total.where(total > 0, 1) * kept) @ v
+
+
+def random_call(rng, shape, takes):
+    """The tensors and the other options of a call, for a mask of this shape."""
+    size, queries, keys = shape
+    dtype = rng.choice(takes.dtypes)
+    (heads, key_heads), (width, value_width) = rng.choice(takes.heads), rng.choice(takes.head_sizes)
+    chosen = [name for name in takes.options if rng.random() < 0.3]
+    tensors = {
+        "q": normal((size, heads, queries, width), dtype),
+        "k": normal((size, key_heads, keys, width), dtype),
+        "v": normal((size, key_heads, keys, value_width), dtype),
+    }
+    if "bias" in chosen:
+        sizes = [rng.choice([1, full, full]) for full in (size, heads, queries, keys)]
+        tensors["bias"] = normal(sizes, rng.choice([dtype, torch.float32]))
+    if "sinks" in chosen:
+        tensors["sinks"] = normal((heads,), rng.choice([dtype, torch.float32]))
+    options = {}
+    if "scale" in chosen:
+        options["scale"] = rng.choice([2, 0.5, -1, 0]) * width**-0.5
+    if "softcap" in chosen:
+        options["softcap"] = rng.choice([0.5, 2.0, 50.0])
+    return tensors, options
+
+
+def check_path(name, takes, case, rng):
+    if rng.random() < 0.5:
+        attend = partial(pg.attend, batch=case.batch, backend=name, **case.view)
+    else:
+        attend = partial(pg.lower(case.batch, "attention", **case.view), backend=name)
+    check_attend(attend, takes, case, rng)
+
+
+def check_on_accelerator(name, takes, case, rng):
+    """The branches that a GPU takes, on a device that only pretends to be one.
+
+    A case counts for "hybrid" only if FlashAttention's stand-in ran.
+    """
+    device = Computing()
+
+    def attend(**arguments):
+        tensors = {key: each for key, each in arguments.items() if torch.is_tensor(each)}
+
+        def on_device(*moved):
+            given = arguments | dict(zip(tensors, moved, strict=True))
+            return pg.attend(**given, batch=case.cut, backend=name)
+
+        return on_accelerator(on_device, device)(*tensors.values())
+
+    # There only padding is sure to stay hidden, and the device has no generator for dropout.
+    options = tuple(each for each in takes.options if each not in ("wild key", "dropout_p"))
+    check_attend(attend, takes._replace(options=options), case, rng)
+    return name != "hybrid" or device.done[FLASH_FORWARD] > 0
+
+
+def check_attend(attend, takes, case, rng):
+    tensors, options = random_call(rng, case.mask.shape, takes)
+    mask, dtype = torch.from_numpy(case.attended), tensors["q"].dtype
+    attend, define = partial(attend, **options), partial(by_definition, mask=mask, **options)
+    rows, keys = (torch.from_numpy(v)[:, None, :, None] for v in (case.valid_rows, case.valid_keys))
+    twist = rng.choice([None, None, None, "dropout_p", "wild key"])
+    can_reveal = dtype.itemsize >= 4 and 0 < mask.shape[2] <= _MOST_REVEALED_KEYS
+    if twist == "dropout_p" and twist in takes.options and can_reveal:
+        attend, kept = _with_dropout(attend, tensors, mask, rng)
+        define = partial(define, kept=kept)
+    grad = normal((*tensors["q"].shape[:3], tensors["v"].shape[3]), dtype)
+    expected = results(define, in_float64(tensors), grad)
+
+    in_padding = rng.choice([1.0, torch.nan, torch.nan, torch.inf])
+    for name, valid in ("q", rows), ("k", keys), ("v", keys):
+        tensors[name] = _strided(tensors[name].where(valid, in_padding), rng)
+    compared = torch.tensor(True)
+    if twist == "wild key" and twist in takes.options and mask.numel():
+        compared = ~_spoil_a_key(tensors, mask, rng)[:, None, :, None]
+        expected = {name: expected[name].where(compared, 0) for name in ("out", "q")}
+    if rng.random() < 0.25:
+        with torch.no_grad():
+            found, expected = {"out": attend(**tensors)}, {"out": expected["out"]}
+    else:
+        found = results(attend, tensors, _strided(grad.where(rows, in_padding), rng))
+    assert found["out"].dtype == dtype
+    assert not found["out"].masked_select(~mask.any(2)[:, None, :, None]).any(), "a row is not 0"
+    found |= {name: found[name].where(compared, 0) for name in found.keys() & {"out", "q"}}
+    assert_close(found, expected, dtype)
+
+
+def _with_dropout(attend, tensors, mask, rng):
+    """Gives v a feature for each key, so that the output shows which weights were dropped."""
+    share, seed, v = rng.choice([0.2, 0.7]), rng.randrange(2**32), tensors["v"]
+    keys = v.shape[2]
+    tensors["v"] = torch.cat([v, torch.eye(keys).to(v).expand(*v.shape[:2], -1, -1)], dim=3)
+
+    def with_dropout(**inputs):
+        torch.default_generator.manual_seed(seed)
+        return attend(**inputs, dropout_p=share)
+
+    is_kept = with_dropout(**tensors)[..., -keys:] != 0
+    pairs = int(mask.sum()) * tensors["q"].shape[1]
+    assert abs(is_kept.sum() - pairs * (1 - share)) <= 4 * pairs**0.5, "another share is dropped"
+    return with_dropout, is_kept.double() / (1 - share)
+
+
+def _spoil_a_key(tensors, mask, rng):
+    """Puts a wild number into one token of k or v. Gives the rows that see it, as [B, queries]."""
+    item, key, name = rng.randrange(len(mask)), rng.randrange(mask.shape[2]), rng.choice("kv")
+    largest = torch.finfo(tensors[name].dtype).max
+    tensors[name][item, -1, key] = rng.choice([torch.nan, torch.inf, -torch.inf, largest])
+    return mask[:, :, key] & (torch.arange(len(mask)) == item)[:, None]
+
+
+def _strided(tensor, rng):
+    """The same values, stored as models do, by feature, or within a wider tensor."""
+    form = rng.choice(["plain", "plain", "heads inside", "heads inside", "by feature", "wider"])
+    if form == "heads inside":
+        return tensor.transpose(1, 2).contiguous().transpose(1, 2)
+    if form == "by feature":
+        return tensor.mT.contiguous().mT
+    if form == "wider":
+        return torch.nn.functional.pad(tensor, (1, 2), value=torch.nan)[..., 1:-2]
+    return tensor

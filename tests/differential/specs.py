@@ -1,0 +1,112 @@
+"""The specs that cases are drawn from: random ones, plain ones and the bundled ones."""
+
+import random
+from functools import lru_cache
+from typing import NamedTuple
+
+import yaml
+
+import perceive_graph as pg
+from tests.support.oracle import LIBRARY, Oracle, bundled
+from tests.support.random_specs import PARAMS, RandomSpec, random_params
+
+_BUNDLED = sorted(path.stem for path in LIBRARY.glob("*.yaml"))
+_BIG = 2**31 - 1
+_OPERATORS = ["<", "<=", ">", ">=", "==", "==", "!="]
+_VALUES = [
+    *["{}.pos", "{}.pos", "{}.offset", "{}.index", "{}.pos // w", "{}.pos // 5", "{}.pos % 4"],
+    *["{}.pos // -2", "{}.offset % w", "0 - {}.pos", "{}.pos * 7 % 5", "min({}.pos, 6)"],
+    *["{}.index % 2", "{}.index + {}.offset", f"{{}}.pos // {_BIG}", f"{{}}.pos * {_BIG}"],
+]
+_ATTR_VALUES = ["{}.x"] * 6 + ["{}.x // -2", "{}.x % 3", "0 - {}.x", "{}.x // w", "{}.x * 8"]
+_SHIFTS = [""] * 8 + [" - 1", " + 1", " - w", " + 3", " - 20", f" + {_BIG}", f" - {_BIG}"]
+
+
+class Subject(NamedTuple):
+    """One spec, as the compiler and the oracle each read it."""
+
+    text: str
+    params: dict
+    spec: pg.Spec
+    oracle: Oracle
+
+
+@lru_cache(maxsize=1)
+def subject(number):
+    rng = random.Random(f"spec {number}")
+    draw = rng.choices([_over_the_language, _plain, _from_the_library], [5, 4, 1])[0]
+    written, params = draw(rng)
+    text = yaml.safe_dump(written, sort_keys=False, width=1000)
+    return Subject(text, params, pg.loads(text, **params), Oracle(written, **params))
+
+
+def _comparisons(rng, with_attrs):
+    """Mostly one value on both sides, since unlike values seldom split the keys."""
+    values = _VALUES + _ATTR_VALUES * 2 if with_attrs else _VALUES
+    comparisons = []
+    for _ in range(rng.choice([1, 1, 1, 2, 3])):
+        key = rng.choice(values)
+        query = key if rng.random() < 0.8 else rng.choice([*values, "2"])
+        sides = [key.replace("{}", "key"), query.replace("{}", "query") + rng.choice(_SHIFTS)]
+        rng.shuffle(sides)
+        comparisons.append(f" {rng.choice(_OPERATORS)} ".join(sides))
+    return " and ".join(comparisons)
+
+
+class _WithMoreComparisons(RandomSpec):
+    def _where(self, chance):
+        if self.rng.random() < chance:
+            return f" where {_comparisons(self.rng, self.with_attrs)}"
+        return super()._where(chance)
+
+
+def _over_the_language(rng):
+    generator = _WithMoreComparisons(rng.random(), layered=True)
+    if rng.random() < 0.2:
+        # Each index is a set of keys, and more than 31 of those take a second word of bits.
+        names = generator.names
+        rules = [f"{rng.choice(names)} sees {rng.choice(names)}[{n}]" for n in range(36)]
+        rules += generator.spec["rules"]
+        generator.spec["rules"] = rng.sample(rules, len(rules))
+    return generator.spec, random_params(rng)
+
+
+def _plain(rng):
+    """Few segments and broad rules, which give long runs of rows and whole blocks."""
+    with_attrs = rng.random() < 0.5
+    names = ["a", "b"][: rng.randint(1, 2)]
+    layout = [{name: {"attrs": ["x"]}} if with_attrs else name for name in names]
+    if rng.random() < 0.2:
+        layout = [{"repeat": "any", "of": layout}]
+    written = {"params": PARAMS, "layout": layout, "rules": [], "self_edges": rng.random() < 0.6}
+    if rng.random() < 0.2:
+        written["layers"] = ["near", {"far": 2}]
+    for _ in range(rng.choice([1, 1, 2, 3])):
+        rule = " sees ".join(rng.choices(["all", *names], k=2))
+        if rng.random() < 0.6:
+            rule += " causally"
+        if rng.random() < 0.15:
+            rule += f" where key.pos > query.pos - {rng.choice([2, 5, 20, 70])}"
+        elif rng.random() < 0.7:
+            rule += f" where {_comparisons(rng, with_attrs)}"
+        if "layers" in written:
+            rule += rng.choice(["", " if near", " if far"])
+        written["rules"].append(rule)
+    return written, random_params(rng)
+
+
+def _from_the_library(rng):
+    """Less its checks, which would cost a proof, and with params that suit short sequences."""
+    written = bundled(rng.choice(_BUNDLED))
+    written.pop("checks", None)
+    written.pop("unproved", None)
+    params = {}
+    for name, entry in written.get("params", {}).items():
+        entry = entry if isinstance(entry, dict) else {"default": entry}
+        if isinstance(entry["default"], bool):
+            params[name] = rng.random() < 0.5
+        else:
+            least = Oracle({"layout": []}, **params).value(entry.get("min", 0))
+            most = Oracle({"layout": []}, **params).value(entry.get("max", least + 3))
+            params[name] = rng.randint(least, min(most, least + 3))
+    return written, params

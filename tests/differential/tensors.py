@@ -1,0 +1,33 @@
+"""Random tensors, and their comparison with results worked out in float64."""
+
+import torch
+
+# As a share of the largest expected value, since sums and their roundings grow together.
+_TOLERANCE = {torch.float64: 1e-10, torch.float32: 5e-5, torch.float16: 1e-2, torch.bfloat16: 8e-2}
+
+
+def normal(shape, dtype):
+    """Drawn from torch's generator, which the runner seeds for each check."""
+    return torch.randn(shape).to(dtype)
+
+
+def results(function, inputs, grad):
+    """The output and the gradient of each input, by name."""
+    leaves = {name: each.detach().requires_grad_() for name, each in inputs.items()}
+    out = function(**leaves)
+    grads = torch.autograd.grad(out, list(leaves.values()), grad.to(out.dtype))
+    return {"out": out.detach(), **dict(zip(inputs, grads, strict=True))}
+
+
+def in_float64(inputs):
+    return {name: each.double() for name, each in inputs.items()}
+
+
+def assert_close(found, expected, dtype):
+    for name, wanted in expected.items():
+        assert found[name].shape == wanted.shape, f"'{name}' has shape {found[name].shape}"
+        if wanted.numel():
+            error = float((found[name] - wanted).abs().max())
+            share = max(_TOLERANCE[dtype], _TOLERANCE[found[name].dtype])  # a bias may be narrower
+            allowed = share * max(1, float(wanted.abs().max()))
+            assert error <= allowed, f"the result for '{name}' is off by {error:.3g} in {dtype}"
