@@ -21,5 +21,6 @@ if not torch.cuda.is_available():
     sys.exit('This needs a CUDA device.')
 print(torch.cuda.get_device_name(), 'with torch', torch.__version__)
 "
-in_time "$python" -m pytest -q -m gpu
+# Most of the tests' time goes to compiling kernels, which several processes can share.
+in_time "$python" -m pytest -q -m gpu -n 4
 in_time "$python" -m benchmarks attention --device cuda --seconds 0.5 "$@"

@@ -18,12 +18,13 @@ from perceive_graph.backends.triton import operators
 from perceive_graph.backends.triton.launches import flatten
 from perceive_graph.backends.triton.sparsity import map_of
 from perceive_graph.backends.triton.upload import upload
-from perceive_graph.plugins import Array, Batch, Scores
+from perceive_graph.plugins import Array, Batch, BindError, Scores
 
 _STATE = 3  # tensors that each FlashAttention call leaves for its backward pass
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, batch: Batch, scores: Scores) -> Tensor:
+    require_recent_chip(q.device)
     if flash.takes(q, k, v, scores):
         kind = batch.kept("kind of whole", lambda: kind_of_whole(batch.visibility))
         if kind and all(map(flash.reads_in_place, (q, k, v))):
@@ -34,6 +35,15 @@ def attend(q: Tensor, k: Tensor, v: Tensor, batch: Batch, scores: Scores) -> Ten
             out: Tensor = _Hybrid.apply(q, k, v, plan, scores)
             return out
     return triton.attend(q, k, v, batch, scores)
+
+
+def require_recent_chip(device: torch.device) -> None:
+    """On older ones SDPA still has tensor cores, so `auto` does better with the path "sdpa"."""
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+        raise BindError(
+            "the 'hybrid' path needs an Ampere GPU or a later one: earlier ones have no "
+            "FlashAttention, and Triton does not use their tensor cores"
+        )
 
 
 class Places(NamedTuple):

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import (
 import perceive_graph as pg
 from benchmarks.library import CASES, HARD_CASES
 from perceive_graph.backends.planner import pieces
+from perceive_graph.backends.planner.hybrid import require_recent_chip
 from tests.support.accelerator import (
     FLASH_BACKWARD,
     FLASH_FORWARD,
@@ -140,6 +141,22 @@ def test_what_flash_cannot_do_goes_to_our_kernel(options, layout):
     assert forward["forward"] == backward["backward_keys"] == 1
     assert FLASH_FORWARD not in forward
     assert forward.total() + backward.total() <= 6
+
+
+def test_auto_takes_this_path_and_the_busiest_layer_is_as_documented():
+    batch = library_batch("prefix_lm", 4, 4096)
+    attend = partial(pg.attend, batch=batch)
+    work_of(attend, *on_meta(batch))
+    forward, backward = work_of(attend, *on_meta(batch))
+    assert (forward[FLASH_FORWARD], forward.total() + backward.total()) == (2, 23)
+
+
+def test_chips_before_ampere_are_refused(monkeypatch):
+    capabilities = (8, 0), (7, 5)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda gpu: capabilities[gpu.index])
+    require_recent_chip(torch.device("cuda:0"))
+    with pytest.raises(pg.BindError, match="needs an Ampere GPU"):
+        require_recent_chip(torch.device("cuda:1"))
 
 
 def test_a_ragged_decode_step_uploads_once_and_copies_nothing():
