@@ -181,10 +181,10 @@ def dense(batch: Batch | None = None, /, *, dtype: Any = None, **options: Any) -
         mask.diagonal(0, 1, 2).fill_(True)
     for queries, keys, comparisons in clauses:
         for down, across in product(_strips(queries, 256), _strips(keys, ANY)):
-            seen = queries[:, down, None]
+            seen = queries[:, down, None].byte()  # torch broadcasts bytes much faster than bools
             for key, op, query in comparisons:
-                seen = seen & op(key[:, None, across], query[:, down, None])
-            mask[:, down, across].bitwise_or_(seen & keys[:, None, across])
+                seen = seen & op(key[:, None, across], query[:, down, None]).view(torch.uint8)
+            mask[:, down, across].bitwise_or_((seen & keys[:, None, across]).view(torch.bool))
     if dtype in (None, torch.bool):
         return mask[:, None]
     _require(mask.any(2), "each [item, row] of an additive mask must see some key")
@@ -192,8 +192,8 @@ def dense(batch: Batch | None = None, /, *, dtype: Any = None, **options: Any) -
 
 
 def _strips(chosen: Tensor, size: int) -> list[slice]:  # cover all columns that any item chose
-    parts = chosen.any(0).nonzero().split(size)
-    return [slice(int(part[0]), int(part[-1]) + 1) for part in parts if len(part)]
+    columns = chosen.any(0).nonzero().flatten().tolist()
+    return [slice(columns[n], columns[n : n + size][-1] + 1) for n in range(0, len(columns), size)]
 
 
 def block_mask(batch: Batch | None = None, /, block_size: Any = 128, **options: Any) -> BlockMask:
@@ -210,10 +210,10 @@ def block_mask(batch: Batch | None = None, /, block_size: Any = 128, **options: 
             may_hold = (key_low <= high) & (low <= key_high) if op is eq else one_end | other_end
             some, every = some & may_hold, every & one_end & other_end
         listed, full = listed | some, full | every
-    grids = torch.stack([listed & ~full, full])
-    counts, order = grids.sum(4).int(), grids.argsort(dim=4, descending=True, stable=True).int()
-    lengths, sees = (rows.shape[1], columns.shape[1]), partial(_sees, clauses)
-    return BlockMask.from_kv_blocks(counts[0], order[0], counts[1], order[1], size, sees, lengths)
+    lists: list[Any] = []
+    for grid in listed & ~full, full, (listed & ~full).mT, full.mT:  # by query, and then by key
+        lists += [grid.sum(3).int(), (~grid).argsort(dim=3, stable=True).int().contiguous()]
+    return BlockMask(*[(rows.shape[1], columns.shape[1]), *lists, size, partial(_sees, clauses)])
 
 
 def _ends(values: Tensor, size: int) -> Tensor:

@@ -78,7 +78,9 @@ def outcome(function, *arguments, **keywords):
 
 def assert_lists_hold(blocks, mask, block):
     full = grid_of(blocks.full_kv_num_blocks, blocks.full_kv_indices)
-    assert_safe(full, grid_of(blocks.kv_num_blocks, blocks.kv_indices), mask, block)
+    partial = grid_of(blocks.kv_num_blocks, blocks.kv_indices)
+    assert_safe(full, partial, mask, block)
+    assert torch.equal(grid_of(blocks.q_num_blocks, blocks.q_indices), partial.mT)
     assert torch.equal(grid_of(blocks.full_q_num_blocks, blocks.full_q_indices), full.mT)
 
 
@@ -209,6 +211,20 @@ def test_results_and_refusals(name, labels):
             check_like_library(at_params, masks, batch, theirs, rng)
         for _ in range(SPOILED):
             check_spoiled(at_params, masks, labels, spoiled(inputs, rng), rng)
+
+
+@pytest.mark.parametrize("labels", [False, True])
+def test_a_mask_of_several_strips(labels):
+    spec = pg.load("gist")
+    segment = torch.tensor([0, 1, 2]).repeat_interleave(torch.tensor([1100, 3, 600])).expand(2, -1)
+    valid = (torch.rand(2, 1703, generator=torch.manual_seed(0)) < 0.9) | (segment == 1)
+    inputs = dict(zip(spec.segments, valid.split([1100, 3, 600], dim=1), strict=True))
+    mask = generated(spec, labels).dense(
+        **{"segment": segment, "valid": valid} if labels else inputs
+    )
+    query, key, column = segment[:, :, None], segment[:, None], torch.arange(1703)
+    seen = ((query < 2) | (key > 0)) & valid[:, None] & (column <= column[:, None])
+    assert torch.equal(mask[:, 0], seen | (column == column[:, None]))
 
 
 @pytest.mark.parametrize("name", ["causal", "sliding_window"])
