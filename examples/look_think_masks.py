@@ -68,7 +68,9 @@ def _rules(t: "Batch", p: dict[str, int]) -> Iterator[Clause]:
 
 
 @dataclass
-class Batch:  # what is known of each token, as [B, L], or as [1, L] where all items agree
+class Batch:
+    """What is known of each token. Tensors are [B, L], or [1, L] where all items agree."""
+
     segment: Tensor  # indexes SEGMENTS
     index: Tensor  # which span of its segment the token is in
     valid: Tensor  # False for padding
@@ -121,7 +123,7 @@ def bind(*, device: Any = None, unfinished: bool = False, **inputs: Any) -> Batc
     t = Batch(segment[span], index[span], valid, column, first, pos, pos - pos[:, first[0]], {}, [])
     for name in FIELDS.keys() & inputs.keys():
         t.fields[name] = t.spread(name, _flags(name, inputs[name]), t.of(*FIELDS[name]))
-        _require((t.fields[name] == 0) | valid, f"this token cannot have the tag '{name}'")
+        _require((t.fields[name] == 0) | valid, f"misplaced tag '{name}'")
     t.clauses = list(_rules(t, p))
     return t
 
@@ -163,6 +165,7 @@ def mask_mod(batch: Batch | None = None, /, **options: Any) -> Callable[..., Ten
 
 
 def _sees(clauses: list[Clause], b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    """What clauses mean. A tensor that has one row serves all items."""
     seen = (b < 0) & (q < k)  # False, in the shape of the result
     for queries, keys, comparisons in clauses:
         allowed = queries[b % len(queries), q] & keys[b % len(keys), k]
@@ -191,7 +194,8 @@ def dense(batch: Batch | None = None, /, *, dtype: Any = None, **options: Any) -
     return torch.where(mask[:, None], 0, mask.new_full((), torch.finfo(dtype).min, dtype=dtype))
 
 
-def _strips(chosen: Tensor, size: int) -> list[slice]:  # cover all columns that any item chose
+def _strips(chosen: Tensor, size: int) -> list[slice]:
+    """Slices that cover the columns that any item has chosen, `size` of them each."""
     columns = chosen.any(0).nonzero().flatten().tolist()
     return [slice(columns[n], columns[n : n + size][-1] + 1) for n in range(0, len(columns), size)]
 
@@ -200,6 +204,7 @@ def block_mask(batch: Batch | None = None, /, block_size: Any = 128, **options: 
     """The mask for FlexAttention. `block_size` may be a pair, for queries and keys."""
     clauses, rows, columns = _view(batch, **options)
     size = block_size if isinstance(block_size, tuple) else (block_size, block_size)
+    # Some pair in a listed block may be visible, and every pair in a full one is.
     listed = full = torch.zeros_like(_ends(rows, size[0])[0].mT < _ends(columns, size[1])[0])
     for queries, keys, comparisons in clauses:
         (all_queries, a_query), (all_keys, a_key) = _ends(queries, size[0]), _ends(keys, size[1])
@@ -210,10 +215,11 @@ def block_mask(batch: Batch | None = None, /, block_size: Any = 128, **options: 
             may_hold = (key_low <= high) & (low <= key_high) if op is eq else one_end | other_end
             some, every = some & may_hold, every & one_end & other_end
         listed, full = listed | some, full | every
-    lists: list[Any] = []
+    arguments: list[Any] = [(rows.shape[1], columns.shape[1])]
     for grid in listed & ~full, full, (listed & ~full).mT, full.mT:  # by query, and then by key
-        lists += [grid.sum(3).int(), (~grid).argsort(dim=3, stable=True).int().contiguous()]
-    return BlockMask(*[(rows.shape[1], columns.shape[1]), *lists, size, partial(_sees, clauses)])
+        arguments += [grid.sum(3).int(), (~grid).argsort(dim=3, stable=True).int().contiguous()]
+    arguments += [size, partial(_sees, clauses)]
+    return BlockMask(*arguments)
 
 
 def _ends(values: Tensor, size: int) -> Tensor:
@@ -223,14 +229,11 @@ def _ends(values: Tensor, size: int) -> Tensor:
     return torch.stack(blocks.aminmax(dim=4))
 
 
-def _view(batch: Batch | None, **inputs: Any) -> tuple[list[Clause], Tensor, Tensor]:
+def _view(batch: Batch | None, /, **inputs: Any) -> tuple[list[Clause], Tensor, Tensor]:
     """All clauses of a `layer`, cut to some `queries` and `keys`, and the columns of those."""
     layer, queries, keys = (inputs.pop(name, None) for name in ("layer", "queries", "keys"))
     t = bind(**inputs) if batch is None else batch
-    _require(
-        isinstance(t, Batch) and not (batch and inputs),
-        "give a batch or else bind's keywords",
-    )
+    _require(isinstance(t, Batch) and not (batch and inputs), "give a batch or else keywords")
     _require(not isinstance(layer, str), "this spec has no kinds of layer")
     clauses = [(q, k & t.valid, comparisons) for q, k, comparisons in t.clauses]
     clauses.append((t.column >= 0, t.column >= 0, [(t.column, eq, t.column)]))  # the self edges
@@ -244,10 +247,7 @@ def _view(batch: Batch | None, **inputs: Any) -> tuple[list[Clause], Tensor, Ten
 def positions(batch: Batch | None = None, /, *, given: Any = None, **inputs: Any) -> Tensor:
     """Position ids as [B, L] or [axes, B, L]. `given` maps segments to their ids."""
     t = bind(**inputs) if batch is None else batch
-    _require(
-        isinstance(t, Batch) and not (batch and inputs),
-        "give a batch or else bind's keywords",
-    )
+    _require(isinstance(t, Batch) and not (batch and inputs), "give a batch or else keywords")
     _require(set(given or ()) == {"prompt"}, "`given` must hold the ids of prompt")
     ids = t.offset * t.valid  # as if each span started at 0
     ids = torch.where(t.of("prompt"), _given(t, "prompt", given["prompt"]), ids)

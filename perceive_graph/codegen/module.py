@@ -9,7 +9,7 @@ from pathlib import PurePath
 
 from perceive_graph.codegen.coverage import Coverage, cover
 from perceive_graph.codegen.positions import spell_positions
-from perceive_graph.codegen.rendering import render
+from perceive_graph.codegen.rendering import MARK, render
 from perceive_graph.codegen.spelling import OPERATORS, Speller, escaped
 from perceive_graph.codegen.wrapping import prose
 from perceive_graph.compiler.checks.verdicts import Result, describe_params
@@ -62,13 +62,15 @@ class Module:
 
     @cached_property
     def text(self) -> str:
+        return "\n".join([MARK, *self._header(), '"""', "", self._code()])
+
+    def _code(self) -> str:
         definition, coverage = self.spec.definition, self.coverage
         spell, rules = Speller(definition, self.params), self._rules()
         compared = {op for own in rules.values() for c in own for _, op, _ in c.comparisons}
         segments, positions = definition.segments.values(), spell_positions(spell, self.labelled)
         return render(
             "module",
-            header=self._header(),
             definition=definition,
             coverage=coverage,
             labelled=self.labelled,

@@ -185,7 +185,8 @@ def test_a_failed_write_changes_no_file(folder):
 
 def test_text_stays_text_and_any_name_works(folder):
     text = "coding: rot13 \"\"\" ''' \\N{ {{ 7 * 7 }} \x1b\u2028\nraise SystemExit # \\"
-    names = "class", "torch", "dtype", "_bind", "\ufb01n", "fin"
+    text += f" long({'word' * 30})"
+    names = "class", "torch", "dtype", "batch", "\ufb01n", "fin"
     spec = {
         "doc": text,
         "params": {"torch": 1, "lambda": 2},
@@ -202,11 +203,11 @@ def test_text_stays_text_and_any_name_works(folder):
     assert code == 0, said
     ast.parse((folder / "test_x'\"\nimport y.py").read_text())
     masks = load(folder / "x'\"\nimport y.py")
-    assert " ".join(text.split()) in masks.__doc__
+    assert " ".join(text.split()) in " ".join(masks.__doc__.split())
     assert path.name in masks.__doc__
     assert list(masks.SEGMENTS) == list(names)
     tag = torch.tensor([[1, 0, 1]])
-    lengths = {"torch": 1, "dtype_": 1, "_bind": 1, "fin": 1, "fin_": 2}
+    lengths = {"torch": 1, "dtype_": 1, "batch": 1, "fin": 1, "fin_": 2}
     batch = pg.load(path, torch=2).bind(
         **dict(zip(names, [3, 1, 1, 1, 1, 2], strict=True)), **{"in": tag}
     )
@@ -247,6 +248,14 @@ def test_the_generated_tests_pass_and_can_fail(folder):
     assert said.count("\nPASSED") > 20
 
 
+def assert_ruff_passes():
+    config = LIBRARY.parent / "pyproject.toml"
+    for verb in ["check"], ["format", "--diff"]:
+        command = [sys.executable, "-m", "ruff", *verb, "--config", config, "--no-cache", "."]
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout[-4000:]
+
+
 def test_modules_are_short_and_pass_the_linters(folder):
     for name in sorted(path.stem for path in LIBRARY.glob("*.yaml")):
         pg.write_module(pg.load(name), f"{name}.py", tests=True)
@@ -255,11 +264,7 @@ def test_modules_are_short_and_pass_the_linters(folder):
     for seed in range(20):
         spec = RandomSpec(seed, layered=True).load()
         pg.write_module(spec, f"random_{seed}.py", labels=seed % 2 == 0)
-    config = LIBRARY.parent / "pyproject.toml"
-    for verb in ["check"], ["format", "--diff"]:
-        command = [sys.executable, "-m", "ruff", *verb, "--config", config, "--no-cache", "."]
-        done = subprocess.run(command, capture_output=True, text=True)
-        assert done.returncode == 0, done.stdout[-4000:]
+    assert_ruff_passes()
 
 
 def test_a_module_imports_only_torch_and_the_standard_library():
@@ -336,3 +341,38 @@ def test_attend_equals_the_formula(backend):
     expected = (scores.softmax(-1) @ v.double() * valid).float()
     spoiled = (each.where(valid, torch.nan) for each in (q, k, v))
     torch.testing.assert_close(masks.attend(*spoiled, batch, backend, scale=0.3), expected)
+
+
+def test_attend_takes_a_rectangle_of_packed_labels_and_has_gradients():
+    spec = pg.load("media_cross_attention")
+    labels = {
+        "segment": torch.tensor([[1, 0, 1, 1, 0, 1], [0, 0, 1, 0, 1, 0]]),
+        "document": torch.tensor([[0, 0, 0, 0, 1, 1], [0, 0, 0, 0, 0, 0]]),
+    }
+    view = {"queries": "text", "keys": "image"}
+    generator = torch.Generator().manual_seed(0)
+    inputs = torch.randn(3, 2, 2, 4, 8, dtype=torch.float64, generator=generator).requires_grad_()
+    q, k, v = inputs
+    mask = pg.dense(spec.bind_tokens(**labels), **view)
+    weights = (q @ k.mT / 8**0.5).exp() * mask
+    expected = weights / weights.sum(-1, keepdim=True).clamp(min=1e-100) @ v
+    found = generated(spec, labels=True, attention=True).attend(q, k, v, **labels, **view)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(out.square().sum(), inputs) for out in (found, expected))
+    )
+
+
+def test_long_rules_are_broken_as_ruff_would(folder):
+    names = [f"a_segment_with_a_long_name_{n}" for n in range(6)]
+    keys = ", ".join(f"{name}[>{n}]" for n, name in enumerate(names[1:]))
+    total = " + ".join(f"max(query.pos // {n}, query.offset % {n})" for n in range(2, 8))
+    source = {
+        "layout": [{"repeat": 7, "of": names}],
+        "rules": [f"{', '.join(names[:5])} sees {keys} where key.pos * 40 < ({total}) * 2"],
+    }
+    spec = pg.loads(yaml.safe_dump(source))
+    pg.write_module(spec, "masks.py")
+    assert_ruff_passes()
+    inputs = dict.fromkeys(names, 2)
+    assert torch.equal(load("masks.py").dense(**inputs), pg.dense(spec.bind(**inputs)))
