@@ -63,6 +63,10 @@ def with_wrong_gradient(q, k, v, batch, scores):
     return dense.attend(q, k.detach() + (k - k.detach()) / 2, v, batch, scores)
 
 
+def with_wrong_decode_steps(q, k, v, batch, scores):
+    return (with_wrong_scale if q.shape[2] == 1 else dense.attend)(q, k, v, batch, scores)
+
+
 def reading_padding(q, k, v, batch, scores):
     return dense.attend(q, k, v, batch, scores) + 0 * v.sum()
 
@@ -72,6 +76,7 @@ def reading_padding(q, k, v, batch, scores):
     [
         (not_compiling, "RuntimeError: no such instruction"),
         (with_wrong_scale, "the output is off by"),
+        (with_wrong_decode_steps, "the output is off by"),
         (with_wrong_gradient, "dk is off by"),
         (reading_padding, "the output is off by nan"),
     ],

@@ -19,6 +19,7 @@ from perceive_graph.plugins import Array, AttentionPath, Batch, BindError, Score
 _SPEC = "layout: [prefix, suffix]\nrules: [all sees prefix, suffix sees suffix causally]"
 _SPAN_ON_CPU = 100
 _SPAN_ON_ACCELERATOR = 600  # long enough to reach the vendor's kernels
+_SHORT_SPAN = 40
 _TOLERANCE = {torch.bfloat16: 0.03, torch.float16: 0.005}  # relative to a result's norm
 _WIDE_TOLERANCE = 0.003  # which allows for TensorFloat-32
 
@@ -84,9 +85,11 @@ def objection(path: str, case: Case) -> Objection | None:
     no_anomalies = torch.autograd.set_detect_anomaly(False)  # the case holds NaN on purpose
     try:
         with no_anomalies, own_autograd(), _disable_current_modes():
-            valid = torch.from_numpy(np.arange(span) < [[span], [40]])
+            valid = torch.from_numpy(np.arange(span) < [[span], [_SHORT_SPAN]])
             batch = loads(_SPEC).bind(prefix=valid, suffix=valid)
-            compare(attention_path(path), batch, case)
+            last_rows = torch.tensor([[2 * span - 1], [span + _SHORT_SPAN - 1]], device="cpu")
+            for view in batch, batch.select(last_rows):  # a decode step may have its own kernels
+                compare(attention_path(path), view, case)
     except BindError as error:
         return Objection(str(error), is_fault=False)
     except torch.OutOfMemoryError:
