@@ -3,6 +3,8 @@ import torch
 import transformers as hf
 
 import perceive_graph as pg
+from perceive_graph.compiler.checks import never
+from perceive_graph.compiler.checks.verdicts import Result
 from perceive_graph.models import MaskedModel
 from tests.models.tiny import ids, pictures, tiny
 
@@ -180,3 +182,15 @@ def test_the_models_checks_hold_whichever_spec_bound_the_batch():
         MaskedModel(tiny("llama"), pg.loads(text)).generate(
             torch.tensor([[1, 2]]), batch, segment="scratch", max_new_tokens=2
         )
+
+
+def test_a_check_with_no_proof_is_tried_on_the_last_token_too(monkeypatch):
+    monkeypatch.setattr(never.Never, "decide", lambda self: Result(self.check, "bounded", None, 1))
+    spec = pg.loads(
+        "layout: [prompt, answer: {generated: true}]\nrules: [all sees all causally]\n"
+        "checks: {apart: answer never reaches prompt}"
+    )
+    masked = MaskedModel(tiny("llama"), spec)
+    inputs = masked.collate(prompt=ids(4))
+    with pytest.raises(pg.BindError, match="fails on this batch"):
+        masked.generate(**inputs, max_new_tokens=1)
