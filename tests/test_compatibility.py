@@ -16,7 +16,10 @@ from tests.support.examples import PAGES, blocks, commands, named_files, run_com
 RELEASED = Path(__file__).parent / "data" / "a200c76"
 
 # One for each upgrade step in CHANGELOG.md that an example needs: its page, old text and new text.
-UPGRADES = [("attention", 'choice.path == "sdpa"', 'choice.path == "fused"')]
+UPGRADES = [
+    ("attention", "call.causal, ", ""),
+    ("attention", 'choice.path == "sdpa"', 'choice.path == "fused"'),
+]
 
 
 def upgraded(page):

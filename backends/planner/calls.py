@@ -33,11 +33,6 @@ class Call(NamedTuple):
     def masked(self) -> bool:
         return self.shared < self.key_count
 
-    @property
-    def causal(self) -> bool:
-        """Whether the call sets SDPA's `is_causal`. None does: a mask says the same."""
-        return False
-
 
 class Plan:
     """Masks are worked out on the device for each use, so a plan holds only block numbers."""

@@ -40,7 +40,7 @@ def spell_positions(spell: Speller, labelled: bool) -> Positions:
 
 def _sets_a_floor(definition: Definition, fixed: str, adding: list[str], labelled: bool) -> bool:
     """Whether a start that some token adds can depend on ids that themselves ignore the start."""
-    number = definition.block_numbers
+    number = {each.name: n for n, block in enumerate(definition.layout) for each in block.segments}
     starts_at_0 = number[fixed] == 0 and definition.layout[0].is_lone
     # Among labels, padding of any segment can follow.
     is_followed = labelled or any(number[name] >= number[fixed] for name in adding)

@@ -1,13 +1,11 @@
 """What a model under a spec holds, and the inputs that it admits."""
 
 from collections.abc import Iterable, Mapping
-from functools import lru_cache
 from typing import Any
 
 from torch import nn
 
 from perceive_graph.compiler.binding.batch import Batch
-from perceive_graph.compiler.ir.instance import Instance
 from perceive_graph.compiler.spec import Spec
 from perceive_graph.compiler.support.arguments import require_spec
 from perceive_graph.compiler.support.errors import BindError
@@ -64,7 +62,7 @@ class ModelWrapper(nn.Module):
         batch.require_whole("a model")
         if batch.layer_kind:
             raise BindError("a model takes the whole batch, not that of one layer")
-        if _meaning(batch.instance) != _meaning(self.spec.instance):
+        if batch.instance.meaning != self.spec.instance.meaning:
             raise BindError(
                 f"the batch was bound by another spec or at other params than {self.spec!r}"
             )
@@ -79,22 +77,6 @@ class ModelWrapper(nn.Module):
         if not inputs.get("attention_mask", valid).to(valid).equal(valid):
             raise BindError("'attention_mask' differs from the padding that the batch was bound to")
         return batch, inputs | {"attention_mask": valid}
-
-
-@lru_cache(maxsize=256)
-def _meaning(instance: Instance) -> tuple[Any, ...]:
-    """By value and less its places, since a batch from a loader's worker holds a copy."""
-    definition = instance.definition
-    layout = [
-        (block.count, [[vars(each) | {"place": None} for each in unit] for unit in block.units])
-        for block in instance.layout
-    ]
-    clauses = [
-        vars(clause) | {"rule": kind}
-        for kind in definition.mask_kinds
-        for clause in instance.clauses(kind)
-    ]
-    return layout, clauses, definition.layers, definition.self_edges
 
 
 def _tied(module: nn.Module) -> dict[str, str]:

@@ -99,7 +99,7 @@ class Scene:
         """Reads some of the sampled rows, against every key."""
         rows = (axes or self.axes)[0]
         # Spans keep what each plan finds out, and these plans are used once.
-        tokens = replace(self.tokens, spans=replace(self.tokens.spans))
+        tokens = replace(self.tokens, spans=replace(self.tokens.spans, lowered={}))
         visibility = lower(plan, tokens).of_queries(rows.columns[rows.samples][None])
         if self.keys is not None:
             visibility = visibility.of_keys(self.keys[None])

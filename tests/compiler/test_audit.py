@@ -115,3 +115,13 @@ def test_broken_checks_agree_with_the_oracle(seed):
             audit = pg.audit(batch, torch.tensor(oracle.mask(tokens)))
             assert name in audit.broken
             assert set(audit.broken) == oracle.violations(claims, tokens, spans)
+
+
+def test_the_last_round_counts_even_where_its_span_is_empty():
+    spec = pg.loads("""
+    layout: [{repeat: any, of: [a: 1, b]}]
+    rules: [all sees all causally]
+    checks: {last: "a never sees b[last]"}
+    """)
+    batch = spec.bind_tokens(torch.tensor([[0, 1, 0]]))
+    assert not pg.audit(batch, torch.ones(3, 3, dtype=torch.bool)).broken

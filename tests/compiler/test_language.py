@@ -218,6 +218,17 @@ def test_expressions_mean_what_they_do_in_python(expression):
     assert spec.bind().shape[1] == eval(expression, {"n": 3, "f": True})
 
 
+def test_a_divisor_may_get_its_bound_from_the_layout():
+    text = """
+    params: {n: 2}
+    layout: [a: {min: 1, max: n}, b: 4 // n]
+    rules: [b sees a where key.pos // n == 0]
+    """
+    assert pg.dense(pg.loads(text).bind(a=1))[0, 0, -1].tolist() == [True, False, True]
+    with pytest.raises(pg.SpecError, match="these params make a divisor 0"):
+        pg.loads(text, n=0)
+
+
 def test_a_divisor_is_judged_by_the_bounds_of_its_params():
     params = "params: {n: 4, m: {default: 1, max: n}}\nlayout:\n- a: 8 // (n - m%s)"
     assert pg.loads(params % " + 1").bind().shape == (1, 2)

@@ -143,13 +143,6 @@ class Batch:
         columns = columns if keys is None else self.column_numbers(keys, ordered=True)
         return replace(self, query_columns=rows, key_columns=columns)
 
-    def row(self, number: int) -> "Batch":
-        """One row of a rectangle. Its mask is cut from the rectangle's, and not lowered again."""
-        assert self.query_columns is not None
-        row = replace(self, query_columns=self.query_columns[:, number, None])
-        vars(row)["visibility"] = self.visibility.of_queries(np.array([[number]]))
-        return row
-
     def columns(self, selector: str) -> torch.Tensor:
         """[B, n]: the columns that a selector picks in each item, then -1 where it picks fewer.
 

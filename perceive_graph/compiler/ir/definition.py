@@ -66,8 +66,14 @@ class Block:
         return tuple(segment for unit in self.units for segment in unit)
 
     @property
-    def kind(self) -> str:
-        return "single" if self.is_lone else "mix" if len(self.units) > 1 else "repeat"
+    def conditions(self) -> list[Expr]:
+        """What the params must meet for the block's count and lengths to make sense."""
+        found = [make(">=", self.count or 0, 0)]
+        for segment in self.segments:
+            found.append(make(">=", segment.min_length, 0))
+            if segment.max_length is not None:
+                found.append(make("<=", segment.min_length, segment.max_length))
+        return found
 
     def with_segments(self, change: Callable[[Segment], Segment]) -> "Block":
         return replace(self, units=tuple(tuple(map(change, unit)) for unit in self.units))
@@ -180,10 +186,6 @@ class Definition:
     @cached_property
     def block_of(self) -> dict[str, Block]:
         return {segment.name: block for block in self.layout for segment in block.segments}
-
-    @cached_property
-    def block_numbers(self) -> dict[str, int]:
-        return {each.name: at for at, block in enumerate(self.layout) for each in block.segments}
 
     @cached_property
     def layer_kinds(self) -> tuple[str, ...]:

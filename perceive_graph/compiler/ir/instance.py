@@ -56,6 +56,20 @@ class Instance:
         read = {var.name for clause in clauses for var in variables(*clause.exprs)}
         return frozenset(read & {*self.definition.tags, *self.definition.attrs})
 
+    @cached_property
+    def meaning(self) -> tuple[object, ...]:
+        """Equal for two instances of one layout and the same clauses, wherever they were read."""
+        layout = [
+            (block.count, [[vars(each) | {"place": None} for each in unit] for unit in block.units])
+            for block in self.layout
+        ]
+        clauses = [
+            (kind, clause.queries, clause.keys, clause.comparisons)
+            for kind in self.definition.mask_kinds
+            for clause in self.clauses(kind)
+        ]
+        return layout, clauses, self.definition.layers, self.definition.self_edges
+
     def clauses(self, layer: str | None = None) -> list[Clause]:
         """The clauses in force in one kind of layer."""
         return self.definition.clauses_given(self.params, layer)
@@ -79,6 +93,13 @@ class Instance:
 
 def instantiate(definition: Definition, fixed: Mapping[str, object]) -> Instance:
     """The definition at the given params and the defaults of the others, all within bounds."""
+    try:
+        return _within_bounds(definition, fixed)
+    except ZeroDivisionError:  # a divisor is proved not to be 0 only at params that fit the layout
+        raise SpecError(f"{definition.name}: these params make a divisor 0") from None
+
+
+def _within_bounds(definition: Definition, fixed: Mapping[str, object]) -> Instance:
     for name in fixed:
         if name not in definition.params:
             raise SpecError(f"{definition.name}: {unknown('param', name, definition.params)}")

@@ -2,16 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 
-from perceive_graph.compiler.ir.definition import BUILT_IN_FIELDS, Param
+from perceive_graph.compiler.ir.definition import BUILT_IN_FIELDS, Block, Param
 from perceive_graph.compiler.ir.expr import Expr, Var
-from perceive_graph.compiler.solver.solver import Solver, Term, declare_params, render
+from perceive_graph.compiler.solver.solver import Solver, Term, declare_params, render, render_test
 from perceive_graph.compiler.support.errors import Place, Problem, raise_problems
 
 
 def require_nonzero(
-    divisors: Sequence[tuple[Expr, Place]], params: Mapping[str, Param], fixed: Mapping[str, int]
+    divisors: Sequence[tuple[Expr, Place]],
+    params: Mapping[str, Param],
+    layout: Sequence[Block],
+    fixed: Mapping[str, int],
 ) -> None:
-    """For any token, any `i`, and all values of the params that are not fixed."""
+    """For any token, any `i`, and all values of the open params that fit the layout."""
     if not divisors:
         return
     solver = Solver()
@@ -25,6 +28,7 @@ def require_nonzero(
                 solver.assume(f"(>= {terms[var]} 0)")
         return terms[var]
 
+    solver.assume(*(render_test(test, term_of) for block in layout for test in block.conditions))
     distinct = dict.fromkeys(divisor for divisor, _ in divisors)
     can_be_zero = {each for each in distinct if solver.maybe(f"(= 0 {render(each, term_of)})")}
     raise_problems(

@@ -57,7 +57,7 @@ def _reading(definition: Definition, fixed: Mapping[str, int]) -> Iterator[Selec
     """The one way to read a caller's text, so that no divisor in it goes unchecked."""
     scope = Scope(param_names({name: param.is_flag for name, param in definition.params.items()}))
     yield Selectors(definition.layout, definition.groups, scope)
-    require_nonzero(scope.divisors, definition.params, fixed)
+    require_nonzero(scope.divisors, definition.params, definition.layout, fixed)
 
 
 def _define(name: str, source: Source, path: Path | None) -> Definition:
@@ -88,7 +88,7 @@ def _define(name: str, source: Source, path: Path | None) -> Definition:
             check = read_check(selectors, layers, str(check_name), text)
             checks.append(replace(check, may_stay_unproved=check_name in keys["unproved"]))
     raise_problems(problems)
-    require_nonzero(scope.divisors, params, {})
+    require_nonzero(scope.divisors, params, layout, {})
     return Definition(
         name=name,
         file=source.file,

@@ -45,7 +45,7 @@ class Automaton:
                 for segment in unit:
                     shortest, longest = instance.lengths[segment.name]
                     place = len(self.blocks) - 1, len(self.units) - 1, len(block.units) > 1
-                    rows.append((*place, _or_unlimited(count), shortest, _or_unlimited(longest)))
+                    rows.append((*place, *map(_or_unlimited, (count, shortest, longest))))
         rows.append((len(self.blocks), len(self.units), False, 1, 0, UNLIMITED))
         rows.append((-1, len(self.units) + 1, False, 1, 0, UNLIMITED))
         table = np.array(rows, np.int64).T.copy()

@@ -29,7 +29,7 @@ class Spans:
     document: Array  # never decreases, and differs between rows
     real: Array  # False for a stretch of padding that is no span of the layout
     rows: int = 1
-    lowered: dict[Any, Any] = field(default_factory=dict, repr=False, init=False)
+    lowered: dict[Any, Any] = field(default_factory=dict, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "lowered": {}}

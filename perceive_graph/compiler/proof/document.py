@@ -46,8 +46,14 @@ class Document:
         self.visibility = cache(lambda kind: lower(plan_for(instance, kind), self.tokens))
         self._rows: dict[tuple[str | None, int], int] = {}
         self._generated = [segment.generated for segment in definition.segments.values()]
-        lasts = {Var("last", name): -1 for name in definition.segments}
-        lasts |= {Var("last", span.segment): span.number for span in self.spans}
+        # Spans that were bound as labels leave out the empty ones, so rounds decide what is last.
+        highest = {span.segment: span.number for span in self.spans}
+        lasts = {
+            Var("last", segment.name): max(highest.get(each.name, -1) for each in unit)
+            for block in definition.layout
+            for unit in block.units
+            for segment in unit
+        }
         self.constants: dict[Var, Expr] = {**instance.values, **lasts}
 
     def row(self, query: int, kind: str | None = None) -> int:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from perceive_graph.compiler.ir.expr import CHECK_INDEX, Expr, Var
 from perceive_graph.compiler.ir.instance import Instance, instantiate
+from perceive_graph.compiler.layout.automaton import Automaton
 from perceive_graph.compiler.proof.document import Document
 from perceive_graph.compiler.proof.geometry import TOTAL, mixed_before
 from perceive_graph.compiler.proof.places import Span, TokenAt, typed_fields
@@ -212,23 +213,23 @@ def padded_out(document: Document, tag_value: bool) -> Document:
 def _order(
     instance: Instance, counts: Mapping[str, int], pins: Mapping[tuple[str, int], _Pin]
 ) -> list[tuple[str, int]]:
-    order: list[tuple[str, int]] = []
-    for block in instance.layout:
-        names = [segment.name for segment in block.segments]
-        if block.kind != "mix":
-            order += [(name, index) for index in range(counts[names[0]]) for name in names]
-            continue
-        pinned = [(span, pin.mixed) for span, pin in pins.items() if span[0] in names]
+    """The spans in an order that puts as many rounds before each pin as the solution has."""
+    automaton = Automaton(instance)
+    units: list[int] = []
+    for block in automaton.blocks:
+        names = {automaton.names[automaton.units[unit].start]: unit for unit in block}
+        in_mix = [(name, pin.mixed) for (name, _), pin in pins.items() if name in pin.mixed]
+        pinned = [(name, before) for name, before in in_mix if name in names]
         pinned.sort(key=lambda entry: sum(entry[1][name] for name in names))
         placed = dict.fromkeys(names, 0)
-        for span, before in [*pinned, (None, counts)]:
-            for name in names:
-                order += [(name, index) for index in range(placed[name], before[name])]
+        for own, before in [*pinned, (None, counts)]:
+            for name, unit in names.items():
+                units += [unit] * (before[name] - placed[name])
                 placed[name] = before[name]
-            if span:
-                order.append(span)
-                placed[span[0]] += 1
-    return order
+            if own:
+                units.append(names[own])
+                placed[own] += 1
+    return automaton.spans(units)
 
 
 def _fill(

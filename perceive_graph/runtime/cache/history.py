@@ -55,25 +55,19 @@ def _labels(batch: Batch) -> dict[str, Array]:
 def _require_same_spec(before: History, batch: Batch) -> None:
     """Keys were dropped by what one spec can see, but it may have been loaded again."""
     old, new = before.instance, batch.instance
-    if old is not new:
-        if _meaning(old) != _meaning(new):
-            names = f"'{old.definition.name}' and now '{new.definition.name}'"
-            raise BindError(f"the batch has another spec than the cache has had: {names}")
-        if old.params != new.params:
+    if old is not new and old.meaning != new.meaning:
+        if old.definition.name == new.definition.name and old.params != new.params:
             raise BindError(
                 f"the cache has had the params {dict(old.params)}, but the batch has "
                 f"{dict(new.params)}"
             )
+        names = f"'{old.definition.name}' and now '{new.definition.name}'"
+        raise BindError(f"the batch has another spec than the cache has had: {names}")
     if before.layer_kind != batch.layer_kind:
         raise BindError(
             f"this layer of the cache is of the kind '{before.layer_kind}', "
             f"not '{batch.layer_kind}'"
         )
-
-
-def _meaning(instance: Instance) -> tuple[object, ...]:
-    definition = instance.definition
-    return definition.layout, definition.clauses, definition.self_edges, definition.layers
 
 
 def _require_same_labels(before: History, labels: dict[str, Array]) -> None:
