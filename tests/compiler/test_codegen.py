@@ -322,6 +322,17 @@ def test_arithmetic_that_could_overflow_is_refused():
         masks.bind(a=2, x=torch.tensor([[0, -(2**60)]]))
 
 
+def test_attrs_may_be_as_large_as_in_the_library():
+    masks = generated(
+        pg.loads("layout: [a: {attrs: [x]}]\nrules: [a sees a where key.x < query.x]")
+    )
+    found = masks.dense(a=2, x=torch.tensor([[2**61 - 1, 2**61 - 2]]))
+    assert found[0, 0].tolist() == [[True, True], [False, True]]
+    for too_large in 2**62, -(2**63):
+        with pytest.raises(masks.BindError, match="needs integers"):
+            masks.bind(a=1, x=torch.tensor([[too_large]]))
+
+
 def test_from_lengths_equals_the_librarys(look_think):
     for width, padding in (None, "right"), (5, "left"):
         expected = pg.from_lengths([3, 0, 1], width, padding=padding)
