@@ -1,9 +1,10 @@
-"""`python -m tests.differential FIRST [STOP]` runs a range of seeds. See docs/testing.md."""
+"""`python -m tests.differential FIRST [STOP [STEP]]` runs a range of seeds. See docs/testing.md."""
 
 import argparse
 import os
 import time
 import traceback
+import warnings
 
 _MOST_FAILURES = 10
 
@@ -18,11 +19,14 @@ def main():
     parser = argparse.ArgumentParser("python -m tests.differential")
     parser.add_argument("first", type=int, help="the first seed")
     parser.add_argument("stop", type=int, nargs="?", help="one past the last; by default one seed")
+    parser.add_argument("step", type=int, nargs="?", default=1, help="from one seed to the next")
     parser.add_argument("--only", action="append", choices=PATHS, help="give every seed to this")
     given = parser.parse_args()
-    seeds = range(given.first, given.first + 1 if given.stop is None else given.stop)
+    seeds = range(given.first, given.first + 1 if given.stop is None else given.stop, given.step)
 
     torch.set_num_threads(1)
+    # Triton's interpreter computes with NumPy, which warns of the NaN in hidden tokens.
+    warnings.filterwarnings("ignore", "(invalid value|overflow|All-NaN)", RuntimeWarning)
     tally, failed = Tally(), []
     for seed in seeds:
         try:

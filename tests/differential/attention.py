@@ -51,6 +51,8 @@ def random_call(rng, shape, takes):
     if "bias" in chosen:
         sizes = [rng.choice([1, full, full]) for full in (size, heads, queries, keys)]
         tensors["bias"] = normal(sizes, rng.choice([dtype, torch.float32]))
+        if rng.random() < 0.3:  # as when a model's own mask comes as a bias
+            tensors["bias"][torch.rand(sizes) < 0.3] = -torch.inf
     if "sinks" in chosen:
         tensors["sinks"] = normal((heads,), rng.choice([dtype, torch.float32]))
     options = {}
@@ -133,7 +135,8 @@ def _with_dropout(attend, tensors, mask, rng):
         return attend(**inputs, dropout_p=share)
 
     is_kept = with_dropout(**tensors)[..., -keys:] != 0
-    pairs = int(mask.sum()) * tensors["q"].shape[1]
+    has_weight = mask[:, None] & (tensors.get("bias", torch.tensor(0)) > -torch.inf)
+    pairs = int(has_weight.expand_as(is_kept).sum())
     assert abs(is_kept.sum() - pairs * (1 - share)) <= 4 * pairs**0.5, "another share is dropped"
     return with_dropout, is_kept.double() / (1 - share)
 

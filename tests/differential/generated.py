@@ -5,6 +5,8 @@ from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import torch
+
 import perceive_graph as pg
 from tests.differential.attention import Takes, check_attend
 from tests.differential.masks import assert_block_lists, assert_same, evaluated, random_block
@@ -17,7 +19,11 @@ def check_generated(case, rng):
         return False
     module = _module(case.subject.spec, case.data.labelled)
     module.ROWS_AT_ONCE = rng.choice([1, 3, 256])
-    batch = module.bind(**case.data.inputs)
+    inputs = dict(case.data.inputs)
+    if not case.data.labelled:  # a module takes each tag or attr as one tensor
+        fields = inputs.keys() - case.oracle.options.keys()
+        inputs |= {name: torch.cat(inputs[name], dim=1) for name in fields}
+    batch = module.bind(**inputs)
     # A module cuts rectangles only by slices and by the names of segments.
     sides = case.view["queries"], case.view["keys"]
     case = case.with_rectangle(*(side if _is_plain(side) else None for side in sides))

@@ -1,21 +1,20 @@
 """Makes cases for the Triton kernel affordable in Triton's interpreter."""
 
 from dataclasses import replace
-from warnings import filterwarnings
 
 from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
 
 from perceive_graph.backends.triton import attention, launches
 from perceive_graph.backends.triton.arguments import Side
 
-# It computes with NumPy, which warns of the NaN that cases put in hidden tokens.
-filterwarnings("ignore", category=RuntimeWarning, module="triton.runtime.interpreter")
 _call = InterpretedFunction.__call__
 
 
 def is_worth_interpreting(case):
-    """Each tile takes milliseconds, so cases have few items, and rows that see some keys."""
-    return case.size <= 3 and case.length <= 70 and case.attended.sum() > 2 * case.rows.size
+    """Each tile and lane takes milliseconds, so cases are small, and rows must see some keys."""
+    lanes = case.cut.visibility.lanes
+    is_small = case.size <= 3 and case.length <= 70 and case.size * len(lanes) <= 6
+    return is_small and case.attended.sum() > 2 * case.rows.size
 
 
 def settings(case, rng):
@@ -36,13 +35,15 @@ def _call_without_patching(function, *arguments, **keywords):
 
 
 def _small_tiles(case, rng):
-    """Two blocks each way, of one tile or of several. A GPU would take no tile below 16."""
-    halves = (1 << max(1, (n - 1).bit_length() - 1) for n in case.mask.shape[1:])
-    block = tuple(half + rng.choice([0, 0, 0, 0, 1]) for half in halves)
-    is_halved = rng.random() < 0.15
+    """About two blocks each way. A GPU would take no tile below 16."""
+    halves = [1 << max(1, (n - 1).bit_length() - 1) for n in case.mask.shape[1:]]
+    block = tuple(half - rng.choice([0, 0, 0, 0, 1]) for half in halves)  # a tile may stick out
+    halved = rng.choice([None, None, None, None, *block])  # or a block hold two
 
     def side(block, best_tile):
-        tile = 1 << block.bit_length() - 1 - is_halved
+        tile = 1 << (block - 1).bit_length()
+        if block == halved and tile > 2:
+            tile //= 2
         return Side(block, tile, -(-block // tile))
 
     return [(attention, "block_for", lambda q, v: block), (launches, "_side", side)]

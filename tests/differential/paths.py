@@ -11,6 +11,7 @@ from perceive_graph.compiler.registry import ATTENTION_PATHS, names_in
 from tests.differential import interpreter, masks, stand_ins
 from tests.differential.attention import NARROW, Takes, check_on_accelerator, check_path
 from tests.differential.cache import check_cache
+from tests.differential.generated import check_generated
 from tests.differential.interpreter import is_worth_interpreting
 from tests.differential.pieces import check_pieces, has_pieces
 from tests.differential.pooling import check_pool
@@ -58,7 +59,7 @@ def _reaches_flash(case):
 
 
 _FLEX = Takes(NARROW, ("scale", "softcap", "sinks", "wild key"))
-_TRITON = Takes(NARROW, heads=((1, 1), (2, 1), (2, 1), (2, 2), (4, 2)))
+_TRITON = Takes(NARROW, heads=((1, 1), (1, 1), (2, 1), (2, 1), (2, 2), (4, 2)))
 _FLASH = Takes((torch.float16,), ("scale",), ((1, 1), (2, 1)), ((8, 8), (16, 16)))
 
 PATHS = {
@@ -86,4 +87,5 @@ PATHS = {
     "flex on an accelerator": _on_accelerator("flex", 0.005, _FLEX, _flex_uncompiled),
     "sdpa on an accelerator": _on_accelerator("sdpa", 0.003, Takes()),
     "cache": Path(check_cache, 0.1, by_spec=True),
+    "generated module": Path(check_generated, 0.1, by_spec=True),
 }

@@ -12,7 +12,7 @@ from tests.differential.paths import PATHS
 from tests.differential.runner import Tally, run
 
 SEEDS = 2000
-INTERPRETED = {"attend triton": 200, "attend hybrid": 500}  # and how many seeds each one gets
+INTERPRETED = {"attend triton": range(0, 2000, 10), "attend hybrid": range(0, 2000, 5)}
 COMPILED = "attend flex compiled"  # each case would compile for seconds
 
 
@@ -31,7 +31,9 @@ def test_every_path_agrees_with_the_oracle():
 @pytest.mark.parametrize("name", INTERPRETED)
 def test_the_triton_kernel_agrees_with_the_oracle(name):
     """In a process of its own, which has the interpreter even where this one has a GPU."""
-    command = "-m", "tests.differential", "0", str(INTERPRETED[name]), "--only", name
+    seeds = INTERPRETED[name]
+    limits = map(str, (seeds.start, seeds.stop, seeds.step))
+    command = "-m", "tests.differential", *limits, "--only", name
     done = subprocess.run(
         [sys.executable, *command], cwd=Path(__file__).parents[2], capture_output=True, text=True
     )
