@@ -19,7 +19,7 @@ DTYPES = torch.float32, torch.bfloat16, torch.float16
 LEAST_WORK = 2**24  # pairs of all heads, times the head size: about half a millisecond of SDPA
 
 
-def worthwhile(q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> bool:
+def worthwhile(q: Tensor, k: Tensor) -> bool:
     """Whether `auto` should take the kernel. It reads only shapes, and compiles nothing."""
     _, heads, rows, _ = q.shape
     fills_a_vector = heads * rows >= VECTOR * k.shape[1]

@@ -307,7 +307,7 @@ def test_small_calls_and_decode_steps_are_not_worth_the_kernel():
     def verdict(rows, keys, key_heads=8, dtype=torch.float32):
         q = torch.empty(2, 8, rows, 64, dtype=dtype)
         k = torch.empty(2, key_heads, keys, 64, dtype=dtype)
-        return worthwhile(q, k, k, None)
+        return worthwhile(q, k)
 
     assert verdict(128, 128)
     assert verdict(4, 5000, key_heads=2)
@@ -384,6 +384,6 @@ def test_a_failed_compilation_gives_its_cause(monkeypatch, tmp_path):
     (tmp_path / "numba.py").write_text("raise ImportError('a broken Numba')")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("PERCEIVE_GRAPH_CACHE", os.fspath(tmp_path))
-    with pytest.raises(pg.BindError, match="a broken Numba"):
+    with pytest.raises(RuntimeError, match="a broken Numba"):
         machine_code.code_for(machine_code.processor())
     assert not list(tmp_path.glob("*.bin"))

@@ -149,7 +149,7 @@ def _add_chunk(call: Call, task: Task, tile: Tile, chunk: Chunk, scratch: Scratc
 
 @compiled
 def backward(call: Call, task: Task, tile: Tile, scratch: Scratch) -> bool:
-    """Writes the tile's rows of `d_q`, and adds to `d_k` and `d_v`. Tells whether all is finite."""
+    """Writes rows of `d_q`, and adds to `key_gradients`. Tells whether all is finite."""
     listed, seeing = list_keys(call.mask, task, tile, scratch)
     if not listed and not task.writes_queries:
         return True

@@ -97,7 +97,7 @@ def _choose(q: Tensor, k: Tensor, v: Tensor, batch: Batch, scores: Scores) -> Ch
     """It reads neither values nor clocks, so a repeated call takes the same path."""
     queries, keys = q.shape[2], k.shape[2]
     is_step = queries <= _FEW_ROWS and queries < keys
-    if q.is_cpu and not worthwhile(q, k, v, batch):
+    if q.is_cpu and not worthwhile(q, k):
         if q.dtype == torch.float64 and keys > _DENSE_KEYS and not is_step:
             return Choice("sdpa", "the CPU kernel takes no float64")
         return Choice("dense", "so few rows or pairs do not repay the CPU kernel")
