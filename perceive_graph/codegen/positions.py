@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
-from perceive_graph.codegen.spelling import START, Speller, string
+from perceive_graph.codegen.spelling import Speller, string
 from perceive_graph.compiler.ir.definition import Definition, Segment
-from perceive_graph.compiler.ir.expr import Expr, Op, make, scopes, variables
+from perceive_graph.compiler.ir.expr import Expr, scopes, variables
+from perceive_graph.compiler.ir.position_formulas import START, less_start
 
 
 class Positions(NamedTuple):
@@ -51,7 +52,7 @@ def _lines(spell: Speller, segment: Segment, additive: bool) -> list[str]:
     mode, name = segment.positions, string(segment.name)
     lines = []
     if isinstance(mode, tuple):
-        formulas = [_less_start(formula) if additive else formula for formula in mode]
+        formulas = [less_start(formula) if additive else formula for formula in mode]
         lines = spell.overflow_checks(*formulas)
         ids = spell.tensor(formulas[0])
         if len(formulas) > 1:
@@ -67,18 +68,4 @@ def _lines(spell: Speller, segment: Segment, additive: bool) -> list[str]:
 
 
 def _adds_start(formula: Expr) -> bool:
-    return START in variables(formula) and START not in variables(_less_start(formula))
-
-
-def _less_start(formula: Expr) -> Expr:
-    """The formula less one `span.start` that it adds, if it adds one."""
-    if formula == START:
-        return 0
-    if not isinstance(formula, Op) or formula.op not in ("+", "-"):
-        return formula
-    left, right = formula.args
-    if formula.op == "+" and START in (left, right):
-        return right if left == START else left
-    if formula.op == "+" and START not in variables(left):
-        return make("+", left, _less_start(right))
-    return make(formula.op, _less_start(left), right)
+    return START in variables(formula) and START not in variables(less_start(formula))

@@ -25,12 +25,12 @@ from perceive_graph.compiler.ir.expr import (
     operands,
     scopes,
 )
+from perceive_graph.compiler.ir.position_formulas import START
 
 OPERATORS = {"<": "lt", "<=": "le", "==": "eq", ">=": "ge", ">": "gt"}
 _LOOSEST_FIRST = ["or"], ["and"], list(MIRRORED), ["|"], ["&"], ["+", "-"], ["*", "//", "%"]
 _BINDS = {op: rank for rank, ops in enumerate(_LOOSEST_FIRST, 1) for op in ops}
 _ATOM = len(_LOOSEST_FIRST) + 1
-START = Var("span", "start")
 
 
 def escaped(text: str) -> str:
