@@ -287,7 +287,7 @@ def _flags(name: str, value: Tensor) -> Tensor:
 
 def _integers(name: str, value: Tensor) -> Tensor:
     is_whole = isinstance(value, Tensor) and not value.is_floating_point()
-    _require(is_whole and value.float().abs() < 2**61, f"'{name}' needs integers within 2**61 of 0")
+    _require(is_whole and value.float().abs() <= 2**61, f"'{name}' needs integers up to +-2**61")
     return value.long()
 
 
