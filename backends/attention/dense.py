@@ -70,9 +70,8 @@ def _mask(batch: Batch, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
 
     def make() -> tuple[Tensor, Tensor | None]:
         seen, visibility = lower(batch, "dense"), batch.visibility
-        if (visibility.valid & (visibility.own >= 0)).all():
+        if (visibility.own >= 0).all():
             return seen, None
-        seen = seen & torch.tensor(visibility.valid[:, None, :, None], device=batch.device)
         return seen, ~seen.any(dim=3, keepdim=True)
 
     seen, blind = batch.kept("dense mask", make)

@@ -64,7 +64,9 @@ def _with_zero_rows(
     rows = batch.kept("padding rows", lambda: _padding(batch.visibility.valid, batch))
     if rows is None:
         return path(q, k, v, batch, scores)
-    return path(q.masked_fill(rows, 0), k, v, batch, scores).masked_fill(rows, 0)
+    if needs_gradients(q, k, v, scores.bias, scores.sinks):  # only they mix rows
+        q = q.masked_fill(rows, 0)
+    return path(q, k, v, batch, scores).masked_fill(rows, 0)
 
 
 def _padding(valid: Array, batch: Batch) -> Tensor | None:

@@ -54,14 +54,14 @@ class Automaton:
 
         # For each segment, the first one that cannot be empty: in its unit, in the rest of its
         # unit, and in the blocks that must come later. Where there is none, these hold `end`.
-        segment = np.arange(len(rows))
+        other = np.arange(len(rows))
         in_unit = (self.unit == self.unit[:, None]) & (self.shortest > 0)
         is_due = (self.shortest > 0) & (self.count > 0) & (self.count < UNLIMITED)
         self._needed_in_unit, self._needed_after, self._needed_in_later_blocks = (
-            np.where(chosen, segment, self.end).min(axis=1)
+            np.where(chosen, other, self.end).min(axis=1)
             for chosen in (
                 in_unit,
-                in_unit & (segment > segment[:, None]),
+                in_unit & (other > other[:, None]),
                 is_due & (self.block > self.block[:, None]),
             )
         )
@@ -99,7 +99,7 @@ class Automaton:
         return np.asarray(np.minimum.reduce(missing))
 
     def index_of(self, state: State) -> int:
-        return state.rounds[self.unit[state.segment]] - 1
+        return state.rounds[int(self.unit[state.segment])] - 1
 
     def enter(self, state: State, segment: int) -> State | None:
         """The state in the next span of a segment, or None if no such span can come."""

@@ -58,4 +58,4 @@ class SelectorBits:
 
 def selected(selection: Selection, ids: Mapping[str, int], tokens: Tokens) -> Array:
     """Which tokens, padding included, a selection with no open params holds."""
-    return SelectorBits([(selection, 1)], ids).on_tokens(tokens) != 0
+    return SelectorBits([(selection, 1)], ids).on_tokens(tokens).astype(bool)

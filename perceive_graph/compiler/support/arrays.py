@@ -48,7 +48,7 @@ def count_earlier(group: Array, counted: Array) -> Array:
     group, counted = group[order], counted[order]
     before = counted.cumsum() - counted
     is_head = changes(group, heads=np.zeros(len(group), bool))
-    earlier = np.empty_like(before)
+    earlier: Array = np.empty_like(before)
     earlier[order] = before - np.maximum.accumulate(before * is_head)
     return earlier
 
