@@ -15,11 +15,12 @@ from perceive_graph.compiler.spec import Spec
 from perceive_graph.compiler.support.errors import BindError
 from perceive_graph.models.labels import IGNORED
 
-PER_TOKEN = "input_ids", "token_type_ids", "mm_token_type_ids"
+_TYPE_IDS = "token_type_ids", "mm_token_type_ids"
+PER_TOKEN = "input_ids", *_TYPE_IDS
 _BY_ROWS = "call collate(rows) with a row for each item"
 
 
-class _Span(NamedTuple):
+class _SpanOfAllItems(NamedTuple):
     valid: Tensor
     inputs: dict[str, Any]
 
@@ -54,10 +55,13 @@ def collate(spec: Spec, latents: Mapping[str, int], given: Mapping[str, Any]) ->
 def with_labels(inputs: dict[str, Any], batch: Batch) -> dict[str, Any]:
     """The inputs with their batch, and the generated tokens as labels."""
     tokens, ids = batch.tokens, inputs["input_ids"]
-    generated = np.array([each.generated for each in batch.instance.segments.values()] + [False])
-    labelled = generated[tokens.segment] & tokens.valid & (tokens.pos > 0)
-    labels = {"labels": ids.where(torch.from_numpy(labelled).to(ids.device), IGNORED)}
-    return inputs | {"batch": batch} | (labels if labelled.any() else {})
+    segments = batch.instance.segments.values()
+    generated = [number for number, segment in enumerate(segments) if segment.generated]
+    labelled = np.isin(tokens.segment, generated) & tokens.valid & (tokens.pos > 0)
+    inputs = inputs | {"batch": batch}
+    if labelled.any():
+        inputs["labels"] = ids.where(torch.from_numpy(labelled).to(ids.device), IGNORED)
+    return inputs
 
 
 def refuse_labels(segment: str, inputs: Mapping[str, Any]) -> None:
@@ -92,7 +96,8 @@ def written_spans(
     missing = None
     for name, index in automaton.spans(units):
         if index >= counts.get(name, 0) and name not in latents:
-            missing = missing or instance.definition.span_name(name, index)
+            if missing is None:
+                missing = instance.definition.span_name(name, index)
         elif not missing:
             places.append((name, index))
         elif name not in latents:
@@ -103,16 +108,16 @@ def written_spans(
     return places
 
 
-def _span(name: str, value: Any) -> _Span:
+def _span(name: str, value: Any) -> _SpanOfAllItems:
     inputs = dict(value) if isinstance(value, Mapping) else {"input_ids": value}
     refuse_labels(name, inputs)
     ids, lengths = padded(name, inputs.get("input_ids"))
     valid = inputs.pop("attention_mask", None)
     valid = from_lengths(lengths).to(ids.device) if valid is None else padded(name, valid)[0]
-    inputs |= {key: padded(name, inputs[key])[0] for key in PER_TOKEN[1:] if key in inputs}
+    inputs |= {key: padded(name, inputs[key])[0] for key in _TYPE_IDS if key in inputs}
     if valid.shape != ids.shape:
         raise BindError(f"the attention_mask of '{name}' must have shape {list(ids.shape)}")
-    return _Span(valid, inputs | {"input_ids": ids})
+    return _SpanOfAllItems(valid, inputs | {"input_ids": ids})
 
 
 def padded(name: str, rows: Any) -> tuple[Tensor, list[int]]:

@@ -16,7 +16,7 @@ from perceive_graph.compiler.ir.expr import operands
 from perceive_graph.compiler.support.arrays import Array
 
 # Those of transformers that read no more of the ids than their number.
-_BLIND = """
+_READ_NO_IDS = """
     EpsilonLogitsWarper EtaLogitsWarper MinPLogitsWarper TemperatureLogitsWarper TopKLogitsWarper
     TopPLogitsWarper TypicalLogitsWarper InfNanRemoveLogitsProcessor LogitNormalization
     MinLengthLogitsProcessor MinNewTokensLengthLogitsProcessor SuppressTokensLogitsProcessor
@@ -25,8 +25,9 @@ _BLIND = """
 
 def could_leak(definition: Definition, processors: Any) -> bool:
     """Whether showing these processors all earlier tokens might break a check."""
-    blind = _BLIND.split()
-    return any(type(each).__name__ not in blind for each in processors) and any(
+    if all(type(each).__name__ in _READ_NO_IDS.split() for each in processors):
+        return False
+    return any(
         check.sampling and LATER not in operands("all", check.where) for check in definition.checks
     )
 
@@ -57,8 +58,8 @@ def _real(batch: Batch, latents: Collection[str]) -> Array:
 
 
 def _to_the_right(ids: Tensor, kept: Array) -> Tensor:
-    """The first token that is kept fills the left, so that a penalty falls on no other."""
+    """The kept ids, moved to the right. The first one fills the left, and adds no new id."""
     keep = torch.from_numpy(kept).to(ids.device)
-    ids = ids * keep
+    ids = ids.where(keep, 0)
     first = ids.gather(1, keep.int().argmax(dim=1, keepdim=True))
     return ids.where(keep, first).gather(1, keep.int().argsort(dim=1, stable=True))

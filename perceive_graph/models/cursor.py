@@ -14,7 +14,7 @@ class Row(NamedTuple):
     segment: str
     index: int  # type: ignore[assignment]
     token: int = 0
-    place: int = -1  # among the tokens that the caller gave; -1 for a latent
+    place: int = -1  # its number among the item's tokens in `feed`; -1 for a latent
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,7 @@ class Cursor:
         automaton, here = self._automaton, self.state.segment
 
         def distance(name: str) -> tuple[bool, bool, bool]:
+            """This block comes first; in it, the segment to resume, and then those ahead."""
             segment = self.instance.definition.segment_ids[name]
             resumes = automaton.is_mixed[here] and name == resume
             return automaton.block[segment] != automaton.block[here], not resumes, segment <= here

@@ -18,9 +18,8 @@ from perceive_graph.compiler.support.errors import BindError, unknown
 from perceive_graph.models import routing
 from perceive_graph.models.collate import padded
 from perceive_graph.models.cursor import Cursor, Row
-from perceive_graph.models.growth import Growth
+from perceive_graph.models.growing import GrowingBatch
 from perceive_graph.models.numbering import numbering
-from perceive_graph.models.sequence import Sequence
 from perceive_graph.models.wrapper import ModelWrapper
 from perceive_graph.runtime.cache.cache import KeyCache
 
@@ -62,15 +61,14 @@ class Decoding:
             moves = [(each, []) if each.generates else each.onward() for each in self._cursors]
         else:
             moves = self._entering(segment, anew=False)
-        sequence = Sequence(masked.spec, batch, numbering(self._base, batch, inputs))
-        self._growth = Growth.of(sequence)
-        self.logits = self._run(sequence, None, inputs)
+        self._sequence = GrowingBatch(masked.spec, batch, numbering(self._base, batch, inputs))
+        self.logits = self._run(self._sequence, None, inputs)
         self._append(moves, {})
 
     @property
     def batch(self) -> Batch:
         """The sequence so far."""
-        return self._growth.so_far().batch
+        return self._sequence.batch
 
     @property
     def segments(self) -> list[str | None]:
@@ -86,13 +84,14 @@ class Decoding:
         """The batch as it would be with one more token in these items, and its [B, 1] columns."""
         pairs = zip(self._cursors, running, strict=True)
         rows = [[Row(cursor.segment, cursor.index)] if goes_on else [] for cursor, goes_on in pairs]
-        growth, new = self._growth.step(rows, {}, 0)
-        return growth.guessed.batch, new
+        longer, new = self._sequence.extended(rows, {})
+        return longer.batch, new
 
     def enter(self, segment: str | list[str | None]) -> Tensor:
         """Begin a new span, after the latents that come before it.
 
-        A list has a segment for each item, or None for one that stays where it is.
+        Args:
+            segment: Its segment. A list has one for each item, or None for an item that stays.
 
         >>> from transformers import LlamaConfig, LlamaForCausalLM
         >>> from perceive_graph.models import MaskedModel
@@ -108,10 +107,12 @@ class Decoding:
     def feed(
         self, tokens: Any, starts_after: Mapping[int, str] | None = None, **fields: Tensor
     ) -> Tensor:
-        """Append [B] or [B, n] tokens, or a list for each item, and return the new logits.
+        """Append tokens and return the new logits. A full span leads into the next generated one.
 
-        `fields` are their [B, n] tags and attrs. `starts_after` maps a token to the segment that
-        it leads into. After a span that is full, the next generated one begins.
+        Args:
+            tokens: [B] or [B, n] ids, or a list for each item.
+            starts_after: For a token, the segment that it leads into.
+            **fields: The tokens' tags and attrs, as [B, n].
 
         >>> from transformers import LlamaConfig, LlamaForCausalLM
         >>> from perceive_graph.models import MaskedModel
@@ -131,7 +132,7 @@ class Decoding:
             if each.shape != ids.shape:
                 raise BindError(f"'{name}' must have shape {list(ids.shape)}, like the tokens")
         moves = [
-            _through(cursor, row[:length], starts_after or {}, item)
+            _moved_by(cursor, row[:length], starts_after or {}, item)
             for item, (cursor, row, length) in enumerate(
                 zip(self._cursors, ids.tolist(), lengths, strict=True)
             )
@@ -139,7 +140,7 @@ class Decoding:
         return self._append(moves, values)
 
     def reorder(self, items: Tensor) -> None:
-        """Go on with these items, in this order. One may be named several times.
+        """Go on with the [n] numbered `items`, in this order. One may be named several times.
 
         >>> from transformers import LlamaConfig, LlamaForCausalLM
         >>> from perceive_graph.models import MaskedModel
@@ -150,7 +151,7 @@ class Decoding:
         >>> decoding.batch.shape
         (2, 2)
         """
-        self._growth = Growth.of(self._growth.so_far().reordered(items.numpy(force=True)))
+        self._sequence = self._sequence.reordered(items.numpy(force=True))
         self._cursors = [self._cursors[item] for item in items.tolist()]
         self.logits = self.logits[items]
         self.cache.reorder(items)
@@ -164,7 +165,7 @@ class Decoding:
         for item, (cursor, segment) in enumerate(zip(self._cursors, segments, strict=True)):
             if segment not in (None, *self._masked.spec.segments):
                 raise BindError(unknown("segment", segment, self._masked.spec.segments))
-            stays = not anew and cursor.segment == segment and cursor.room
+            stays = not anew and cursor.segment == segment and cursor.room > 0
             move = (cursor, []) if stays or segment is None else cursor.enter(segment)
             if move is None:
                 raise BindError(
@@ -177,19 +178,19 @@ class Decoding:
     def _append(self, moves: list[tuple[Cursor, list[Row]]], fields: Mapping[str, Array]) -> Tensor:
         rows = [each for _, each in moves]
         if any(rows):
-            growth, new = self._growth.step(rows, fields, _room(moves))
+            longer, new = self._sequence.extended(rows, fields)
             ids = [[row.token for row in each] + [0] * (new.shape[1] - len(each)) for each in rows]
             inputs = {"input_ids": torch.tensor(ids, device=self._device)}
-            logits = self._run(growth.guessed, new, inputs)
+            logits = self._run(longer, new, inputs)
             if not all(rows):
                 idle = torch.tensor([not each for each in rows], device=logits.device)
                 logits = torch.where(idle[:, None], self.logits, logits)
-            self._growth, self.logits = growth, logits
+            self._sequence, self.logits = longer, logits
         self._cursors = [cursor for cursor, _ in moves]
         return self.logits
 
     @torch.no_grad()
-    def _run(self, sequence: Sequence, new: Array | None, inputs: dict[str, Any]) -> Tensor:
+    def _run(self, sequence: GrowingBatch, new: Array | None, inputs: dict[str, Any]) -> Tensor:
         """Runs the `new` columns, or all, and gives the logits of each item's last row."""
         masked, batch = self._masked, sequence.batch
         queries = None if new is None else torch.from_numpy(new)
@@ -212,25 +213,19 @@ class Decoding:
         return logits
 
 
-def _room(moves: list[tuple[Cursor, list[Row]]]) -> int:
-    """How many more tokens every item that moves can generate in the same span."""
-    return min(
-        cursor.room if cursor.generates and (cursor.segment, cursor.index) == rows[-1][:2] else 0
-        for cursor, rows in moves
-        if rows
-    )
-
-
 def _by_item(tokens: Any) -> Any:
     if isinstance(tokens, list | tuple):
         return [[each] if isinstance(each, int | np.integer) else each for each in tokens]
     return tokens[:, None] if getattr(tokens, "ndim", 0) == 1 else tokens
 
 
-def _through(
+def _moved_by(
     cursor: Cursor, tokens: list[int], starts_after: Mapping[int, str], item: int
 ) -> tuple[Cursor, list[Row]]:
-    """A delimiter that the layout does not admit at its place counts as any other token."""
+    """The cursor after one item's tokens, and the rows that they add, latents included.
+
+    A delimiter that the layout does not admit at its place counts as any other token.
+    """
     rows = []
     for place, token in enumerate(tokens):
         if not cursor.room:
@@ -238,6 +233,9 @@ def _through(
         rows.append(Row(cursor.segment, cursor.index, token, place))
         cursor = replace(cursor, length=cursor.length + 1)
         move = cursor.enter(starts_after[token]) if token in starts_after else None
-        cursor, latents = move or ((cursor, []) if cursor.room else cursor.onward())
-        rows += latents
+        if move is None and not cursor.room:
+            move = cursor.onward()
+        if move is not None:
+            cursor, latents = move
+            rows += latents
     return cursor, rows

@@ -14,9 +14,10 @@ _ATTENTION_LAYERS = "full_attention", "sliding_attention"
 
 def pretrained(model: nn.Module) -> Any:
     """The transformers model itself, from within wrappers such as peft's."""
-    for module in model.modules() if isinstance(model, nn.Module) else ():
-        if isinstance(module, PreTrainedModel):
-            return module
+    if isinstance(model, nn.Module):
+        for module in model.modules():
+            if isinstance(module, PreTrainedModel):
+                return module
     raise BindError(f"expected a transformers model, not {type(model).__name__}")
 
 
@@ -46,7 +47,7 @@ def require_fit(model: Any) -> None:
 
 def own_windows(config: Any) -> list[int | None]:
     """The sliding window that each layer has by the model's own design."""
-    window = getattr(config, "sliding_window", None) or None
+    window = getattr(config, "sliding_window", None) or None  # some configs write 0 for none
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
     windows = [window if kind == "sliding_attention" else None for kind in kinds]
     return windows[: config.num_hidden_layers]

@@ -33,8 +33,8 @@ def generate(
     base = masked.base
     options.pop("labels", None)
     streamer = options.pop("streamer", None)
-    takes = options.keys() & inspect.signature(base.forward).parameters.keys()
-    batch, inputs = masked.checked(batch, {name: options.pop(name) for name in takes})
+    model_inputs = options.keys() & inspect.signature(base.forward).parameters.keys()
+    batch, inputs = masked.checked(batch, {name: options.pop(name) for name in model_inputs})
     listed = markers(masked.spec, starts_after)
     if any(len(marker) > 1 for marker in listed):
         raise BindError("in generation, a marker in starts_after is one token")
@@ -75,8 +75,8 @@ def generate(
             decoding.reorder(items)
         if streamer is not None:
             streamer.put(prompt[items].cpu())
-        steps = logits_processor, stopping_criteria, generation_config, streamer
-        output = _sample(masked, decoding, ids, delimiters, *steps)
+        settings = logits_processor, stopping_criteria, generation_config, streamer
+        output = _sample(masked, decoding, ids, delimiters, *settings)
         sequences = torch.cat([prompt[items], output.pop("ids")[:, prompt.shape[1] :]], dim=1)
         if generation_config.return_dict_in_generate:
             return GenerateDecoderOnlyOutput(sequences, **output)  # type: ignore[arg-type]
@@ -103,17 +103,17 @@ def _sample(
     wanted = {"scores": config.output_scores, "logits": config.output_logits}
     kept: dict[str, Any] = {name: () for name in wanted if wanted[name]}
     running = torch.ones(len(ids), dtype=torch.bool, device=ids.device)
-    hides = could_leak(masked.spec.definition, processors)
-    if hides and any(type(each).__name__.startswith("Encoder") for each in processors):
+    hides_ids = could_leak(masked.spec.definition, processors)
+    if hides_ids and any(type(each).__name__.startswith("Encoder") for each in processors):
         raise BindError("the options 'encoder_...' read the whole prompt, which a check forbids")
     is_proved = masked.spec.check_at_params().ok
     while running.any():
-        if not is_proved:
-            decoding.upcoming(running.tolist())  # binding tries the checks on the token to come
-        logits = decoding.logits.to(ids.device, torch.float32)
         shown = ids
-        if hides:
-            shown = visible_text(*decoding.upcoming(running.tolist()), masked.latents.lengths, ids)
+        if hides_ids or not is_proved:  # binding tries unproved checks on the token to come
+            upcoming, columns = decoding.upcoming(running.tolist())
+            if hides_ids:
+                shown = visible_text(upcoming, columns, masked.latents.lengths, ids)
+        logits = decoding.logits.to(ids.device, torch.float32)
         scores = processors(shown, logits.clone())
         latest = {"scores": scores, "logits": logits}
         kept = {name: (*earlier, latest[name]) for name, earlier in kept.items()}

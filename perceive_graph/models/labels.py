@@ -34,11 +34,11 @@ def shift_labels(labels: Tensor, batch: Batch) -> Tensor:
     return shifted
 
 
-def require_tokens(name: str, value: object, batch: Batch, further_axes: int = 0) -> None:
+def require_tokens(name: str, value: object, batch: Batch, has_width: bool = False) -> None:
     if not isinstance(value, Tensor):
         raise BindError(f"'{name}' must be a tensor, not {type(value).__name__}")
-    if value.shape[:2] != batch.shape or value.ndim != 2 + further_axes:
-        wanted = f"{list(batch.shape)} and a width" if further_axes else list(batch.shape)
+    if value.shape[:2] != batch.shape or value.ndim != (3 if has_width else 2):
+        wanted = f"{list(batch.shape)} and a width" if has_width else list(batch.shape)
         raise BindError(
             f"'{name}' must have shape {wanted}, like the batch, not {list(value.shape)}"
         )

@@ -1,5 +1,6 @@
 """Learned embeddings for the segments that hold no tokens."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from perceive_graph.compiler.binding.batch import Batch
 from perceive_graph.compiler.ir.instance import Instance
+from perceive_graph.compiler.layout.automaton import UNLIMITED, automaton_of
 from perceive_graph.compiler.support.arrays import Array
 from perceive_graph.compiler.support.errors import BindError, unknown
 
@@ -23,18 +25,16 @@ class Latents(nn.Module):
         self.tables = nn.ParameterList()
         if not self.lengths:
             return
-        counts = {
-            segment.name: 1 if count is None else count
-            for block, count in zip(instance.layout, instance.counts, strict=True)
-            for segment in block.segments
-        }
+        counts = automaton_of(instance).count
         weight = next(embedding.parameters())
-        ids = torch.arange(0, len(weight), -(-len(weight) // _SAMPLED_TOKENS), device=weight.device)
+        step = math.ceil(len(weight) / _SAMPLED_TOKENS)
+        ids = torch.arange(0, len(weight), step, device=weight.device)
         with torch.no_grad():  # through the module, since some scale what they look up
             sample = embedding(ids).to(torch.promote_types(weight.dtype, torch.float32))
         spread, mean = torch.std_mean(sample, dim=0)
         for name, length in self.lengths.items():
-            noise = torch.randn(counts[name], length, len(mean)).to(mean)
+            count = int(counts[instance.definition.segment_ids[name]])
+            noise = torch.randn(1 if count == UNLIMITED else count, length, len(mean)).to(mean)
             self.tables.append(nn.Parameter(mean + spread * noise))
 
     def __getitem__(self, segment: str) -> nn.Parameter:
@@ -55,8 +55,9 @@ class Latents(nn.Module):
 
         if not self.lengths:
             return None
-        segment = cut(tokens.segment)
-        valid = cut(tokens.valid) & (columns is None or columns >= 0)
+        segment, valid = cut(tokens.segment), cut(tokens.valid)
+        if columns is not None:
+            valid = valid & (columns >= 0)
         places = []
         for name, table in zip(self.lengths, self.tables, strict=True):
             at = (valid & (segment == batch.instance.definition.segment_ids[name])).nonzero()

@@ -158,7 +158,11 @@ class MaskedModel(ModelWrapper):
         drop_dead: bool = True,
         **inputs: Any,
     ) -> Decoding:
-        """Runs the prefill, for a decoding loop of your own. The arguments are those of `generate`.
+        """Runs the prefill, for a decoding loop of your own.
+
+        Args:
+            input_ids, batch, segment, drop_dead: As in `generate`.
+            **inputs: They go to the model, as `pixel_values` does.
 
         >>> from transformers import LlamaConfig, LlamaForCausalLM
         >>> from perceive_graph.models import MaskedModel

@@ -23,8 +23,8 @@ class Numbering:
     given: Array  # [B, L] or [axes, B, L]
 
     def ids(self, batch: Batch) -> Array:
-        takers = [s.name for s in self.instance.segments.values() if s.positions == "given"]
-        return position_ids(self.instance, batch.tokens, dict.fromkeys(takers, self.given))
+        given_segments = [s.name for s in self.instance.segments.values() if s.positions == "given"]
+        return position_ids(self.instance, batch.tokens, dict.fromkeys(given_segments, self.given))
 
 
 def numbering(model: Any, batch: Batch, inputs: Mapping[str, Any]) -> Numbering:
@@ -41,11 +41,11 @@ def numbering(model: Any, batch: Batch, inputs: Mapping[str, Any]) -> Numbering:
         )
     ids = as_integers("position_ids", to_host("position_ids", given))
     # Counting would flatten a picture's grid, so a segment that holds one keeps these ids too.
-    holders = set()
+    with_pictures = set()
     if ids.ndim == 3:
         on_grid = (ids != ids[0]).any(axis=0) & tokens.valid
-        holders = set(np.broadcast_to(tokens.segment, tokens.shape)[on_grid].tolist())
-    instance = _with_given(instance, frozenset(holders))
+        with_pictures = set(np.broadcast_to(tokens.segment, tokens.shape)[on_grid].tolist())
+    instance = _with_given(instance, frozenset(with_pictures))
     takes_ids = any(segment.positions == "given" for segment in instance.segments.values())
     if inputs.get("position_ids") is not None and not takes_ids:
         own = position_ids(batch.instance, tokens, {})

@@ -27,9 +27,10 @@ Attend = Callable[..., Tensor]
 
 
 class _Route:
-    """A keyword reaches each layer and is replayed by checkpointing, unlike a context variable.
+    """What each layer's attention needs in one call, and how often each layer has asked.
 
-    It is no dataclass, since FSDP2's mixed precision would rebuild one for each layer.
+    It travels as a keyword, which checkpointing replays, unlike a context variable. It is no
+    dataclass, since FSDP2's mixed precision would rebuild one for each layer.
     """
 
     def __init__(self, model: Any, batch: Batch, attend: Attend, passed: set[str]) -> None:
@@ -57,11 +58,12 @@ class _NoMask(Tensor):
 
 @dataclass
 class _Switch:
-    """Calls on one decoder take turns, since its hooks hold the current call's data."""
+    """A decoder that is switched to our attention, until its last user is done."""
 
+    # Calls on one decoder take turns, since its hooks hold the current call's data.
     turn: threading.RLock = field(default_factory=threading.RLock)
     users: int = 0
-    before: str | None = None
+    before: str | None = None  # the attention that it had
 
 
 _switches: WeakKeyDictionary[nn.Module, _Switch] = WeakKeyDictionary()
@@ -100,16 +102,17 @@ def run(
     route = _Route(base, batch, attend, {*inputs, *_HARMLESS})
     no_mask = torch.empty(0, 0, 0, 0, dtype=torch.bool).as_subclass(_NoMask)
     no_mask.route = route
-    embedded = []
+    was_embedded = False
     _require_known_positions(decoder, inputs["position_ids"])
 
     def enter(_: nn.Module, args: Any, keywords: dict[str, Any]) -> Any:
         return args, keywords | {"attention_mask": no_mask, _NAME: route}
 
     def after_embedding(_: nn.Module, args: Any, embeddings: Tensor) -> Tensor | None:
+        nonlocal was_embedded
         if embed is None or embeddings.shape[:-1] != inputs["input_ids"].shape:
             return None
-        embedded.append(True)
+        was_embedded = True
         return embed(embeddings)
 
     if embed is not None and inputs.get("inputs_embeds") is not None:
@@ -124,7 +127,7 @@ def run(
     for layer in range(len(route.windows)):
         if route.calls[layer] != 1:
             refuse(base, f"layer {layer} called attention {route.calls[layer]} times, not once")
-    if embed is not None and not embedded:
+    if embed is not None and not was_embedded:
         refuse(base, "it did not use its input embeddings, so the latents were left out")
     return outputs
 
@@ -175,7 +178,8 @@ def _attention(
         refuse(route.model, f"{type(module).__name__} does not say which layer it is")
     if attention_mask is not None and not isinstance(attention_mask, _NoMask):
         refuse(route.model, f"layer {layer} makes a mask of its own")
-    if (keywords.get("sliding_window") or route.windows[layer]) != route.windows[layer]:
+    window = keywords.get("sliding_window")
+    if window and window != route.windows[layer]:
         refuse(route.model, f"layer {layer} has a sliding window that its config does not state")
     for name, value in keywords.items():
         foreign = isinstance(value, Tensor) and name not in route.passed

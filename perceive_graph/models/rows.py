@@ -15,7 +15,7 @@ from perceive_graph.compiler.support.errors import BindError, unknown
 from perceive_graph.models.collate import PER_TOKEN, refuse_labels, with_labels, written_spans
 
 
-class _Span(NamedTuple):
+class _SpanOfOneItem(NamedTuple):
     segment: str
     number: int
     inputs: Mapping[str, Any]  # input_ids, tags, attrs, and what else a processor gave
@@ -32,7 +32,8 @@ def collate_rows(spec: Spec, latents: Mapping[str, int], rows: Any) -> dict[str,
         try:
             for span in _spans(spec, latents, row):
                 values = _per_token(spec, span, [*PER_TOKEN, *fields])
-                pieces.append((item, slice(end, end := end + len(values["input_ids"])), values))
+                begin, end = end, end + len(values["input_ids"])
+                pieces.append((item, slice(begin, end), values))
                 for name in span.inputs.keys() - values.keys() - {"attention_mask"}:
                     extras.setdefault(name, []).append(span.inputs[name])
         except BindError as error:
@@ -51,7 +52,7 @@ def collate_rows(spec: Spec, latents: Mapping[str, int], rows: Any) -> dict[str,
     return with_labels(inputs, spec.bind_tokens(**arrays, unfinished=True))  # type: ignore[arg-type]
 
 
-def _spans(spec: Spec, latents: Mapping[str, int], row: Any) -> Iterator[_Span]:
+def _spans(spec: Spec, latents: Mapping[str, int], row: Any) -> Iterator[_SpanOfOneItem]:
     """A row maps segments to their spans, or lists its spans in order."""
     is_listed = isinstance(row, list | tuple) and all(map(_is_entry, row))
     if not (is_listed or isinstance(row, Mapping)):
@@ -71,7 +72,7 @@ def _spans(spec: Spec, latents: Mapping[str, int], row: Any) -> Iterator[_Span]:
     else:
         blocks = spec.definition.block_of
         given = {
-            name: _several(value, repeats=not blocks[name].is_lone)
+            name: _as_spans(value, repeats=not blocks[name].is_lone)
             for name, value in entries
             if value is not None
         }
@@ -80,7 +81,9 @@ def _spans(spec: Spec, latents: Mapping[str, int], row: Any) -> Iterator[_Span]:
         spans = [(name, at, None if name in latents else given[name][at]) for name, at in places]
     for name, index, value in spans:
         value = [0] * latents[name] if name in latents else value
-        yield _Span(name, index, value if isinstance(value, Mapping) else {"input_ids": value})
+        yield _SpanOfOneItem(
+            name, index, value if isinstance(value, Mapping) else {"input_ids": value}
+        )
 
 
 def _is_entry(entry: Any) -> bool:
@@ -88,7 +91,7 @@ def _is_entry(entry: Any) -> bool:
     return is_pair or isinstance(entry, str)
 
 
-def _several(value: Any, repeats: bool) -> Sequence[Any]:
+def _as_spans(value: Any, repeats: bool) -> Sequence[Any]:
     """One span, or a list of them. A tokenizer's output for a list of texts is such a list."""
     ids: Any = value.get("input_ids") if isinstance(value, Mapping) else value
     if repeats and isinstance(ids, Sized) and not len(ids):
@@ -108,13 +111,13 @@ def _holds_spans(ids: Any) -> bool:
     return getattr(ids, "ndim", 0) == 2
 
 
-def _per_token(spec: Spec, span: _Span, names: Sequence[str]) -> dict[str, Any]:
+def _per_token(spec: Spec, span: _SpanOfOneItem, names: Sequence[str]) -> dict[str, Any]:
     """The span's columns, less any padding that a tokenizer gave it."""
     refuse_labels(span.segment, span.inputs)
-    ids = _line(span, "input_ids", None)
+    ids = _values(span, "input_ids", None)
     is_padded = "attention_mask" in span.inputs
-    kept = _line(span, "attention_mask", len(ids)) != 0 if is_padded else slice(None)
-    values = {name: _line(span, name, len(ids))[kept] for name in names if name in span.inputs}
+    kept = _values(span, "attention_mask", len(ids)) != 0 if is_padded else slice(None)
+    values = {name: _values(span, name, len(ids))[kept] for name in names if name in span.inputs}
     for name in spec.instance.fields_read.intersection(spec.instance.segments[span.segment].fields):
         if name not in values and len(ids):
             raise BindError(f"a rule reads '{name}', so each span of '{span.segment}' needs it")
@@ -122,12 +125,14 @@ def _per_token(spec: Spec, span: _Span, names: Sequence[str]) -> dict[str, Any]:
     return values | {"segment": segment, "index": span.number, "valid": 1}
 
 
-def _line(span: _Span, name: str, length: int | None) -> Array:
+def _values(span: _SpanOfOneItem, name: str, length: int | None) -> Array:
     value, label = span.inputs.get(name), f"{name} of {span.segment}"
     if isinstance(value, str):
         raise BindError(f"'{span.segment}' takes token ids, not text; tokenize it first")
     array = to_host(label, value) if isinstance(value, torch.Tensor) else np.asarray(value, object)
-    array = np.array(array[0].tolist() if array.ndim == 2 and len(array) == 1 else array.tolist())
+    if array.ndim == 2 and len(array) == 1:  # a tokenizer's batch of one
+        array = array[0]
+    array = np.array(array.tolist())  # from objects to the dtype that they have in common
     if array.ndim != 1 or length not in (None, len(array)):
         wanted = "n" if length is None else length
         raise BindError(f"'{label}' must have shape [{wanted}], not {list(array.shape)}")

@@ -21,9 +21,23 @@ _TOKEN_AXES = {"input_ids": 1, "inputs_embeds": 1, "position_ids": -1}
 
 
 class ShardedModel(MaskedModel):
-    """All ranks of `group` pass the same whole inputs, and get the outputs of their own rows.
+    """A `MaskedModel` whose ranks all pass the same inputs, and get the outputs of their own rows.
 
     The loss is that of the whole batch once gradients are averaged, as DDP and FSDP do.
+
+    Args:
+        *arguments, **options: Those of `MaskedModel`.
+        group: The ranks that share each sequence; all by default.
+
+    >>> import torch.distributed as dist
+    >>> from transformers import LlamaConfig, LlamaForCausalLM
+    >>> from perceive_graph.models.sharded import ShardedModel
+    >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    >>> config = LlamaConfig(vocab_size=16, hidden_size=64, num_hidden_layers=1)
+    >>> model = ShardedModel(LlamaForCausalLM(config), pg.load("prefix_lm"))
+    >>> model(**model.collate(prefix=[[1, 2]], suffix=[[3]])).logits.shape
+    torch.Size([1, 3, 16])
+    >>> dist.destroy_process_group()
     """
 
     def __init__(self, *arguments: Any, group: Any = None, **options: Any) -> None:
@@ -35,7 +49,19 @@ class ShardedModel(MaskedModel):
                 refuse(base, f"'{name}' adapts to the largest position, which differs by rank")
 
     def shard(self, batch: Batch) -> Shard:
-        """This rank's rows of a batch, say to gather the logits."""
+        """This rank's rows of the whole `batch`, say to gather the logits.
+
+        >>> import torch.distributed as dist
+        >>> from transformers import LlamaConfig, LlamaForCausalLM
+        >>> from perceive_graph.models.sharded import ShardedModel
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        >>> config = LlamaConfig(vocab_size=16, hidden_size=64, num_hidden_layers=1)
+        >>> model = ShardedModel(LlamaForCausalLM(config), pg.load("prefix_lm"))
+        >>> inputs = model.collate(prefix=[[1, 2]], suffix=[[3]])
+        >>> model.shard(inputs["batch"]).gather(model(**inputs).logits.detach()).shape
+        torch.Size([1, 3, 16])
+        >>> dist.destroy_process_group()
+        """
         return batch.kept(("shard", self.group), lambda: Shard(batch, self.group))
 
     def _loss(self, batch: Batch, outputs: Any, shifted: Tensor, total: Any) -> Tensor:
@@ -44,7 +70,9 @@ class ShardedModel(MaskedModel):
         shard = self.shard(batch)
         total = (shifted != IGNORED).sum().clamp(min=1) if total is None else total
         own = next_token_loss(outputs.logits, shard.take(shifted, fill=IGNORED), total)
-        dist.all_reduce(whole := own.detach().clone(), group=self.group)
+        whole = own.detach().clone()
+        dist.all_reduce(whole, group=self.group)
+        # The value of the whole loss, with this rank's gradient scaled to survive averaging.
         return whole + shard.ranks * (own - own.detach())
 
     def _run(self, batch: Batch, inputs: dict[str, Any]) -> Any:

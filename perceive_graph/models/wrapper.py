@@ -72,7 +72,7 @@ class ModelWrapper(nn.Module):
             if inputs.pop(name, False) is not False:
                 raise BindError(f"'{name}' cannot be used under a spec: {reason}")
         name = "inputs_embeds" if "inputs_embeds" in inputs else "input_ids"
-        require_tokens(name, inputs.get(name), batch, further_axes=name != "input_ids")
+        require_tokens(name, inputs.get(name), batch, has_width=name == "inputs_embeds")
         valid = batch.valid.to(inputs[name].device)
         if not inputs.get("attention_mask", valid).to(valid).equal(valid):
             raise BindError("'attention_mask' differs from the padding that the batch was bound to")
@@ -81,9 +81,9 @@ class ModelWrapper(nn.Module):
 
 def _tied(module: nn.Module) -> dict[str, str]:
     """Each further name of a shared parameter, with its first."""
-    first: dict[int, str] = {}
+    first = {parameter: name for name, parameter in module.named_parameters()}
     named = module.named_parameters(remove_duplicate=False)
-    return {name: first[id(p)] for name, p in named if first.setdefault(id(p), name) != name}
+    return {name: first[parameter] for name, parameter in named if name != first[parameter]}
 
 
 def _drop_tied(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:

@@ -228,7 +228,6 @@ def test_refused_specs_and_inputs():
 
 
 def test_items_that_rest_and_resume_between_long_stretches():
-    """Each change in who is running ends a guess early, and the longest outlasts one."""
     masked = MaskedModel(tiny("llama"), pg.load("attention_sinks", window=20, sinks=2))
     texts = ids(110, 110)
     expected = masked(**masked.collate(text=texts)).logits

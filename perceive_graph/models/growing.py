@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property
 
 import numpy as np
 
@@ -14,19 +13,19 @@ from perceive_graph.models.cursor import Row
 from perceive_graph.models.numbering import Numbering
 
 
-class Sequence:
+class GrowingBatch:
     def __init__(self, spec: Spec, batch: Batch, numbering: Numbering) -> None:
         self.spec, self.batch, self.numbering = spec, batch, numbering
         tokens = batch.tokens
         self.ends: Array = batch.shape[1] - tokens.valid[:, ::-1].argmax(axis=1)
 
-    def reordered(self, items: Array) -> "Sequence":
+    def reordered(self, items: Array) -> "GrowingBatch":
         labels = {name: values[items] for name, values in self._labels(self.batch.shape[1]).items()}
         return self._bound(labels, self.numbering.given[..., items, :])
 
     def extended(
         self, rows: list[list[Row]], fields: Mapping[str, Array]
-    ) -> tuple["Sequence", Array]:
+    ) -> tuple["GrowingBatch", Array]:
         """The longer sequence, and the [B, n] columns of the new rows with -1 for a filler."""
         counts = np.array([len(each) for each in rows])
         present = np.arange(counts.max()) < counts[:, None]
@@ -54,18 +53,15 @@ class Sequence:
                 for item, row in zip(items, flat, strict=True)
             ]
         given = _resized(self.numbering.given, length)
-        largest = (given * in_last).reshape(-1, *in_last.shape).max(axis=(0, 2))
+        # Given ids count on from the largest in the last document, on any axis.
+        largest = np.where(in_last, given, 0).reshape(-1, *in_last.shape).max(axis=(0, 2))
         given[..., *at] = largest[items] + 1 + steps
         return self._bound(labels, given), new
 
     def positions(self, new: Array) -> Array:
         """The position ids of [B, n] columns."""
-        ids: Array = self._ids[..., np.arange(len(new))[:, None], new] * (new >= 0)
-        return ids
-
-    @cached_property
-    def _ids(self) -> Array:
-        return self.numbering.ids(self.batch)
+        ids = self.numbering.ids(self.batch)
+        return np.where(new >= 0, ids[..., np.arange(len(new))[:, None], new], 0)
 
     def _labels(self, length: int) -> dict[str, Array]:
         """The inputs of `bind_tokens`, with plain padding after each item's end."""
@@ -82,9 +78,9 @@ class Sequence:
         labels["segment"][beyond] = -1
         return labels
 
-    def _bound(self, labels: dict[str, Array], given: Array) -> "Sequence":
+    def _bound(self, labels: dict[str, Array], given: Array) -> "GrowingBatch":
         batch = self.spec.bind_tokens(**labels, device=self.batch.device, unfinished=True)  # type: ignore[arg-type]
-        return Sequence(self.spec, batch, replace(self.numbering, given=given))
+        return GrowingBatch(self.spec, batch, replace(self.numbering, given=given))
 
 
 def _resized(values: Array, length: int) -> Array:
