@@ -47,7 +47,7 @@ class Shard:
             raise BindError("call torch.distributed.init_process_group before making a Shard")
         self.group, self.ranks = group, dist.get_world_size(group)
         self.length = batch.shape[1]
-        self.require_same("batch", *_arrays(batch))
+        self.require_same("batch", *_mask_arrays(batch))
         rows = split_rows(batch, self.ranks)
         self.columns = rows[dist.get_rank(group)]
         self.batch = batch.select(queries=self.columns)
@@ -74,7 +74,7 @@ class Shard:
         rows = tensor.index_select(dim, self.columns[: self._count].to(tensor.device))
         shape = list(rows.shape)
         shape[dim] = len(self.columns) - self._count
-        return torch.cat([rows, rows.new_full(shape, fill)], dim) if shape[dim] else rows
+        return torch.cat([rows, rows.new_full(shape, fill)], dim)
 
     def gather(self, tensor: Tensor, dim: int = 1) -> Tensor:
         """The whole sequence, from each rank's rows. Gradients return to their rank, summed.
@@ -231,14 +231,15 @@ def _visible_keys(visibility: Visibility) -> Array:
         )
         for want in np.unique(lane.wants[lane.wants != 0]):
             np.cumsum((lane.bits & want) != 0, axis=1, out=before[:, 1:])
-            items, _ = at = np.nonzero((wants == want) & (start < stop))
+            at = np.nonzero((wants == want) & (start < stop))
+            items = at[0]
             counts[at] += before[items, stop[at]] - before[items, start[at]]
     self_edges = np.where(visibility.own >= 0, 1, 0)
     total: Array = np.maximum(counts, self_edges).sum(axis=0, where=visibility.valid)
     return total
 
 
-def _arrays(batch: Batch) -> Iterator[Array]:
+def _mask_arrays(batch: Batch) -> Iterator[Array]:
     for visibility, share in _by_layer(batch):
         yield from (np.array([*visibility.shape, share]), visibility.valid, visibility.own)
         for lane in visibility.lanes:

@@ -12,14 +12,13 @@ from perceive_graph.cli.common import (
     Layer,
     Settings,
     SpecArgument,
-    parse_settings,
+    load_spec,
     say,
     say_result,
 )
 from perceive_graph.compiler.binding.lower import lower
 from perceive_graph.compiler.checks.verdicts import FailedCheck
 from perceive_graph.compiler.registry import BACKENDS, load_entry
-from perceive_graph.compiler.spec import load
 from perceive_graph.compiler.support.errors import BindError, unknown
 from perceive_graph.compiler.support.files import require_replaceable
 
@@ -46,7 +45,7 @@ def build(
     """Check a spec, then build its masks for the given lengths. Exits 1 if a check fails."""
     from perceive_graph.compiler.analysis.example import example
 
-    loaded = load(spec, **parse_settings(settings))
+    loaded = load_spec(spec, settings)
     if output:
         require_replaceable(output, loaded.definition.files)
     labels = example(loaded.instance, inputs or []).labels()

@@ -5,9 +5,14 @@ from typing import Annotated
 
 import typer
 
-from perceive_graph.cli.common import Settings, SpecArgument, parse_settings, say, say_result
+from perceive_graph.cli.common import (
+    Settings,
+    SpecArgument,
+    load_spec,
+    say,
+    say_result,
+)
 from perceive_graph.compiler.checks.verdicts import describe_params
-from perceive_graph.compiler.spec import load
 
 
 def codegen(
@@ -30,7 +35,7 @@ def codegen(
     from perceive_graph.codegen.module import Module
     from perceive_graph.codegen.output import files_of, stale, write
 
-    module = Module(load(spec, **parse_settings(settings)), labels, attention)
+    module = Module(load_spec(spec, settings), labels, attention)
     try:
         files = files_of(module, output, tests)
     except FailedCheckError as error:
@@ -41,7 +46,7 @@ def codegen(
         outdated = stale(files)
         for path in files:
             say(f"{'stale' if path in outdated else 'current':<8}{path}")
-        raise typer.Exit(int(bool(outdated)))
+        raise typer.Exit(1 if outdated else 0)
     write(files, module.spec.definition.files)
     for result in module.coverage.results:
         say_result(result)

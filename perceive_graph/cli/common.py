@@ -9,6 +9,7 @@ import typer
 
 from perceive_graph.cli.progress import showing_progress
 from perceive_graph.compiler.checks.verdicts import Result
+from perceive_graph.compiler.spec import Spec, load
 from perceive_graph.compiler.support.errors import BindError, SpecError, printable
 
 SpecArgument = Annotated[str, typer.Argument(metavar="SPEC", help="A bundled name or a file.")]
@@ -42,13 +43,19 @@ def parse_settings(settings: list[str] | None) -> dict[str, int]:
     return params
 
 
+def load_spec(spec: str, settings: list[str] | None) -> Spec:
+    return load(spec, **parse_settings(settings))
+
+
 def say(text: object, colour: str | None = None, indent: int = 0, err: bool = False) -> None:
     for line in printable(text).splitlines():
         typer.secho(" " * indent + line, fg=colour, err=err)
 
 
 def say_result(result: Result, indent: int = 0, strict: bool = False) -> None:
-    colour = "green" if result.verdict == "proved" else "red" if result.fails(strict) else "yellow"
+    colour = "green"
+    if result.verdict != "proved":
+        colour = "red" if result.fails(strict) else "yellow"
     verdict = typer.style(f"{result.verdict:<8}", fg=colour, bold=True)
     typer.echo(" " * indent + verdict + printable(f"{result.name}: {result.check.text}"))
     say(result.detail, indent=indent + 8)

@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
-from perceive_graph.cli.common import Settings, SpecArgument, parse_settings, say
+from perceive_graph.cli.common import Settings, SpecArgument, load_spec, parse_settings, say
 from perceive_graph.compiler.check_files import load_all
 from perceive_graph.compiler.language.inheritance import find
-from perceive_graph.compiler.spec import Spec, load
+from perceive_graph.compiler.spec import Spec
 from perceive_graph.compiler.support.errors import raise_problems
 
 
@@ -18,7 +18,7 @@ def explain(
     settings: Settings = None,
 ) -> None:
     """Say whether and how SOURCE reaches TARGET, in how few layers, and through which spans."""
-    say(load(spec, **parse_settings(settings)).explain(source, target))
+    say(load_spec(spec, settings).explain(source, target))
 
 
 def diff(
@@ -32,7 +32,8 @@ def diff(
 
     difference = compare(*load_pair(old, new, settings))
     say(difference)
-    raise typer.Exit(int(exit_code and bool(difference)))
+    if exit_code and difference:
+        raise typer.Exit(1)
 
 
 def load_pair(old: str, new: str, settings: list[str] | None) -> tuple[Spec, Spec]:

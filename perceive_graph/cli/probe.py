@@ -5,12 +5,11 @@ from typing import Annotated
 
 import typer
 
-from perceive_graph.cli.common import Inputs, Settings, SpecArgument, parse_settings, say
-from perceive_graph.compiler.spec import load
+from perceive_graph.cli.common import Inputs, Settings, SpecArgument, load_spec, say
 
 _COLOURS = {"holds": "green", "leaks": "red", "untested": "yellow"}
 # A convolution may bridge only a short span, and a mask may go wrong only within a long one.
-_USUAL_LENGTHS = 4, 1
+_LONG_SPAN, _SHORT_SPAN = 4, 1
 
 
 def probe(
@@ -25,8 +24,8 @@ def probe(
     """Test the `never` checks on a running model. Exits 1 on a leak, and 2 if one is untested."""
     from perceive_graph.compiler.analysis.example import example
 
-    loaded = load(spec, **parse_settings(settings))
-    lengths = _USUAL_LENGTHS[:1] if inputs else _USUAL_LENGTHS
+    loaded = load_spec(spec, settings)
+    lengths = [_LONG_SPAN] if inputs else [_LONG_SPAN, _SHORT_SPAN]
     samples = (example(loaded.instance, inputs or [], length).labels() for length in lengths)
     batches = [loaded.bind_tokens(**labels) for labels in samples]  # type: ignore[arg-type]
 
@@ -40,4 +39,5 @@ def probe(
     for finding in findings.values():
         say(f"{finding.outcome:<9}{finding.name}: {finding.claim}", _COLOURS.get(finding.outcome))
         say(finding.detail, indent=9)
-    raise typer.Exit(0 if findings.ok else 1 if findings.leaks else 2)
+    if not findings.ok:
+        raise typer.Exit(1 if findings.leaks else 2)

@@ -125,7 +125,7 @@ def _result(result: Result, strict: bool) -> dict[str, Any]:
         "passes": not result.fails(strict),
         "unproved": result.check.may_stay_unproved,
         "holds_up_to": result.holds_up_to,
-        "witness": result.witness and _witness(result.witness),
+        "witness": _witness(result.witness) if result.witness else None,
     }
 
 
@@ -147,5 +147,5 @@ def _witness(witness: Witness) -> dict[str, Any]:
 
 
 def _hop(hop: Hop) -> dict[str, Any]:
-    rule = hop.rule and {"text": hop.rule.text, **_at(hop.rule.place)}
+    rule = {"text": hop.rule.text, **_at(hop.rule.place)} if hop.rule else None
     return {"query": asdict(hop.query), "key": asdict(hop.key), "kind": hop.kind, "rule": rule}

@@ -6,11 +6,18 @@ from typing import Annotated
 
 import typer
 
-from perceive_graph.cli.common import Inputs, Layer, Settings, SpecArgument, parse_settings, say
+from perceive_graph.cli.common import (
+    Inputs,
+    Layer,
+    Settings,
+    SpecArgument,
+    load_spec,
+    say,
+)
 from perceive_graph.cli.compare import load_pair
 from perceive_graph.compiler.language.inheritance import bundled
 from perceive_graph.compiler.language.loader import read_file
-from perceive_graph.compiler.spec import Spec, load
+from perceive_graph.compiler.spec import Spec
 from perceive_graph.compiler.support.errors import BindError
 from perceive_graph.compiler.support.files import replacing, require_replaceable
 
@@ -58,7 +65,7 @@ def show(
             raise BindError(f"--format {format} gives text, but {output} names a picture")
         from perceive_graph.pictures.figure import draw
 
-        old, new = load_pair(diff, spec, settings) if diff else (None, _load(spec, settings))
+        old, new = load_pair(diff, spec, settings) if diff else (None, load_spec(spec, settings))
         require_replaceable(output, new.definition.files + (old.definition.files if old else ()))
         picture = draw(new, *inputs or [], layer=layer, blocks=blocks, witness=witness, against=old)
         picture.save(output)
@@ -67,19 +74,15 @@ def show(
     elif language := format or _SUFFIXES.get(suffix):
         if inputs:
             raise BindError("the graph does not depend on lengths, tags or attrs; leave them out")
-        _write_graph(_load(spec, settings), language, layer, output)
+        _write_graph(load_spec(spec, settings), language, layer, output)
     elif output:
         raise BindError(f"{output} must end in one of {', '.join([*_PICTURES, *_SUFFIXES])}")
     else:
         from perceive_graph.cli.terminal import print_spec
 
-        print_spec(_load(spec, settings), inputs or [], layer)
+        print_spec(load_spec(spec, settings), inputs or [], layer)
     if output:
         say(f"saved   {output}")
-
-
-def _load(spec: str, settings: list[str] | None) -> Spec:
-    return load(spec, **parse_settings(settings))
 
 
 def _write_graph(spec: Spec, language: Language, layer: str | None, output: Path | None) -> None:

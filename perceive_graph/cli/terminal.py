@@ -1,5 +1,6 @@
 """Specs and masks, drawn in a terminal."""
 
+import math
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -60,8 +61,9 @@ def _who_sees_whom(spec: Spec, layer: str | None) -> Table:
         by_rule: dict[str, list[str]] = {}
         for key in (key for key in graph if graph.has_edge(span, key)):
             by_rule.setdefault(graph.edges[span, key]["rule"], []).append(key)
-        alone = {"": ["only itself" if spec.definition.self_edges else "nothing"]}
-        for number, (rule, keys) in enumerate((by_rule or alone).items()):
+        if not by_rule:
+            by_rule[""] = ["only itself" if spec.definition.self_edges else "nothing"]
+        for number, (rule, keys) in enumerate(by_rule.items()):
             label = span if number == 0 else ""
             table.add_row(_text(label, "bold"), _text(", ".join(keys)), _text(rule, "dim"))
     return table
@@ -69,7 +71,8 @@ def _who_sees_whom(spec: Spec, layer: str | None) -> Table:
 
 def _mask(document: Document, layer: str | None, width: int) -> Text:
     margin = max((len(span.name) for span in document.spans), default=0) + 1
-    step = max(1, -(-document.length // max(8, (width - margin) // 2)))
+    most_cells = max(8, (width - margin) // 2)  # a cell takes two characters
+    step = max(1, math.ceil(document.length / most_cells))
     shown = np.arange(0, document.length, step)
     visibility = document.visibility(layer).of_queries(shown[None]).of_keys(shown[None])
     tokens = [document.at(pos) for pos in shown.tolist()]

@@ -7,7 +7,7 @@ from itertools import islice
 from math import lcm
 
 from perceive_graph.compiler.checks.decide import decide
-from perceive_graph.compiler.checks.verdicts import Result, describe_params
+from perceive_graph.compiler.checks.verdicts import Result, describe_params, indented
 from perceive_graph.compiler.ir.definition import Check, Definition
 from perceive_graph.compiler.language.loader import read_claim
 from perceive_graph.compiler.proof.flow import Flow
@@ -44,7 +44,7 @@ class Edge:
 
 
 @dataclass(frozen=True)
-class Verdicts:
+class ChangedVerdict:
     """A claim whose verdict or listing under `unproved` changed, or that only one spec makes."""
 
     name: str
@@ -54,15 +54,15 @@ class Verdicts:
 
     def __str__(self) -> str:
         old, new = ("absent" if each is None else each.verdict for each in (self.old, self.new))
-        detail = [] if self.new is None else self.new.detail.splitlines()
-        return "\n".join([f"{self.name}: {old} -> {new}{self.note}", *(f"    {d}" for d in detail)])
+        detail = [] if self.new is None else indented(self.new.detail)
+        return "\n".join([f"{self.name}: {old} -> {new}{self.note}", *detail])
 
 
 @dataclass(frozen=True)
 class Difference:
     gained: tuple[Edge, ...]
     lost: tuple[Edge, ...]
-    verdicts: tuple[Verdicts, ...]
+    verdicts: tuple[ChangedVerdict, ...]
     settings: tuple[str, ...]  # changes to params and layout, which decide what sequences exist
 
     def __bool__(self) -> bool:
@@ -133,7 +133,7 @@ def _edges(
     listed: int,
     most: int,
 ) -> list[Edge]:
-    """An edge for each pair of segments, up to `most`. Before them, so many are `listed`."""
+    """An edge for each pair of segments, up to `most`. `listed` counts the edges found earlier."""
     ids = sequence.definition.segment_ids
     edges: dict[tuple[int, int], Edge] = {}
     try:
@@ -146,7 +146,7 @@ def _edges(
                 edge = Edge(seer.segment, seen.segment, cause, (seer, seen), found.instance.params)
                 edges[ids[edge.query], ids[edge.key]] = edge
     except Undecided:
-        edges[len(ids), 0] = _unknown(cause)
+        edges[len(ids), 0] = _unknown(cause)  # it sorts last
     return [edges[pair] for pair in sorted(edges)]
 
 
@@ -162,22 +162,24 @@ def _layer_pairs(*definitions: Definition) -> list[tuple[str | None, ...]]:
     return list(dict.fromkeys(tuple(p[layer % len(p)] for p in patterns) for layer in layers))
 
 
-def _verdicts(old: Spec, new: Spec) -> Iterator[Verdicts]:
+def _verdicts(old: Spec, new: Spec) -> Iterator[ChangedVerdict]:
     before, after = (dict(spec.check(warnings=False)) for spec in (old, new))
     for name, result in after.items():
         twins = [n for n in before if _meaning(before[n].check) == _meaning(result.check)]
         if twins:
             earlier = before.pop(name if name in twins else twins[0])
             if earlier.verdict != result.verdict:
-                yield Verdicts(name, earlier, result)
+                yield ChangedVerdict(name, earlier, result)
             if earlier.check.may_stay_unproved != result.check.may_stay_unproved:
                 when = "now" if result.check.may_stay_unproved else "no longer"
-                yield Verdicts(name, earlier, result, f" ({when} listed under 'unproved')")
+                yield ChangedVerdict(name, earlier, result, f" ({when} listed under 'unproved')")
         else:
             listed = ", listed under 'unproved'" if result.check.may_stay_unproved else ""
-            yield Verdicts(name, _verdict_in(old, result.check), result, f" (a new claim{listed})")
+            yield ChangedVerdict(
+                name, _verdict_in(old, result.check), result, f" (a new claim{listed})"
+            )
     for name, result in before.items():
-        yield Verdicts(name, result, _verdict_in(new, result.check), " (no longer claimed)")
+        yield ChangedVerdict(name, result, _verdict_in(new, result.check), " (no longer claimed)")
 
 
 def _meaning(check: Check) -> tuple[object, ...]:

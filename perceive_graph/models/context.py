@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from perceive_graph.compiler.analysis.liveness import in_last_document
 from perceive_graph.compiler.binding.batch import Batch
 from perceive_graph.compiler.ir.definition import LATER, Definition
 from perceive_graph.compiler.ir.expr import operands
@@ -51,9 +52,8 @@ def visible_text(batch: Batch, newest: Array, latents: Collection[str], text: Te
 def _real(batch: Batch, latents: Collection[str]) -> Array:
     """The tokens of each item's last document, less padding and latents."""
     tokens, ids = batch.tokens, batch.instance.definition.segment_ids
-    last = np.where(tokens.valid, tokens.document, -1).max(axis=1, keepdims=True, initial=-1)
     is_latent = np.isin(tokens.segment, [ids[name] for name in latents])
-    real: Array = tokens.valid & (tokens.document == last) & ~is_latent
+    real: Array = in_last_document(tokens) & ~is_latent
     return real
 
 

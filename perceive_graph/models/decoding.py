@@ -47,12 +47,12 @@ class Decoding:
         drop_dead: bool,
     ) -> None:
         require_decodable(batch.instance)
-        self._masked, self._base = masked, masked.base
-        self._cuts_logits = "logits_to_keep" in inspect.signature(self._base.forward).parameters
+        self._masked = masked
+        self._cuts_logits = "logits_to_keep" in inspect.signature(masked.base.forward).parameters
         self._device = inputs["attention_mask"].device
         self.cache = KeyCache(drop_dead)
         self._cursors: list[Cursor] = []
-        for item, end in enumerate(frontiers(batch.instance, batch.tokens)[0]):
+        for item, end in enumerate(frontiers(batch.instance, batch.tokens)):
             if end is None:
                 raise BindError(f"item {item} has no valid token to go on from")
             latents = masked.latents.lengths
@@ -61,7 +61,7 @@ class Decoding:
             moves = [(each, []) if each.generates else each.onward() for each in self._cursors]
         else:
             moves = self._entering(segment, anew=False)
-        self._sequence = GrowingBatch(masked.spec, batch, numbering(self._base, batch, inputs))
+        self._sequence = GrowingBatch(masked.spec, batch, numbering(masked.base, batch, inputs))
         self.logits = self._run(self._sequence, None, inputs)
         self._append(moves, {})
 

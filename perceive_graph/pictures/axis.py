@@ -7,15 +7,16 @@ from typing import NamedTuple
 import numpy as np
 
 from perceive_graph.compiler.ir.instance import Instance
+from perceive_graph.compiler.layout.automaton import automaton_of
 from perceive_graph.compiler.lowering.tokens import Tokens
-from perceive_graph.compiler.support.arrays import Array
+from perceive_graph.compiler.support.arrays import Array, changes, widths_from
 
 _CELLS = 360  # about so many to a side, however long the sequence
 _MOST_PIECES = 160
 _MOST_LABELS = 20
 _SMALLEST_SHARE = 1 / 120  # of a side, below which a piece would be lost at true scale
-_SQUEEZE = 0.3
-_SORTING_FLAGS = 4
+_SHRINKING_POWER = 0.3
+_SORTING_FLAGS = 4  # how many of the tags, with padding, tell the tokens of a cell apart
 _COUNTABLE = 56  # with more tokens, labels say how many each span has
 
 
@@ -41,23 +42,22 @@ class Axis:
         self.length = length = len(self.columns)
 
         def own(column: Array) -> Array:
-            values: Array = column[item if len(column) > 1 else 0, self.columns]
+            values: Array = np.broadcast_to(column, tokens.shape)[item, self.columns]
             return values
 
         self._segment, self._index = own(tokens.segment), own(tokens.index)
         self.padding = ~own(tokens.valid)
         self.tags = {n: own(tokens.fields[n]) != 0 for n in definition.tags if n in tokens.fields}
-        blocks = [n for n, block in enumerate(definition.layout) for _ in block.segments]
         document = own(tokens.document)
         self._by_span = _starts(document, self._segment, self._index)
-        self._by_block = _starts(document, np.array([*blocks, -1])[self._segment])
+        self._by_block = _starts(document, automaton_of(instance).block[self._segment])
         self.by_document = _starts(document)
 
         finest = np.union1d(self._by_span, _starts(self.padding, *self.tags.values()))
         cuts = self._finest(_MOST_PIECES, finest)
-        sizes = np.diff(cuts, append=length)
+        sizes = widths_from(cuts, length)
         self.to_scale = to_scale or bool(sizes.min(initial=length) >= _SMALLEST_SHARE * length)
-        shares = sizes if self.to_scale else sizes**_SQUEEZE
+        shares = sizes if self.to_scale else sizes**_SHRINKING_POWER
         shares = shares / max(1, shares.sum())
         self._knots = np.append(cuts, length), np.append(0, shares.cumsum())
         counts = sizes if length <= _CELLS else np.minimum(sizes, np.ceil(shares * _CELLS))
@@ -94,14 +94,13 @@ class Axis:
         return float(self.place(np.array(token + 0.5)))
 
     def labels(self, with_lengths: bool) -> Iterator[Label]:
-        with_lengths &= self.length > _COUNTABLE
         starts = self._finest(_MOST_LABELS).tolist()
         for begin, end in zip(starts, [*starts[1:], self.length], strict=False):
             first, last = self._name(begin), self._name(end - 1)
             text = first if first == last else f"{first} … {last}"
             if len(starts) < len(self.by_document):
                 text = f"{len(self.by_document):,} documents"
-            if with_lengths and end - begin > 1:
+            if with_lengths and self.length > _COUNTABLE and end - begin > 1:
                 text += f" ({end - begin:,})"
             yield Label(text, *self.place(np.array([begin, end])).tolist())
 
@@ -112,13 +111,12 @@ class Axis:
         return self.definition.span_name(names[self._segment[token]], int(self._index[token]))
 
     def _finest(self, most: int, *finer: Array) -> Array:
-        choices = *finer, self._by_span, self._by_block, self.by_document, self.by_document[:1]
+        """The first token of each piece, in the finest division that has at most `most`."""
+        as_one_piece = self.by_document[:1]
+        choices = *finer, self._by_span, self._by_block, self.by_document, as_one_piece
         return next(starts for starts in choices if len(starts) <= most)
 
 
 def _starts(*columns: Array) -> Array:
     """The tokens that differ from the one before in some column."""
-    changed = np.arange(len(columns[0])) == 0
-    for column in columns:
-        changed[1:] |= column[1:] != column[:-1]
-    return np.flatnonzero(changed)
+    return np.flatnonzero(changes(*columns, heads=np.arange(len(columns[0])) == 0))

@@ -47,7 +47,11 @@ def text_width(text: str, size: float = FONT_SIZE, bold: bool = False) -> float:
 
 
 class Picture:
-    """A finished drawing. It shows itself in a notebook, and `figure` is matplotlib's."""
+    """What `draw` returns. It shows itself in a notebook, and `figure` is matplotlib's.
+
+    >>> len(pg.draw(pg.load("causal")).figure.axes)
+    1
+    """
 
     def __init__(self, figure: Figure) -> None:
         self.figure = figure
@@ -106,7 +110,7 @@ class Canvas:
         shift = 0.34 * size  # from the middle of a line to its baseline
         x, y = (x + shift, y) if upright else (x, y + shift)
         look: dict[str, Any] = {"color": colour, "size": size, "ha": align, "va": "baseline"}
-        look |= {"weight": "bold" if bold else "normal", "rotation": 90 * upright}
+        look |= {"weight": "bold" if bold else "normal", "rotation": 90 if upright else 0}
         self._artists.append(
             Text(x, y, one_line(text), rotation_mode="anchor", parse_math=False, zorder=5, **look)
         )

@@ -1,5 +1,6 @@
 """What the cells of a drawn mask hold. All of it is read from the compiler's own masks."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ from perceive_graph.compiler.ir.instance import Instance
 from perceive_graph.compiler.lowering.lowering import lower
 from perceive_graph.compiler.lowering.plan import MaskPlan, plan_for
 from perceive_graph.compiler.lowering.tokens import Tokens
-from perceive_graph.compiler.support.arrays import Array
+from perceive_graph.compiler.support.arrays import Array, chunks
 from perceive_graph.pictures.axis import Axis
 
 ITSELF, SAME, GAINED, LOST = "a token sees itself", "in both", "gained", "lost"
@@ -61,8 +62,8 @@ class Scene:
         """The two scenes have the same tokens."""
         now = self._rows(plan_for(self.instance, layer))
         before = old._rows(plan_for(old.instance, old_layer), self.axes)
-        gained = self._pooled(lambda rows: now(rows) > before(rows))
-        lost = self._pooled(lambda rows: now(rows) < before(rows))
+        gained = self._pooled(lambda rows: now(rows) & ~before(rows))
+        lost = self._pooled(lambda rows: before(rows) & ~now(rows))
         return _exclusive({GAINED: gained, LOST: lost, SAME: self._pooled(now)})
 
     def blocks(self, layer: str | None, size: int) -> tuple[Cells, list[Array], dict[str, int]]:
@@ -75,14 +76,14 @@ class Scene:
         batch = Batch(self.instance, self.tokens, torch.device("cpu"), layer, queries, keys)
         lists = lower_by(batch, "triton", block_size=size).forward
         lengths = [axis.length for axis in self.axes]
-        height, width = (-(-length // size) for length in lengths)
-        step = max(1, -(-max(height, width) // _BLOCK_CELLS))
-        shape = -(-height // step), -(-width // step)
+        height, width = (math.ceil(length / size) for length in lengths)
+        step = max(1, math.ceil(max(height, width) / _BLOCK_CELLS))  # blocks to a cell's side
+        shape = math.ceil(height / step), math.ceil(width / step)
         cells = {kind: np.zeros(shape, bool) for kind in (PARTIAL, FULL)}
         counts = {FULL: 0, PARTIAL: 0}
         offsets = lists.offsets.numpy()[2 * self.item * height :]
         indices = lists.indices.numpy()
-        for number in range(2 * height):
+        for number in range(2 * height):  # each row of blocks lists its full ones, then its partial
             kind = PARTIAL if number % 2 else FULL
             listed = indices[offsets[number] : offsets[number + 1]]
             cells[kind][number // 2 // step, listed // step] = True
@@ -110,10 +111,9 @@ class Scene:
         rows, keys = self.axes
         if rows.length == 0 or keys.length == 0:
             return np.zeros((len(rows.cells), len(keys.cells)), bool)
-        step = max(1, _CELLS_AT_ONCE // keys.length)
         strips = [
-            np.logical_or.reduceat(read(slice(top, top + step)), keys.cells, axis=1)
-            for top in range(0, len(rows.samples), step)
+            np.logical_or.reduceat(read(some), keys.cells, axis=1)
+            for some in chunks(0, len(rows.samples), _CELLS_AT_ONCE // keys.length)
         ]
         return np.logical_or.reduceat(np.concatenate(strips), rows.samples.searchsorted(rows.cells))
 
@@ -122,7 +122,7 @@ def boxes(cells: Array, row_edges: Array, key_edges: Array) -> Iterator[tuple[fl
     """Rectangles that cover the cells, as left, top, right, bottom."""
     if not cells.any():
         return
-    tops: dict[tuple[int, int], int] = {}
+    tops: dict[tuple[int, int], int] = {}  # each open run of columns, with the row where it began
     borders = np.diff(cells, axis=1, prepend=False, append=False)
     for number, row in enumerate([*borders, np.zeros(0, bool)]):
         ends = row.nonzero()[0].tolist()
@@ -134,6 +134,7 @@ def boxes(cells: Array, row_edges: Array, key_edges: Array) -> Iterator[tuple[fl
 
 
 def _exclusive(cells: Cells) -> Cells:
+    """Each cell stays only with the first entry that has it."""
     taken = np.zeros_like(next(iter(cells.values())))
     for own in cells.values():
         own &= ~taken

@@ -12,7 +12,7 @@ import numpy as np
 from perceive_graph.compiler.checks.verdicts import Hop, describe_params
 from perceive_graph.compiler.diff import Edge, diff
 from perceive_graph.compiler.ir.instance import Instance, instantiate
-from perceive_graph.compiler.proof.document import Document
+from perceive_graph.compiler.proof.document import Document, contains
 from perceive_graph.compiler.spec import Spec
 from perceive_graph.compiler.support.arguments import require_spec
 from perceive_graph.compiler.support.arrays import Array
@@ -81,7 +81,7 @@ def draw(
             raise BindError("a batch has its own sequence; inputs, witness and against need a spec")
         return _batch_page(subject, item, layer, blocks).render()
     subject.definition.require_layer(layer)
-    if sum(option is not None for option in (blocks, witness, against)) > 1:
+    if len([option for option in (blocks, witness, against) if option is not None]) > 1:
         raise BindError("one picture shows blocks, a witness or a diff; choose one of them")
     if witness is not None:
         if inputs or layer:
@@ -127,10 +127,8 @@ def _captions(scene: Scene, kind: str | None, prefix: str = "") -> list[str]:
         caveats.append("spans are not to scale")
     if not (rows.is_exact and keys.is_exact):
         caveats.append("a cell holds many tokens")
-    return [
-        f"{prefix}{f'{kind} layers: ' if kind else ''}rows see columns, {size}",
-        "; ".join(caveats),
-    ]
+    layers = f"{kind} layers: " if kind else ""
+    return [f"{prefix}{layers}rows see columns, {size}", "; ".join(caveats)]
 
 
 def _batch_page(batch: "Batch", item: int, layer: str | None, blocks: int | None) -> Page:
@@ -171,8 +169,8 @@ def _witness_page(spec: Spec, name: str) -> Page:
         return Arrow(seen, seer, _SAMPLED if hop.kind == "sampling" else _CHAIN)
 
     chain = dict.fromkeys(map(arrow, witness.hops))
-    taken = {each[:2] for each in chain if each.kind == _CHAIN}
-    others = {Arrow(*each[:2], _OTHER): None for each in graph.arrows if each[:2] not in taken}
+    taken = {each.ends for each in chain if each.kind == _CHAIN}
+    others = [Arrow(*edge, _OTHER) for edge in graph.edges if edge not in taken]
     return Page(
         f"{spec.name}: {name} is refuted",
         report[name].check.text,
@@ -188,13 +186,13 @@ def _chain_panel(scene: Scene, document: Document, hops: Sequence[Hop], kind: st
     seen = [
         (number, hop.query.pos, hop.key.pos)
         for number, hop in enumerate(hops, 1)
-        if document.row(hop.query.pos, kind) >> hop.key.pos & 1
+        if contains(document.row(hop.query.pos, kind), hop.key.pos)
     ]
     visible = scene.visible(kind)
     chain = np.zeros_like(visible)
     for _, query, key in seen:
         chain[scene.axes[0].cell_of(query), scene.axes[1].cell_of(key)] = True
-    cells = {_CHAIN: chain, _OTHER: visible > chain}
+    cells = {_CHAIN: chain, _OTHER: visible & ~chain}
     return Panel(scene.axes, cells, _captions(scene, kind), hops=seen[:_MARKED_HOPS])
 
 
@@ -222,18 +220,16 @@ def _diff_page(old: Spec, new: Spec, inputs: Sequence[str], layer: str | None) -
                 cells = {"visible": scene.visible(kind)}
                 panels.append(Panel(scene.axes, cells, _captions(scene, kind, word)))
 
-    graphs = flow_diagram(old.instance, old_layer), flow_diagram(new.instance, layer)
-    had, has = (dict.fromkeys(arrow[:2] for arrow in graph.arrows) for graph in graphs)
-    arrows = [Arrow(*ends, SAME if ends in had else GAINED) for ends in has]
-    arrows += [Arrow(*ends, LOST) for ends in had if ends not in has]
+    old_graph, new_graph = flow_diagram(old.instance, old_layer), flow_diagram(new.instance, layer)
+    had, has = set(old_graph.edges), set(new_graph.edges)
+    arrows = [Arrow(*ends, SAME if ends in had else GAINED) for ends in new_graph.edges]
+    arrows += [Arrow(*ends, LOST) for ends in old_graph.edges if ends not in has]
     difference = diff(old, new)
-    for kind, edges, own in (
-        (GAINED, difference.gained, graphs[1]),
-        (LOST, difference.lost, graphs[0]),
-    ):
-        for edge in edges:
-            arrows = _with_change(arrows, own, edge, kind)
-    graph = FlowDiagram(graphs[1].nodes | graphs[0].nodes, arrows, {})
+    for edge in difference.gained:
+        arrows = _with_change(arrows, new_graph, edge, GAINED)
+    for edge in difference.lost:
+        arrows = _with_change(arrows, old_graph, edge, LOST)
+    graph = FlowDiagram(new_graph.nodes | old_graph.nodes, arrows, {})
     lines = _without_folders(str(difference), old, new).splitlines()
     notes = [line for line in lines if not line.startswith(" ")]
     pens = _PENS | {"visible": _PENS[FULL]}
@@ -254,7 +250,7 @@ def _with_change(arrows: list[Arrow], graph: FlowDiagram, edge: Edge, kind: str)
 
 
 def _without_folders(text: str, *specs: Spec) -> str:
-    """A figure travels, so it names files but not where they were."""
+    """Pictures get shared, so they name files without their folders."""
     for file in sorted({r.place.file for s in specs for r in s.definition.rules}, key=len)[::-1]:
         text = text.replace(f" at {file}:", f" at {PurePath(file).name}:")
     return text

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from perceive_graph.compiler.ir.instance import Instance
 from perceive_graph.compiler.proof.graph import attention_graph
 
-_WHOLE_REPEATS = 5
+_WHOLE_REPEATS = 5  # with more, the middle ones share a node
 _SHOWN_AT_EACH_END = 2
-_SPANS_BELOW = 129  # with so many repeats, nodes are segments
+_SPANS_BELOW = 129  # from this many repeats on, a node is a whole segment
 
 
 class Arrow(NamedTuple):
@@ -18,12 +18,21 @@ class Arrow(NamedTuple):
     seer: str
     kind: str  # what the legend calls it: mostly a rule's text
 
+    @property
+    def ends(self) -> tuple[str, str]:
+        return self.seen, self.seer
+
 
 @dataclass(frozen=True)
 class FlowDiagram:
     nodes: dict[str, bool]  # by name: whether the node stands for several spans
     arrows: list[Arrow]
-    homes: dict[tuple[str, int | None], str]
+    homes: dict[tuple[str, int | None], str]  # the node of each span, or of a whole segment
+
+    @property
+    def edges(self) -> list[tuple[str, str]]:
+        """The nodes that any arrow joins."""
+        return list(dict.fromkeys(arrow.ends for arrow in self.arrows))
 
     def node_of(self, segment: str, index: int) -> str:
         return self.homes.get((segment, index)) or self.homes[segment, None]

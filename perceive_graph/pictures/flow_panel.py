@@ -17,6 +17,7 @@ _LEAST_PITCH, _MOST_PITCH = 29.0, 64.0
 _PORT_GAP = 7.0
 _LOOP, _LOOP_STEP = 13.0, 4.0
 _BEND = 5.0
+_STACK_SHIFT = 1.2
 
 _Port = tuple[int, str, bool]  # the number of an arrow or a bus, a node, and whether it enters
 
@@ -29,7 +30,7 @@ class Pen(NamedTuple):
 
     @property
     def look(self) -> dict[str, Any]:
-        return {"width": self.width, "dashed": self.dashed, "level": 1 + self.on_top}
+        return {"width": self.width, "dashed": self.dashed, "level": 2 if self.on_top else 1}
 
 
 def draw_flow(
@@ -40,25 +41,28 @@ def draw_flow(
     marked: Collection[str] = (),
 ) -> None:
     """The graph fills `height` if it can, and grows past it if it must."""
-    routes = _Routes(graph, height)
-    canvas.origin = canvas.origin - np.array([routes.left, 0])
-    for kind, points, tip in routes.curves():
+    placement = _Placement(graph, height)
+    canvas.origin = canvas.origin - np.array([placement.left, 0])
+    for kind, points, tip in placement.curves():
         canvas.curve(points, pens[kind].colour, tip, **pens[kind].look)
     for name, is_several in graph.nodes.items():
-        x, y = routes.at[name]
+        x, y = placement.at[name]
         stroke, fill = (ALARM, "#FFEBE9") if name in marked else (MUTED, "#F6F8FA")
-        for shift in [1.2, -1.2] if is_several else [0]:
-            size = routes.widths[name] - 2.4 * is_several, _HEIGHT - 2.4 * is_several
-            canvas.rounded((x + shift, y - shift), *size, fill=fill, stroke=stroke, level=3)
-        canvas.text((x - 1.2 * is_several, y + 1.2 * is_several), name, INK, align="center")
+        # A node for several spans is a stack of two boxes, with its name on the front one.
+        inset = _STACK_SHIFT if is_several else 0
+        size = placement.widths[name] - 2 * inset, _HEIGHT - 2 * inset
+        if is_several:
+            canvas.rounded((x + inset, y - inset), *size, fill=fill, stroke=stroke, level=3)
+        canvas.rounded((x - inset, y + inset), *size, fill=fill, stroke=stroke, level=3)
+        canvas.text((x - inset, y + inset), name, INK, align="center")
 
 
-class _Routes:
+class _Placement:
     def __init__(self, graph: FlowDiagram, height: float) -> None:
         self.loops = Counter(arrow.seen for arrow in graph.arrows if arrow.seen == arrow.seer)
         self.widths = {name: max(46, text_width(name) + 14) for name in graph.nodes}
         room = {name: own + 2 * _LOOP_STEP * self.loops[name] for name, own in self.widths.items()}
-        joined = {name for arrow in graph.arrows if arrow.seen != arrow.seer for name in arrow[:2]}
+        joined = {name for seen, seer in graph.edges if seen != seer for name in (seen, seer)}
         apart = [name for name in graph.nodes if name not in joined]
         room = {name: own for name, own in room.items() if name in joined}
         self.layering = layering = in_layers(room, [a for a in graph.arrows if a.seen in joined])
@@ -83,12 +87,13 @@ class _Routes:
         earlier: Counter[tuple[str, str]] = Counter()
         for number, arrow in enumerate(self.direct):
             if (number, arrow.seen, False) in self.ports:
-                (x0, y0), (x1, y1) = (self.ports[number, arrow[n], bool(n)][0] for n in (0, 1))
+                (x0, y0), _ = self.ports[number, arrow.seen, False]
+                (x1, y1), _ = self.ports[number, arrow.seer, True]
                 middle = (y0 + y1) / 2
                 points = [(x0, y0), (x0, middle), (x1 + (x0 - x1) / 4, middle), (x1, y1)]
             else:
-                points = self._within_layer(arrow, earlier[arrow[:2]])
-                earlier[arrow[:2]] += 1
+                points = self._within_layer(arrow, earlier[arrow.ends])
+                earlier[arrow.ends] += 1
             yield arrow.kind, points, True
         for number, bus in enumerate(self.layering.buses, len(self.layering.direct)):
             ways_on = [self._spur(number, bus, name, False) for name in bus.seen]
@@ -101,6 +106,7 @@ class _Routes:
     def _ports(self) -> dict[_Port, tuple[Point, int]]:
         """Where each line meets its node, and its rank there, counted from the outside."""
         layering = self.layering
+        # A face is a node and a direction: across (-1 left, 1 right) or down (-1 top, 1 bottom).
         faces: dict[tuple[str, int, int], list[tuple[float, _Port]]] = defaultdict(list)
         for number, (seen, seer, _) in enumerate(layering.direct):
             if layering.layer[seen] < layering.layer[seer]:
@@ -109,12 +115,11 @@ class _Routes:
         for number, bus in enumerate(layering.buses, len(layering.direct)):
             side = 1 if bus.x > 0 else -1
             for name, enters in [*((n, False) for n in bus.seen), *((n, True) for n in bus.seers)]:
-                is_open = name == layering.rows[layering.layer[name]][-(side > 0)]
-                is_open &= not (side > 0 and self.loops[name])
-                if (
-                    is_open
-                    and side * (bus.x - layering.x[name]) > self.widths[name] / 2 + 2 * _BEND
-                ):
+                row = layering.rows[layering.layer[name]]
+                # Loops stand on a node's right.
+                is_open = name == row[0] if side < 0 else name == row[-1] and not self.loops[name]
+                has_room = side * (bus.x - layering.x[name]) > self.widths[name] / 2 + 2 * _BEND
+                if is_open and has_room:
                     rank = -1 / abs(bus.x) - 1 if enters else 1 / abs(bus.x)
                     faces[name, side, 0].append((rank, (number, name, enters)))
                 else:
@@ -125,7 +130,10 @@ class _Routes:
             gap = min(_PORT_GAP, (_HEIGHT if across else width - 8) / len(own))
             for place, (toward, port) in enumerate(sorted(own)):
                 shift = (place - (len(own) - 1) / 2) * gap
-                point = x + (across * width / 2 or shift), y + (down * _HEIGHT / 2 or shift)
+                if across:
+                    point = x + across * width / 2, y + shift
+                else:
+                    point = x + shift, y + down * _HEIGHT / 2
                 ports[port] = point, place if toward < x else len(own) - 1 - place
         return ports
 
@@ -138,7 +146,8 @@ class _Routes:
             if abs(x - bus.x) < 1:
                 return [(bus.x, y), (bus.x, y + onward * 2 * _BEND)]
             gap = self.pitch - _HEIGHT
-            y += onward * min(max(4 + 4 * enters, gap / 4 + 3 * enters) + 3 * rank, gap - 2)
+            clearance = max(8, gap / 4 + 3) if enters else max(4, gap / 4)  # for an arrowhead
+            y += onward * min(clearance + 3 * rank, gap - 2)
             corners.append((x, y))
         return [*corners, (bus.x, y), (bus.x, y + onward * _BEND)]
 
@@ -164,8 +173,10 @@ def _rounded(corners: list[Point]) -> list[Point]:
     for number, (start, end) in enumerate(legs):
         turns_in, turns_out = number > 0, number < len(legs) - 1
         length = max(float(np.hypot(*(end - start))), 1e-6)
-        step = (end - start) / length * min(_BEND, length / max(1, turns_in + turns_out))
-        begin, stop = start + step * turns_in, end - step * turns_out
+        room = length / 2 if turns_in and turns_out else length
+        step = (end - start) / length * min(_BEND, room)
+        begin = start + step if turns_in else start
+        stop = end - step if turns_out else end
         if turns_in:
             points += [(points[-1] + start) / 2, (start + begin) / 2, begin]
         if np.hypot(*(stop - begin)) > 1e-3:

@@ -42,8 +42,8 @@ def draw_mask(
     rows, keys = axes
     row_labels, key_labels = _labels(axes)
     marks = marks_of(axes)
-    clear = _BAR * len(marks) + 1
-    canvas.origin = canvas.origin + np.array([_widest(row_labels) + _TICK + clear + 2, 0])
+    bars_width = _BAR * len(marks) + 1
+    canvas.origin = canvas.origin + np.array([_widest(row_labels) + _TICK + bars_width + 2, 0])
     row_edges, key_edges = (each * SIDE for each in edges or (rows.edges, keys.edges))
     canvas.rectangles([[-0.5, -0.5, SIDE + 0.5, SIDE + 0.5]], stroke=MUTED, width=0.6)
     # Where cells are finer than print, the rarer kinds get an outline and so stay visible.
@@ -53,19 +53,22 @@ def draw_mask(
         is_rare = own.sum() < 4 * len(row_edges)
         canvas.rectangles(shapes, fill=colour, stroke=colour, width=outline if is_rare else 0)
 
-    sides = (rows, row_labels, row_edges, 1), (keys, key_labels, key_edges, -1)
-    for axis, labels, lines, turn in sides:
+    # Each side is worked out as if it were the left one, and transposed for the top.
+    sides = (rows, row_labels, row_edges, False), (keys, key_labels, key_edges, True)
+    for axis, labels, lines, on_top in sides:
         if (edges or axis.is_exact) and len(lines) <= _GRID_CELLS:
-            _rule_lines(canvas, lines[1:-1], 0.25, turn, "white")
-        _rule_lines(canvas, np.array([each.begin * SIDE for each in labels[1:]]), 0.2, turn, FAINT)
+            _rule_lines(canvas, lines[1:-1], 0.25, on_top, "white")
+        _rule_lines(
+            canvas, np.array([each.begin * SIDE for each in labels[1:]]), 0.2, on_top, FAINT
+        )
         if len(axis.by_document) <= _GRID_CELLS:
-            _rule_lines(canvas, axis.place(axis.by_document[1:]) * SIDE, 0.35, turn, MUTED)
+            _rule_lines(canvas, axis.place(axis.by_document[1:]) * SIDE, 0.35, on_top, MUTED)
         for name, tokens in _bars(axis).items():
             outer = -_BAR * (marks.index(name) + 1)
             marked = np.logical_or.reduceat(tokens, axis.cells)[:, None]
             bars = np.array([*boxes(marked, axis.edges * SIDE, outer + np.array([0, _BAR - 1]))])
-            canvas.rectangles(bars if turn > 0 else bars[:, [1, 0, 3, 2]], fill=pens[name].colour)
-        _draw_labels(canvas, labels, clear, turn)
+            canvas.rectangles(_transposed(bars) if on_top else bars, fill=pens[name].colour)
+        _draw_labels(canvas, labels, bars_width, on_top)
     for number, query, key in hops:
         canvas.badge((keys.middle_of(key) * SIDE, rows.middle_of(query) * SIDE), str(number), ALARM)
     for number, caption in enumerate(captions):
@@ -77,20 +80,24 @@ def _bars(axis: Axis) -> dict[str, Array]:
     return {name: own for name, own in (bars | {PADDING: axis.padding}).items() if own.any()}
 
 
-def _rule_lines(canvas: Canvas, places: Array, half: float, turn: int, colour: str) -> None:
-    strips = np.stack([0 * places, places - half, 0 * places + SIDE, places + half], axis=1)
-    canvas.rectangles(strips if turn > 0 else strips[:, [1, 0, 3, 2]], fill=colour, level=2)
+def _transposed(rectangles: Array) -> Array:
+    return rectangles[:, [1, 0, 3, 2]]
 
 
-def _draw_labels(canvas: Canvas, labels: list[Label], clear: float, turn: int) -> None:
+def _rule_lines(canvas: Canvas, places: Array, half: float, on_top: bool, colour: str) -> None:
+    strips = np.reshape([(0, place - half, SIDE, place + half) for place in places], (-1, 4))
+    canvas.rectangles(_transposed(strips) if on_top else strips, fill=colour, level=2)
+
+
+def _draw_labels(canvas: Canvas, labels: list[Label], bars_width: float, on_top: bool) -> None:
     """Crowded labels move apart, and a tick leads from each to its span."""
     middles = [(label.begin + label.end) / 2 * SIDE for label in labels]
     places, upright = _spread(middles, _LABEL_SIZE + 1.2), _upright(labels)
-    outer = -clear - _TICK
+    outer = -bars_width - _TICK
     for label, middle, place in zip(labels, middles, places, strict=True):
-        tick = [(-clear, middle), (-clear - 1.5, middle), (outer + 1.5, place)]
-        canvas.line([(a, b) if turn > 0 else (b, a) for a, b in tick], MUTED, width=0.4)
-        if turn > 0:
+        tick = [(-bars_width, middle), (-bars_width - 1.5, middle), (outer + 1.5, place)]
+        canvas.line([(b, a) for a, b in tick] if on_top else tick, MUTED, width=0.4)
+        if not on_top:
             canvas.text((outer, place), label.text, INK, _LABEL_SIZE, "right")
         elif label not in upright:
             canvas.text((place, outer - _LABEL_SIZE / 2), label.text, INK, _LABEL_SIZE, "center")
@@ -104,7 +111,8 @@ def _widest(labels: list[Label]) -> float:
 
 def _labels(axes: Sequence[Axis]) -> tuple[list[Label], list[Label]]:
     rows, keys = axes
-    return [*rows.labels(True)], [*keys.labels(not np.array_equal(rows.columns, keys.columns))]
+    keys_differ = not np.array_equal(rows.columns, keys.columns)
+    return list(rows.labels(with_lengths=True)), list(keys.labels(with_lengths=keys_differ))
 
 
 def _upright(labels: list[Label]) -> list[Label]:
@@ -116,11 +124,12 @@ def _upright(labels: list[Label]) -> list[Label]:
 
 def _spread(wanted: Sequence[float], gap: float) -> list[float]:
     """The places nearest to those wanted that keep their order, and the gap between them."""
-    pools: list[tuple[float, int]] = []
+    pools: list[tuple[float, int]] = []  # isotonic regression, by pooling adjacent violators
     for number, place in enumerate(wanted):
         total, count = place - number * gap, 1
         while pools and pools[-1][0] / pools[-1][1] > total / count:
-            total, count = total + pools[-1][0], count + pools.pop()[1]
+            earlier_total, earlier_count = pools.pop()
+            total, count = total + earlier_total, count + earlier_count
         pools.append((total, count))
     levels = (total / count for total, count in pools for _ in range(count))
     return [level + number * gap for number, level in enumerate(levels)]

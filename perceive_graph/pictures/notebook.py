@@ -20,7 +20,8 @@ def report_html(report: Report) -> str:
         for result in report.results
     ]
     rows += [("<b>warning</b>", "", _block(str(warning))) for warning in report.warnings]
-    rows = rows or [("no checks", "", "")]
+    if not rows:
+        rows = [("no checks", "", "")]
     return _TABLE.format("".join(f"<tr>{''.join(map(_CELL.format, row))}</tr>" for row in rows))
 
 

@@ -1,5 +1,6 @@
 """Puts a picture together: the title, the graph, masks beside it, and the legend below."""
 
+import math
 import textwrap
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -53,7 +54,8 @@ class Page:
             pens = {**self.pens, **bars}
             self._draw_panels(canvas, pens)
             used = {kind for panel in self.panels for kind, own in panel.cells.items() if own.any()}
-            used |= {arrow.kind for arrow in self.graph.arrows} if self.graph else set()
+            if self.graph:
+                used |= {arrow.kind for arrow in self.graph.arrows}
             _draw_legend(canvas, {k: pen for k, pen in pens.items() if k in used | {*bars}}, marks)
             _draw_notes(canvas, self.notes)
             return canvas.finish()
@@ -80,10 +82,13 @@ def _draw_legend(canvas: Canvas, pens: Mapping[str, Pen], bars: Collection[str])
     kinds = list(pens)[:_MOST_ENTRIES]
     widest = max((text_width(kind, _SIZE) for kind in kinds), default=0) + 30
     columns = max(1, int(width // widest))
-    height = -(-len(kinds) // columns)
+    height = math.ceil(len(kinds) / columns)
     y = 0.0
     for number, kind in enumerate(kinds):
-        x, y = number // height * width / columns, y if number % height else 0
+        column, row = divmod(number, height)
+        x = column * width / columns
+        if row == 0:
+            y = 0
         pen, half = pens[kind], 1.3 if kind in bars else 3.5
         if pen.dashed:
             canvas.line([(x, y), (x + 9, y)], pen.colour, width=pen.width, dashed=True)

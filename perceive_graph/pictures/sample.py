@@ -8,6 +8,7 @@ from perceive_graph.compiler.ir.instance import Instance
 from perceive_graph.compiler.proof.document import Document
 
 _FREE_TOKENS = 20  # shared by the spans whose length is open
+_BLOCKS = 12.5  # to a side, where block lists are drawn
 _LONGEST_MADE_UP = 100_000
 
 
@@ -19,9 +20,10 @@ def sample(
 ) -> Document:
     """It spans some windows and some blocks, also those of a spec that is shown `beside` it."""
     spans = example(instance, words, usual_length=1).spans
-    free = max(1, sum(len(set(instance.lengths[name])) > 1 for name, _ in spans))
+    bounds = (instance.lengths[name] for name, _ in spans)
+    free = max(1, len([shortest for shortest, longest in bounds if shortest != longest]))
     reach = max(_reach(instance), _reach(beside or instance))
-    total = min(max(_FREE_TOKENS, 3 * reach, 25 * (block or 0) // 2), _LONGEST_MADE_UP)
+    total = min(max(_FREE_TOKENS, 3 * reach, int(_BLOCKS * (block or 0))), _LONGEST_MADE_UP)
     return example(instance, words, usual_length=max(3, total // free)).document()
 
 

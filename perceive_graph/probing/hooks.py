@@ -124,12 +124,13 @@ class ProbeHooks:
         """The first tensor with a row per token."""
         if isinstance(value, Tensor):
             return value if self._is_per_token(value) else None
+        if not isinstance(value, Mapping | tuple | list):
+            return None
         parts = value.values() if isinstance(value, Mapping) else value
-        found = map(self._states, parts) if isinstance(value, Mapping | tuple | list) else ()
-        return next((states for states in found if states is not None), None)
+        return next((states for states in map(self._states, parts) if states is not None), None)
 
     def _find_layers(self) -> list[nn.Module]:
-        """The members of lists and sequences that turn states into states, less stacks of those."""
+        """The members of module lists that take and return states, and hold no list of layers."""
         listed = _members(self.names, nn.ModuleList | nn.ModuleDict)
         ran: dict[nn.Module, None] = {}
 

@@ -35,23 +35,22 @@ def probe_pretrained(batch: Batch, model: Any) -> Findings:
     if model.config.is_encoder_decoder:
         raise BindError(f"{type(model).__name__} has an encoder and a decoder; a spec covers one")
     decoder = model.get_decoder()
-    pattern = batch.instance.definition.layers or (None,)
-    masks = {kind: dense(batch, dtype=model.dtype, layer=kind) for kind in pattern}
-    masks = {kind: mask.to(model.device) for kind, mask in masks.items()}
+    kinds = batch.instance.definition.mask_kinds
+    masks = {kind: dense(batch, dtype=model.dtype, layer=kind).to(model.device) for kind in kinds}
     served = []
 
     def own_mask(module: Any, args: Any, keywords: dict[str, Any]) -> Any:
         if "attention_mask" not in keywords:
             return None
         served.append(module)
-        mask = masks[pattern[module.layer_idx % len(pattern)]]
-        is_square = getattr(keywords["attention_mask"], "ndim", 0) == 4
-        return args, keywords | {"attention_mask": mask} if is_square else keywords
+        if getattr(keywords["attention_mask"], "ndim", 0) != 4:
+            return None
+        return args, keywords | {"attention_mask": masks[batch.layer(module.layer_idx).layer_kind]}
 
     def call() -> Any:
         words = decoder.get_input_embeddings().num_embeddings
         ids = torch.randint(words, batch.shape, generator=torch.Generator().manual_seed(0))
-        inputs = {"input_ids": ids, "attention_mask": masks[pattern[0]]}
+        inputs = {"input_ids": ids, "attention_mask": masks[kinds[0]]}
         if "position_ids" in signature(decoder.forward).parameters:  # some read them off the mask
             inputs["position_ids"] = torch.arange(batch.shape[1]).expand(batch.shape)
         return decoder(**{n: each.to(model.device) for n, each in inputs.items()}, use_cache=False)

@@ -1,5 +1,6 @@
 """`probe`: runs the trials of each claim, and tells leaks from rounding."""
 
+import math
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
@@ -15,7 +16,7 @@ from perceive_graph.probing.hooks import ProbeHooks
 from perceive_graph.probing.trials import Claim, Trial, TrialPlanner
 
 # A hidden key adds exactly nothing. But routing one token to another expert changes the shapes of
-# products, and so how other rows are rounded; a change this small is put to the gradient.
+# products, and so how other rows are rounded. Below this size, the gradient decides what it is.
 _FAINT = 1e-4
 _ROUNDINGS = 8
 
@@ -147,25 +148,26 @@ def _narrowed(hooks: ProbeHooks, leak: _Leak, trial: Trial) -> tuple[_Leak, Tria
 
 def _first_leak(hooks: ProbeHooks, trial: Trial) -> _Leak | None:
     faint: list[_Leak] = []
-    plain = None
+    clear = None
     for number, (stage, usual) in enumerate(zip(hooks.run(trial), hooks.baseline, strict=True)):
         now, before = stage.rows.flatten(1), usual.rows[trial.item, trial.sources].flatten(1)
         if now.equal(before):
             continue
         change = (now.float() - before.float()).abs().where(now != before, 0).amax(dim=1)
-        change = (change / before.float().nan_to_num(0, 0, 0).abs().amax(dim=1)).where(
-            change != 0, 0
-        )
+        largest = before.float().nan_to_num(0, 0, 0).abs().amax(dim=1)
+        change = (change / largest).where(change != 0, 0)
         leak = _Leak(number, int(trial.sources[int(change.argmax())]), float(change.max()))
         rounding = _ROUNDINGS * torch.finfo(now.dtype).eps
-        if not leak.change <= max(_FAINT, rounding):
-            plain = leak
+        if leak.change > max(_FAINT, rounding) or math.isnan(leak.change):
+            clear = leak
             break
         faint.append(leak._replace(is_certain=rounding <= _FAINT))
     if not faint:
-        return plain
+        return clear
     settled = _by_gradient(hooks, trial, faint)
-    return settled if settled and settled.is_certain else plain or settled
+    if clear and not (settled and settled.is_certain):
+        return clear
+    return settled
 
 
 def _by_gradient(hooks: ProbeHooks, trial: Trial, faint: list[_Leak]) -> _Leak | None:

@@ -1,7 +1,7 @@
 """The forward passes that it takes to test every forbidden pair of tokens in a batch."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -9,8 +9,7 @@ import numpy as np
 
 from perceive_graph.compiler.analysis.documents import document_at, documents_with
 from perceive_graph.compiler.binding.batch import Batch
-from perceive_graph.compiler.checks.indices import check_indices
-from perceive_graph.compiler.checks.search import Search, require_fields
+from perceive_graph.compiler.checks.search import searches
 from perceive_graph.compiler.ir.definition import Check
 from perceive_graph.compiler.ir.expr import substitute
 from perceive_graph.compiler.proof.document import Document, members
@@ -19,6 +18,7 @@ from perceive_graph.compiler.support.arrays import Array
 from perceive_graph.compiler.support.errors import BindError
 
 MOST_PASSES = 2_000
+_NO_CUT = np.zeros(0, int)
 
 
 class Trial(NamedTuple):
@@ -44,38 +44,21 @@ class TrialPlanner:
 
     def __init__(self, batch: Batch) -> None:
         self.batch, self.valid = batch, batch.tokens.valid
-        self.documents: list[tuple[int, Array, Document]] = [
-            (
-                item,
-                cut.start + self.valid[item, cut].nonzero()[0],
-                document_at(batch, item, cut),
-            )
-            for item, cut in documents_with(batch, self.valid)
-        ]
+        self.documents: list[tuple[int, Array, Document]] = []
+        for item, stretch in documents_with(batch, self.valid):
+            columns = stretch.start + self.valid[item, stretch].nonzero()[0]
+            self.documents.append((item, columns, document_at(batch, item, stretch)))
 
     def claims(self) -> list[Claim]:
         """The spec's `never` checks, and what the language promises of padding and packing."""
-        instance = self.batch.instance
-        planned: dict[tuple[str, str, bool], Iterator[Trial]] = {
-            (check.name, check.text, substitute(check.condition, instance.values) is not False): (
-                self._of_check(check)
-            )
-            for check in instance.definition.checks
-            if check.claim != "reaches"
-        }
-        if any(self._of_padding()):
-            planned["(padding)", "no token depends on padding", True] = self._of_padding()
-        if any(self._of_packing()):
-            planned["(packing)", "no document depends on another", True] = self._of_packing()
         claims = []
         passes = 0
-        for (name, text, in_force), trials in planned.items():
-            claim = Claim(name, text, [], in_force)
+        for claim, trials in self._planned():
             try:
                 for trial in trials:
                     claim.trials.append(trial)
                     if (passes := passes + 1) > MOST_PASSES:
-                        raise _too_many(name)
+                        raise _too_many(claim.name)
             except Undecided as reason:
                 claim = replace(claim, gap=str(reason))
             claims.append(claim)
@@ -86,7 +69,7 @@ class TrialPlanner:
         for item, columns, document in self.documents:
             for query in reversed(range(document.length)):
                 if keys := document.row(query) & ~(1 << query):
-                    return Trial(item, _at(columns, keys), columns[[query]], columns[:0])
+                    return Trial(item, _at(columns, keys), columns[[query]], _NO_CUT)
         return None
 
     def name(self, item: int, column: int) -> str:
@@ -96,16 +79,26 @@ class TrialPlanner:
                 return f"{document.at(int(columns.searchsorted(column))).span} ({place})"
         return f"padding ({place})"
 
+    def _planned(self) -> Iterator[tuple[Claim, Iterable[Trial]]]:
+        instance = self.batch.instance
+        for check in instance.definition.checks:
+            if check.claim != "reaches":
+                in_force = substitute(check.condition, instance.values) is not False
+                yield Claim(check.name, check.text, [], in_force), self._of_check(check)
+        if any(self._of_padding()):
+            yield Claim("(padding)", "no token depends on padding", []), self._of_padding()
+        if any(self._of_packing()):
+            yield Claim("(packing)", "no document depends on another", []), self._of_packing()
+
     def _of_check(self, check: Check) -> Iterator[Trial]:
         for item, columns, document in self.documents:
-            require_fields(document, check)
             groups: dict[tuple[int, int], int] = defaultdict(int)
-            for i in check_indices(document, check):
-                search = Search(document, check, i)
-                # With every row held still between layers, what is left is a single edge.
-                everything = (1 << document.length) - 1
-                is_edge = check.claim == "never sees"
-                cut = everything if is_edge else document.select(check.via or {}, i)
+            for search in searches(document, check):
+                if check.claim == "never sees":
+                    # With every row held still between layers, what is left is a single edge.
+                    cut = (1 << document.length) - 1
+                else:
+                    cut = document.select(check.via or {}, search.i)
                 for source in members(search.sources):
                     if targets := search.targets(source):
                         groups[targets, cut] |= 1 << source
@@ -117,17 +110,16 @@ class TrialPlanner:
     def _of_padding(self) -> Iterator[Trial]:
         for item, valid in enumerate(self.valid):
             if valid.any() and not valid.all():
-                yield Trial(item, (~valid).nonzero()[0], valid.nonzero()[0], np.zeros(0, int))
+                yield Trial(item, (~valid).nonzero()[0], valid.nonzero()[0], _NO_CUT)
 
     def _of_packing(self) -> Iterator[Trial]:
         for item, columns, _ in self.documents:
             if len(others := np.setdiff1d(self.valid[item].nonzero()[0], columns)):
-                yield Trial(item, columns, others, columns[:0])
+                yield Trial(item, columns, others, _NO_CUT)
 
 
 def _at(columns: Array, tokens: int) -> Array:
-    packed = np.frombuffer(tokens.to_bytes(len(columns) // 8 + 1, "little"), np.uint8)
-    return columns[np.unpackbits(packed, bitorder="little").nonzero()[0]]
+    return columns[list(members(tokens))]
 
 
 def _too_many(name: str) -> BindError:

@@ -1,7 +1,9 @@
 """Holds a hand-written mask against a spec."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -10,11 +12,8 @@ import torch
 from perceive_graph.compiler.analysis.documents import document_at, documents_with
 from perceive_graph.compiler.binding.batch import Batch
 from perceive_graph.compiler.binding.lower import lower
-from perceive_graph.compiler.checks.indices import check_indices
-from perceive_graph.compiler.checks.search import Search, require_fields
-from perceive_graph.compiler.checks.verdicts import Result, Witness
-from perceive_graph.compiler.ir.definition import Check
-from perceive_graph.compiler.proof.document import Document
+from perceive_graph.compiler.checks.search import searches
+from perceive_graph.compiler.checks.verdicts import Result
 from perceive_graph.compiler.solver.solver import Undecided
 from perceive_graph.compiler.support.arguments import require_batch
 from perceive_graph.compiler.support.arrays import Array
@@ -84,7 +83,7 @@ def audit(batch: Batch, mask: Any, *, layer: int | str | None = None) -> Audit:
     heads = _visible(mask, batch)
     some, every = heads.any(axis=1), heads.all(axis=1)
     rows = batch.tokens.valid[:, :, None]
-    extra, missing = (some > expected) & rows, (expected > every) & rows
+    extra, missing = some & ~expected & rows, expected & ~every & rows
     mismatches = (*_by_segment("extra", extra, batch), *_by_segment("missing", missing, batch))
 
     definition = batch.instance.definition
@@ -117,18 +116,13 @@ def audit(batch: Batch, mask: Any, *, layer: int | str | None = None) -> Audit:
         for check in (check for check in checks if check.name not in broken):
             document = document_at(batch, item, columns, {**rest, kind: edges[check.claim]})
             try:
-                if witness := _first_failure(document, check):
+                failures = (search.first_failure() for search in searches(document, check))
+                if witness := next(filter(None, failures), None):
                     broken[check.name] = Result(check, "refuted", witness)
                     untested.pop(check.name, None)
             except Undecided as reason:
                 untested[check.name] = str(reason)
     return Audit(mismatches, broken, untested)
-
-
-def _first_failure(document: Document, check: Check) -> Witness | None:
-    require_fields(document, check)
-    failures = (Search(document, check, i).first_failure() for i in check_indices(document, check))
-    return next(filter(None, failures), None)
 
 
 def _visible(mask: Any, batch: Batch) -> Array:
@@ -144,13 +138,18 @@ def _visible(mask: Any, batch: Batch) -> Array:
         if tuple(mask.seq_lengths) != (length, length):
             raise BindError(f"the BlockMask is for {mask.seq_lengths} tokens, not {length}")
         # Kernels skip unlisted blocks and do not mask full ones, whatever `mask_mod` says.
-        listed = _blocks(mask.kv_num_blocks, mask.kv_indices, mask.BLOCK_SIZE, length)
-        full = _blocks(mask.full_kv_num_blocks, mask.full_kv_indices, mask.BLOCK_SIZE, length)
-        mask = listed & evaluated(mask.mask_mod, mask.kv_indices.shape[1]) | full
+        cells = partial(_listed_cells, mask.BLOCK_SIZE, length)
+        seen = cells(mask.kv_num_blocks, mask.kv_indices)
+        seen = seen & evaluated(mask.mask_mod, mask.kv_indices.shape[1])
+        if mask.full_kv_num_blocks is not None:
+            seen = seen | cells(mask.full_kv_num_blocks, mask.full_kv_indices)
+        mask = seen
     elif callable(mask):
         mask = evaluated(mask)
     mask = torch.as_tensor(mask).detach()
-    shaped = mask[:, None] if mask.ndim == 3 else mask[None, None] if mask.ndim == 2 else mask
+    shaped = mask[None] if mask.ndim == 2 else mask
+    if shaped.ndim == 3:
+        shaped = shaped[:, None]
     if shaped.ndim != 4 or shaped.shape[0] not in (1, size) or shaped.shape[2:] != (length, length):
         expected = f"[{size}, heads, {length}, {length}]"
         raise BindError(f"the mask must have shape {expected}, not {list(mask.shape)}")
@@ -168,10 +167,8 @@ def _visible(mask: Any, batch: Batch) -> Array:
     return visible
 
 
-def _blocks(counts: Any, indices: Any, block: tuple[int, int], length: int) -> Any:
-    if counts is None:
-        return False
-    beyond = -(-length // block[1])
+def _listed_cells(block: tuple[int, int], length: int, counts: Any, indices: Any) -> Any:
+    beyond = math.ceil(length / block[1])  # a spare column, which takes the unused entries
     listed = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
     grid = listed.new_zeros(*counts.shape, beyond + 1)
     grid.scatter_(-1, indices.long().where(listed, beyond), True)
@@ -184,16 +181,16 @@ def _by_segment(
 ) -> Iterator[Mismatch]:
     tokens = batch.tokens
     names = [*batch.instance.segments, "padding", "another document"]
+    padding, another_document = len(names) - 2, len(names) - 1
     segment, document = (
         np.broadcast_to(each, tokens.shape) for each in (tokens.segment, tokens.document)
     )
     found: dict[tuple[int, int], Mismatch] = {}
     for item, row in np.argwhere(cells.any(axis=2)).tolist():
         columns = cells[item, row].nonzero()[0]
-        keys = np.where(
-            document[item, columns] == document[item, row], segment[item, columns], len(names) - 1
-        )
-        keys[~tokens.valid[item, columns]] = len(names) - 2
+        in_same_document = document[item, columns] == document[item, row]
+        keys = np.where(in_same_document, segment[item, columns], another_document)
+        keys[~tokens.valid[item, columns]] = padding
         counts = np.bincount(keys)
         for key in counts.nonzero()[0].tolist():
             pair = int(segment[item, row]), key
@@ -213,6 +210,6 @@ def _through_padding(edges: Array, valid: Array) -> Array:
     onward = edges[~valid].astype(np.float32)
     while True:
         further = reached.astype(np.float32) @ onward > 0
-        if not (further[:, ~valid] > reached).any():
+        if not (further[:, ~valid] & ~reached).any():
             return np.asarray(direct | further[:, valid])
         reached = reached | further[:, ~valid]

@@ -43,7 +43,9 @@ def _apply(op: str, args: list[Bounds]) -> tuple[Any, Any]:
         return _apply("==", [args[0], Bounds(0, 0)])
     if op == "if":
         test, yes, no = args
-        return yes if test.low else hull([yes, no]) if test.high else no
+        if test.low:
+            return yes
+        return hull([yes, no]) if test.high else no
     a, b = args
     if op in (">", ">="):
         op, a, b = MIRRORED[op], b, a
@@ -53,7 +55,7 @@ def _apply(op: str, args: list[Bounds]) -> tuple[Any, Any]:
         case "-":
             return a.low - b.high, a.high - b.low
         case "*":
-            corners = [x * y if x and y else 0 for x in a for y in b]
+            corners = [0 if 0 in (x, y) else x * y for x in a for y in b]  # 0 * inf would be NaN
             return min(corners), max(corners)
         case "//":
             return _quotient(a, b)
@@ -64,7 +66,9 @@ def _apply(op: str, args: list[Bounds]) -> tuple[Any, Any]:
         case "<=":
             return int(a.high <= b.low), int(a.low <= b.high)
     same, may_be_same = a.low == a.high == b.low == b.high, a.low <= b.high and b.low <= a.high
-    return (int(same), int(may_be_same)) if op == "==" else (1 - may_be_same, 1 - same)
+    if op == "==":
+        return int(same), int(may_be_same)
+    return int(not may_be_same), int(not same)
 
 
 def _quotient(a: Bounds, b: Bounds) -> tuple[Any, Any]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from perceive_graph.compiler.binding.batch import Batch
-from perceive_graph.compiler.proof.document import Document
+from perceive_graph.compiler.proof.document import Document, by_position
 from perceive_graph.compiler.proof.places import Span
 from perceive_graph.compiler.support.arrays import Array
 
@@ -29,10 +29,7 @@ def document_at(
     for at in (tokens.spans.real & (tokens.spans.document == number)).nonzero()[0]:
         segment, index = names[tokens.spans.segment[at]], int(tokens.spans.index[at])
         length = int(before[tokens.stops[at]] - before[tokens.starts[at]])
-        spans.append(Span(definition.span_name(segment, index), segment, index, length))
+        spans.append(Span.of(definition, segment, index, length))
     valid = tokens.valid[item, columns]
-    fields = {
-        name: {pos: int(value) for pos, value in enumerate(column[item, columns][valid]) if value}
-        for name, column in tokens.fields.items()
-    }
+    fields = {name: by_position(each[item, columns][valid]) for name, each in tokens.fields.items()}
     return Document(batch.instance, spans, fields, mask)

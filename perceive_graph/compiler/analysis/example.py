@@ -9,7 +9,7 @@ import numpy as np
 
 from perceive_graph.compiler.ir.instance import Instance
 from perceive_graph.compiler.layout.automaton import UNLIMITED, automaton_of
-from perceive_graph.compiler.proof.document import Document
+from perceive_graph.compiler.proof.document import Document, by_position
 from perceive_graph.compiler.proof.places import Span
 from perceive_graph.compiler.support import limits
 from perceive_graph.compiler.support.arrays import Array, offsets_within
@@ -41,14 +41,10 @@ class Example:
 
     def document(self) -> Document:
         """The first item, without its padding."""
-        name = self.instance.definition.span_name
-        lengths = self.lengths[0].tolist()
-        spans = [Span(name(*span), *span, n) for span, n in zip(self.spans, lengths, strict=True)]
+        pairs = zip(self.spans, self.lengths[0].tolist(), strict=True)
+        spans = [Span.of(self.instance.definition, *span, length) for span, length in pairs]
         valid = self.labels()["valid"][0]
-        fields = {
-            field: {pos: value for pos, value in enumerate(column[0, valid].tolist()) if value}
-            for field, column in self.fields.items()
-        }
+        fields = {name: by_position(column[0, valid]) for name, column in self.fields.items()}
         return Document(self.instance, spans, fields)
 
 
@@ -78,7 +74,8 @@ def example(instance: Instance, words: Sequence[str], usual_length: int | None =
     if len(sizes) > 1:
         raise BindError("give each span one length, or one for each item; these lists differ")
     size = max(sizes, default=1)
-    table = np.array([each * (size // len(each)) for each in planned], int).reshape(-1, size).T
+    for_each_item = [each if len(each) == size else each * size for each in planned]
+    table = np.array(for_each_item, int).reshape(-1, size).T
     if size * table.max(axis=0, initial=0).sum() > limits.BATCH_TOKENS:
         raise BindError(f"a batch may hold at most {limits.BATCH_TOKENS:,} tokens")
     fields = {}
@@ -98,7 +95,8 @@ def _rounds(instance: Instance, words: list[_Word], may_make_up: bool) -> list[i
         if count is not None:
             units += list(block) * count
         elif not named:
-            units += list(block) * _OPEN_REPEATS if may_make_up else []
+            if may_make_up:
+                units += list(block) * _OPEN_REPEATS
         elif len(block) > 1:
             units += automaton.unit[named].tolist()
         else:
@@ -119,8 +117,8 @@ def _lengths(
     for name, index in spans:
         shortest, longest = instance.lengths[name]
         longest = UNLIMITED if longest is None else longest
-        if given[name]:
-            lengths = given[name][index % len(given[name])]
+        if own := given[name]:
+            lengths = own[0] if len(own) == 1 else own[index]
         elif shortest == longest or usual is not None:
             lengths = [max(shortest, min(usual or 0, longest))]
         else:
@@ -147,8 +145,7 @@ def _field(
         column[carriers] = numbers
     else:
         raise BindError(f"'{name}' takes one value, or one for each of its {carriers.sum()} tokens")
-    field: Array = column * carriers * (offset < lengths[:, span])
-    return field
+    return np.where(carriers & (offset < lengths[:, span]), column, np.zeros_like(column))
 
 
 def _addresses(lengths: Array) -> tuple[Array, Array]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from perceive_graph.compiler.checks.decide import decide
-from perceive_graph.compiler.checks.verdicts import Witness, abridged
+from perceive_graph.compiler.checks.verdicts import Witness, abridged, indented
 from perceive_graph.compiler.ir.definition import Check, Selection, as_side
 from perceive_graph.compiler.ir.expr import Var, make
 from perceive_graph.compiler.ir.instance import Instance
@@ -33,7 +33,7 @@ class Explanation:
         if not self.reaches:
             lines = [f"{self.source} never reaches {self.target} (proved)"]
             if self.elsewhere:
-                lines += ["at other params it does:", *_indented(self.elsewhere)]
+                lines += ["at other params it does:", *indented(self.elsewhere)]
             return "\n".join(lines)
         if self.layers is None:
             how = "only through sampling" if self.needs_sampling else "through sampling, at least"
@@ -45,7 +45,7 @@ class Explanation:
             f"every chain crosses {crossed}" if crossed else "no span was found on every chain"
         )
         return "\n".join(
-            [f"{self.source} reaches {self.target} {how}", *_indented(self.witness), closing]
+            [f"{self.source} reaches {self.target} {how}", *indented(self.witness), closing]
         )
 
 
@@ -93,7 +93,3 @@ def explain(instance: Instance, fixed: dict[str, int], source: str, target: str)
         crossings=tuple(crossings),
         needs_sampling=by_attention.verdict == "proved",
     )
-
-
-def _indented(witness: Witness | None) -> list[str]:
-    return [f"    {line}" for line in str(witness).splitlines()]

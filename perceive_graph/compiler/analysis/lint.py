@@ -8,7 +8,12 @@ from itertools import islice
 import networkx as nx
 
 from perceive_graph.compiler.checks.decide import decide
-from perceive_graph.compiler.checks.verdicts import Result, abridged, describe_params
+from perceive_graph.compiler.checks.verdicts import (
+    Result,
+    abridged,
+    describe_params,
+    describe_spans,
+)
 from perceive_graph.compiler.ir.definition import Clause, Rule
 from perceive_graph.compiler.ir.instance import Instance
 from perceive_graph.compiler.language.loader import read_claim
@@ -27,14 +32,13 @@ _COMPARED_CLAUSES = 20_000  # pairs of clauses, in the search for rules that add
 
 
 def warnings_for(flow: Flow, instance: Instance, results: Sequence[Result]) -> tuple[Problem, ...]:
-    found = [
+    return (
         *_idle_rules(Flow(flow.definition, {})),
         *_idle_spans(flow, instance),
         *_blind_rows(instance),
         *_idle_guards(flow, results),
         *_missing_vias(flow, results),
-    ]
-    return tuple(found)
+    )
 
 
 def _idle_rules(flow: Flow) -> Iterator[Problem]:
@@ -79,13 +83,14 @@ def _idle_spans(flow: Flow, instance: Instance) -> Iterator[Problem]:
     if not any(segment.generated for segment in segments.values()):
         return
     graph = flow.attention
-    if sum(count or 1 for count in instance.counts) <= _MOST_SPANS:
+    if sum(count or 1 for count in instance.counts) <= _MOST_SPANS:  # an open count is one node
         graph = attention_graph(instance.definition, instance.params, exact=False)
     spans = {s: [n for n in graph if graph.nodes[n]["segment"] == s] for s in segments}
     outputs = [span for name in segments if segments[name].generated for span in spans[name]]
+    block_of = instance.definition.block_of
     for generated, before in flow.sampling:
-        block_of = instance.definition.block_of
-        only_last = instance.lengths[before][0] and block_of[before] is not block_of[generated]
+        # Of an earlier block's spans that cannot be empty, only the last is sampled from.
+        only_last = instance.lengths[before][0] > 0 and block_of[before] is not block_of[generated]
         outputs += spans[before][-1:] if only_last else spans[before]
     needed = {
         span for layer in nx.bfs_layers(graph, list(dict.fromkeys(outputs))) for span in layer
@@ -107,9 +112,7 @@ def _blind_rows(instance: Instance) -> Iterator[Problem]:
         elif name not in queries and not definition.self_edges:
             yield Problem(f"rows of '{name}' see nothing, and give zeros", segment.place)
         elif not definition.self_edges and (document := _blind_in(instance, name)):
-            spans = ", ".join(
-                abridged([f"{s.name} x{s.length}" for s in document.spans if s.length])
-            )
+            spans = ", ".join(abridged(describe_spans(document.spans)))
             message = f"a row of '{name}' sees nothing, and gives zeros, in the sequence {spans}"
             yield Problem(message, segment.place)
 

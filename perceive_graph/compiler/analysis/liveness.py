@@ -35,50 +35,55 @@ class Frontier(NamedTuple):
     pos: int  # and in the document
 
 
-class _Later(NamedTuple):
+class _LaterTokens(NamedTuple):
     """A class of tokens that may still come."""
 
     segment: str
     known: Mapping[Var, Bounds]
 
 
-def frontiers(instance: Instance, tokens: Tokens) -> tuple[list[Frontier | None], Array]:
-    """Each item's frontier, or None if it is empty, and which tokens lie in its last document."""
+def in_last_document(tokens: Tokens) -> Array:
+    """Bool [B, L]: the valid tokens of the last document that has any, in each item."""
+    document = np.where(tokens.valid, tokens.document, -1)
+    is_last: Array = document == document.max(axis=1, keepdims=True, initial=0)
+    return is_last
+
+
+def frontiers(instance: Instance, tokens: Tokens) -> list[Frontier | None]:
+    """Each item's frontier, or None if it is empty."""
     size, length = tokens.shape
     if not length:
-        return [None] * size, tokens.valid
+        return [None] * size
     last = length - 1 - tokens.valid[:, ::-1].argmax(axis=1)
 
     def at_last(column: Array) -> Array:
-        found: Array = column[np.arange(size) % len(column), last]
+        found: Array = np.broadcast_to(column, tokens.shape)[np.arange(size), last]
         return found
 
-    current = tokens.valid & (tokens.document == at_last(tokens.document)[:, None])
     automaton = automaton_of(instance)
     segment, index = at_last(tokens.segment), at_last(tokens.index)
     # The rounds of earlier blocks no longer matter, and later ones have begun none.
     rounds = np.zeros((size, len(automaton.units) + 1), np.int64)
     rounds[np.arange(size), automaton.unit[segment]] = index + 1
     for unit in np.unique(automaton.unit[automaton.is_mixed]):
-        is_own = current & (automaton.unit[tokens.segment] == unit)
+        is_own = in_last_document(tokens) & (automaton.unit[tokens.segment] == unit)
         rounds[:, unit] = np.where(is_own, tokens.index + 1, 0).max(axis=1)
     columns = segment, rounds[:, :-1], at_last(tokens.offset) + 1, at_last(tokens.pos) + 1
-    found = [
+    return [
         Frontier(State(number, tuple(begun)), length, pos) if any_valid else None
         for any_valid, number, begun, length, pos in zip(
             at_last(tokens.valid), *(column.tolist() for column in columns), strict=True
         )
     ]
-    return found, current
 
 
 def live_keys(instance: Instance, tokens: Tokens, layer: str | None = None) -> Array:
     """Bool [B, L]: the keys that a later valid token may see in one kind of layer."""
-    ends, current = frontiers(instance, tokens)
+    ends = frontiers(instance, tokens)
     futures = {end: list(_after(instance, end)) if end else [] for end in set(ends)}
     live = np.zeros(tokens.shape, bool)
     for clause, is_key in _clauses(instance, layer):
-        asked = {end: _asked(clause, future) for end, future in futures.items()}
+        asked = {end: _query_bounds(clause, future) for end, future in futures.items()}
         active = np.array([asked[end] is not None for end in ends])
         if not active.any():
             continue
@@ -93,7 +98,7 @@ def live_keys(instance: Instance, tokens: Tokens, layer: str | None = None) -> A
             if op in (">", ">=", "=="):
                 seen &= value > low if op == ">" else value >= low
         live |= seen
-    kept: Array = live & current
+    kept: Array = live & in_last_document(tokens)
     return kept
 
 
@@ -103,22 +108,22 @@ def describe(instance: Instance) -> list[str]:
     if not generated or forward_rule(instance):
         return []
     names, kinds = list(instance.segments), instance.definition.mask_kinds
-    block = instance.definition.block_of[generated[0]]
-    first = names.index(block.segments[0].name)
-    soon = [each for name in names[first:] for each in _spans(instance, name, 0, 0)]
-    late = [
-        each
-        for name in names[first:]
-        for each in _spans(instance, name, 0 if _count(instance, name) < inf else _FAR, _FAR)
-    ]
+    automaton, first = automaton_of(instance), names.index(generated[0])
+    prefilled = [name for at, name in enumerate(names) if automaton.comes_too_late(first, at)]
+    soon: list[_LaterTokens] = []
+    late: list[_LaterTokens] = []  # those that come long after every key
+    for name in names[len(prefilled) :]:
+        soon += _spans(instance, name, 0, 0)
+        late += _spans(instance, name, 0 if _count(instance, name) < inf else _FAR, _FAR)
     lines = []
     for kind in kinds:
         clauses = instance.clauses(kind)
-        at_once = [_dead(instance, name, clauses, soon) for name in names[:first]]
-        in_time = [_dead(instance, name, clauses, late) for name in names]
-        dying = [each for at, each in enumerate(in_time) if [each] != at_once[at : at + 1]]
+        at_once = {name: _dead(instance, name, clauses, soon) for name in prefilled}
+        in_time = {name: _dead(instance, name, clauses, late) for name in names}
+        dead = list(at_once.values())
+        dying = [each for name, each in in_time.items() if each != at_once.get(name)]
         where = f" in {kind} layers" if len(kinds) > 1 else ""
-        for when, parts in ("dead after the prefill", at_once), ("dies during decoding", dying):
+        for when, parts in ("dead after the prefill", dead), ("dies during decoding", dying):
             if any(parts):
                 lines.append(f"{when}{where}: {', '.join(filter(None, parts))}")
     return lines or ["no segment is certain to leave the cache"]
@@ -130,24 +135,28 @@ def _clauses(instance: Instance, layer: str | None) -> list[tuple[Clause, Select
     return [(clause, SelectorBits([(clause.keys, 1)], ids)) for clause in instance.clauses(layer)]
 
 
-def _after(instance: Instance, end: Frontier) -> Iterator[_Later]:
+def _after(instance: Instance, end: Frontier) -> Iterator[_LaterTokens]:
     automaton = automaton_of(instance)
     name, index = automaton.names[end.state.segment], automaton.index_of(end.state)
     longest = instance.lengths[name][1]
     if longest is None or end.length < longest:
         offset = Bounds(end.length, inf if longest is None else longest - 1)
-        yield _Later(name, _known("query", Bounds(index, index), Bounds(end.pos, inf), offset))
+        yield _LaterTokens(
+            name, _known("query", Bounds(index, index), Bounds(end.pos, inf), offset)
+        )
     for segment, name in enumerate(automaton.names):
         if entered := automaton.enter(end.state, segment):
             yield from _spans(instance, name, automaton.index_of(entered), end.pos)
 
 
-def _spans(instance: Instance, name: str, first: int, pos: int) -> Iterator[_Later]:
+def _spans(instance: Instance, name: str, first: int, pos: int) -> Iterator[_LaterTokens]:
     """The tokens of a segment's spans from index `first` on, if there can be any."""
     count, longest = _count(instance, name), instance.lengths[name][1]
     if first < count and longest != 0:
         offset = Bounds(0, inf if longest is None else longest - 1)
-        yield _Later(name, _known("query", Bounds(first, count - 1), Bounds(pos, inf), offset))
+        yield _LaterTokens(
+            name, _known("query", Bounds(first, count - 1), Bounds(pos, inf), offset)
+        )
 
 
 def _known(side: str, *bounds: Bounds) -> dict[Var, Bounds]:
@@ -159,7 +168,7 @@ def _count(instance: Instance, name: str) -> float:
     return inf if count is None else instance.value(count)
 
 
-def _asked(clause: Clause, future: list[_Later]) -> list[Bounds] | None:
+def _query_bounds(clause: Clause, future: list[_LaterTokens]) -> list[Bounds] | None:
     """Bounds on the query side of each comparison, or None if no later token is a query."""
     queries = [
         known
@@ -171,7 +180,7 @@ def _asked(clause: Clause, future: list[_Later]) -> list[Bounds] | None:
     return [hull([bounds_of(c.query, known) for known in queries]) for c in clause.comparisons]
 
 
-def _dead(instance: Instance, name: str, clauses: list[Clause], future: list[_Later]) -> str:
+def _dead(instance: Instance, name: str, clauses: list[Clause], future: list[_LaterTokens]) -> str:
     """Names what of a segment these later tokens cannot see. It is empty if nothing is certain."""
     count, longest = _count(instance, name), instance.lengths[name][1]
     tags = {Var("key", tag): Bounds(0, 1) for tag in instance.segments[name].tags}
@@ -188,19 +197,22 @@ def _dead(instance: Instance, name: str, clauses: list[Clause], future: list[_La
         key |= {**tags, **narrower}
         return not any(bounds_of(test, {**known, **key}).high for test, known in tests)
 
-    if not count or unseen({}):
-        return name if count else ""
+    if count == 0:
+        return ""
+    if unseen({}):
+        return name
     parts = [
         f"{name}.{'' if value else '!'}{tag.name}"
         for tag in tags
         for value in (0, 1)
         if unseen({tag: Bounds(value, value)})
     ]
-    indices = range(int(count) if 1 < count <= _MOST_SPANS_NAMED else 0)
-    for is_dead, run in groupby(indices, lambda i: unseen({Var("key", "index"): Bounds(i, i)})):
-        first, *others = run
-        if is_dead:
-            parts.append(f"{name}[{first}..{others[-1]}]" if others else f"{name}[{first}]")
+    if 1 < count <= _MOST_SPANS_NAMED:
+        index = Var("key", "index")
+        for is_dead, run in groupby(range(int(count)), lambda i: unseen({index: Bounds(i, i)})):
+            first, *others = run
+            if is_dead:
+                parts.append(f"{name}[{first}..{others[-1]}]" if others else f"{name}[{first}]")
     if not parts and longest is None and unseen({Var("key", "pos"): Bounds(_NEAR, _NEAR)}):
         return f"{name} (but for the first tokens)"
     return ", ".join(parts)

@@ -2,8 +2,7 @@
 
 from perceive_graph.compiler.analysis.documents import document_at, documents_with
 from perceive_graph.compiler.binding.batch import Batch
-from perceive_graph.compiler.checks.indices import check_indices
-from perceive_graph.compiler.checks.search import Search, require_fields
+from perceive_graph.compiler.checks.search import searches
 from perceive_graph.compiler.checks.verdicts import FailedCheck, Result, Witness
 from perceive_graph.compiler.ir.definition import Check
 from perceive_graph.compiler.ir.expr import scopes
@@ -36,14 +35,11 @@ def _first_failure(check: Check, batch: Batch) -> Witness | None:
     lengths = [int(batch.tokens.valid[item, columns].sum()) for item, columns in places]
     if sum(length**2 for length in lengths) > limits.SEARCHED_CELLS:
         raise too_large
-    searches = 0
+    sources = 0
     for item, columns in places:
-        document = document_at(batch, item, columns)
-        require_fields(document, check)
-        for i in check_indices(document, check):
-            search = Search(document, check, i)
-            searches += 1 + search.sources.bit_count()
-            if searches > limits.SEARCHED_SOURCES:
+        for search in searches(document_at(batch, item, columns), check):
+            sources += 1 + search.sources.bit_count()
+            if sources > limits.SEARCHED_SOURCES:
                 raise too_large
             if witness := search.first_failure():
                 return witness

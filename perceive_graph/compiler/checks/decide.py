@@ -24,7 +24,7 @@ def _at_any_params(flow: Flow, check: Check, wants_witness: bool) -> Result:
         return result
     if flow.fixed:
         # A constant can hide the pattern that a proof for all values finds.
-        general = _at_params(Flow(definition, {}), check, False)
+        general = _at_params(Flow(definition, {}), check, wants_witness=False)
         if general.verdict == "proved":
             return general
     defaults = {name: param.default for name, param in definition.params.items()}
@@ -32,9 +32,10 @@ def _at_any_params(flow: Flow, check: Check, wants_witness: bool) -> Result:
         # Products of open params can hide a failure that is plain at the params that masks use.
         usual = _at_params(Flow(definition, {**defaults, **flow.fixed}), check, wants_witness)
         if usual.verdict == "refuted":
+            if usual.witness is None:
+                return usual
             # Other params may have a shorter chain.
-            witness = usual.witness and replace(usual.witness, is_shortest=False)
-            return replace(usual, witness=witness)
+            return replace(usual, witness=replace(usual.witness, is_shortest=False))
     return result
 
 
@@ -42,7 +43,7 @@ def _at_params(flow: Flow, check: Check, wants_witness: bool) -> Result:
     small = {name: value for name, value in flow.fixed.items() if abs(value) <= _SMALL_PARAM}
     if check.claim == "reaches" and len(small) < len(flow.fixed):
         # This proof learns from example sequences, which open params let it keep short.
-        general = _at_params(Flow(flow.definition, small), check, False)
+        general = _at_params(Flow(flow.definition, small), check, wants_witness=False)
         if general.verdict == "proved":
             return general
     values = param_values(flow.fixed)
@@ -50,7 +51,7 @@ def _at_params(flow: Flow, check: Check, wants_witness: bool) -> Result:
         check,
         sources=select_given(check.sources, values),
         targets=select_given(check.targets, values),
-        via=check.via and select_given(check.via, values),
+        via=None if check.via is None else select_given(check.via, values),
     )
     prover = Reaches(flow, known) if check.claim == "reaches" else Never(flow, known, wants_witness)
     return replace(prover.decide(), check=check)

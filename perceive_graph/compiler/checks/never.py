@@ -43,13 +43,13 @@ class Never:
     def __init__(self, flow: Flow, check: Check, wants_witness: bool = True) -> None:
         self.flow, self.check, self.wants_witness = flow, check, wants_witness
         self.routes = Routes(flow, check)
-        self.fewest = self.routes.fewest_hops or 0
+        self.fewest = self.routes.fewest_hops or 0  # 0 if no route leads to a target
         self.cleared = self.fewest - 1  # no chain has this many hops or fewer
         self._tried = self.cleared
 
     def decide(self) -> Result:
         is_of_the_future = LATER in operands("all", self.check.where)
-        if not self.fewest or (is_of_the_future and self.flow.looks_only_back):
+        if self.fewest == 0 or (is_of_the_future and self.flow.looks_only_back):
             return Result(self.check, "proved")
         for attempt in self._attempts():
             with suppress(Undecided, BindError):  # the latter: an example overflows a mask
@@ -59,16 +59,16 @@ class Never:
 
     def _attempts(self) -> Iterator[Callable[[], _Found | None]]:
         if self.check.claim == "never sees" or not self.routes.inner:
-            yield lambda: self._search(1) or self._none_longer()
+            yield partial(self._by_exhaustion, 1)
             return
         yield lambda: self._by_invariant(self._induction.stating(True))
         yield lambda: self._by_invariant(self._induction.stating(NO_LATER_SPAN))
         yield partial(self._search, self.fewest + 1)
         coarsest, *finer = vocabularies(self.flow, self.check, self.routes)
         yield partial(self._by_classes, coarsest)
-        yield lambda: self._search(self.fewest + 3) or self._none_longer()
+        yield partial(self._by_exhaustion, self.fewest + 3)
         yield from (partial(self._by_classes, vocabulary) for vocabulary in finer)
-        yield lambda: self._search(self.fewest + 8) or self._none_longer()
+        yield partial(self._by_exhaustion, self.fewest + 8)
 
     @cached_property
     def _sequence(self) -> SymbolicSequence:
@@ -112,17 +112,20 @@ class Never:
             with sequence.assuming():
                 chain = self._unroll(sequence, [self.routes.sources, *inner, self.routes.targets])
                 sequence.solver.assume(sequence.ends(self.check, chain[0], chain[-1]))
-                if found := smallest(sequence) if self.wants_witness else solve(sequence):
-                    if not self.wants_witness:
+                if not self.wants_witness:
+                    if solve(sequence):
                         return _Found("refuted")
+                elif found := smallest(sequence):
                     witness = confirm(self.check, found, [found.tokens[each] for each in chain])
                     return self._refuted(witness) if witness else None
             if self.cleared == hops - 1:
                 self.cleared = hops
         return None
 
-    def _none_longer(self) -> _Found | None:
-        """A proof, if the chains searched so far are as long as chains get."""
+    def _by_exhaustion(self, most_hops: int) -> _Found | None:
+        """A chain of up to `most_hops`, or else a proof if chains get no longer than that."""
+        if found := self._search(most_hops):
+            return found
         if self.cleared < self._tried:
             return None
         if self.routes.inner:

@@ -88,13 +88,13 @@ class Induction:
             for token in (self.here, self.next)
         }
         split = len(vocabulary.splitting)
+        # By segment and the answers to the splitting tests: each agreed test's number and answer.
         classes: dict[tuple[int, ...], set[tuple[int, int]]] = {}
 
         def inside(token: SymbolicToken) -> Term:
             def member(segment: int, literals: set[tuple[int, int]]) -> Term:
-                held = (
-                    facts[token][n] if v else negated(facts[token][n]) for n, v in sorted(literals)
-                )
+                own = facts[token]
+                held = (own[n] if holds else negated(own[n]) for n, holds in sorted(literals))
                 return all_of([f"(= {token.segment} {segment})", *held])
 
             return any_of(member(key[0], literals) for key, literals in classes.items())
@@ -128,14 +128,14 @@ def vocabularies(flow: Flow, check: Check, routes: Routes) -> list[Vocabulary]:
     on_params = [test for test in claimed + ruled if scopes(test) == {"param"}]
     single = [test for test in claimed + ruled if len(scopes(test) & {"query", "key"}) == 1]
     either_end = [_reading(test, side) for test in single for side in ("key", "query")]
-    everything = _halves([*order, *near, *far, *claimed, *ruled, *either_end])
+    everything = _as_inequalities([*order, *near, *far, *claimed, *ruled, *either_end])
     which_source = [
         make("==", Var("query", "segment"), flow.definition.segment_ids[name])
         for name in routes.sources[1:]
     ]
     coarse = list(dict.fromkeys([*which_source, *order, *on_params]))
     return [
-        Vocabulary([], _halves([*order, *near, *claimed, *on_params])),
+        Vocabulary([], _as_inequalities([*order, *near, *claimed, *on_params])),
         Vocabulary([], everything + which_source),
         Vocabulary(coarse, everything),
         Vocabulary(list(dict.fromkeys([*coarse, *near, *claimed, *either_end])), everything),
@@ -151,8 +151,8 @@ def _reading(test: Expr, side: str) -> Expr:
     return substitute(test, {var: Var(side, var.name) for var in fields})
 
 
-def _halves(tests: Iterable[Expr]) -> list[Expr]:
-    """The tests, and for each the two inequalities on its sides, which survive more hops."""
+def _as_inequalities(tests: Iterable[Expr]) -> list[Expr]:
+    """For each test, `<` and `<=` on its sides, which survive more hops. Equalities stay too."""
     found: dict[Expr, None] = {}
     for test in tests:
         if isinstance(test, Op):

@@ -27,7 +27,7 @@ _POOL_SIZE = 64
 _SEARCHED_TOKENS = 50_000
 
 
-class _State(NamedTuple):
+class _Arrival(NamedTuple):
     reached: Term
     layers: Term  # how many it takes at most, counted from the top of the stack
 
@@ -37,18 +37,16 @@ class Reaches:
         self.flow, self.check = flow, check
         self.sequence = sequence = flow.symbolic_sequence()
         self.depth = None if check.within is None else sequence.number(check.within)
-        kinds = flow.definition.layer_kinds if self.depth else ()
-        self.clauses: dict[str | None, list[Clause]] = {
-            kind: flow.definition.clauses_given(flow.fixed, kind) for kind in kinds
-        } or {None: flow.clauses}
-        self.source, self.target = (
-            sequence.some_token(check.sources),
-            sequence.some_token(check.targets),
-        )
+        # Kinds of layer matter only where the depth is limited.
+        self.clauses: dict[str | None, list[Clause]] = {None: flow.clauses}
+        if self.depth is not None and (kinds := flow.definition.layer_kinds):
+            self.clauses = {kind: flow.definition.clauses_given(flow.fixed, kind) for kind in kinds}
+        self.source = sequence.some_token(check.sources)
+        self.target = sequence.some_token(check.targets)
         sequence.solver.assume(
             sequence.starts(check, self.source), sequence.ends(check, self.source, self.target)
         )
-        self.pool: dict[SymbolicToken, _State] = {}
+        self.pool: dict[SymbolicToken, _Arrival] = {}
         self._admit(self.source)
         self._admit(self.target)
         sequence.solver.assume(
@@ -98,11 +96,11 @@ class Reaches:
         return None
 
     def _admit(self, token: SymbolicToken) -> None:
-        """State what the true set of reached tokens satisfies, and that it holds no target."""
+        """Add a token to the pool: a hop from a reached token reaches it, and no target is."""
         if token in self.pool:
             return
         sequence, solver = self.sequence, self.sequence.solver
-        state = self.pool[token] = _State(solver.fresh("Bool"), solver.fresh())
+        state = self.pool[token] = _Arrival(solver.fresh("Bool"), solver.fresh())
         in_time = f"(<= {state.layers} {self.depth})" if self.depth else "true"
         arrived = [state.reached, in_time, sequence.ends(self.check, self.source, token)]
         solver.assume(negated(all_of(arrived)))

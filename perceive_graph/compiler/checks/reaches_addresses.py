@@ -69,26 +69,27 @@ class Addresses:
                     value = getattr(self.document.at(at), name)
                     yield _shifted(getattr(token, name), shift), value + shift
 
-        def first(value: int, *guesses: _Guesses) -> Term | None:
+        def first_with(value: int, *guesses: _Guesses) -> Term | None:
             return next((term for each in guesses for term, v in each if v == value), None)
 
-        if by_rule := first(pos, bounds("pos", exact=True), bounds("pos", exact=False)):
+        if by_rule := first_with(pos, bounds("pos", exact=True), bounds("pos", exact=False)):
             return sequence.token_at(by_rule)
         segment = str(sequence.definition.segment_ids[wanted.segment])
         last = self.document.value(Var("last", wanted.segment))
         index = "0"
         if not sequence.definition.block_of[wanted.segment].is_lone:
-            index = first(
+            guess = first_with(
                 wanted.index,
                 bounds("index", exact=True),
                 [("0", 0)],
                 bounds("index", exact=False),
                 [(f"(- {sequence.counts[wanted.segment]} 1)", last)],
                 like("index"),
-            ) or str(wanted.index)
+            )
+            index = str(wanted.index) if guess is None else guess
         length = next(span.length for span in self.document.spans if span.name == wanted.span)
         edges = [("0", 0), (f"(- (len {segment} {index}) 1)", length - 1)]
-        offset = first(
+        offset = first_with(
             wanted.offset,
             bounds("offset", exact=True),
             edges,
@@ -108,10 +109,8 @@ class Addresses:
                     and mine.scope not in scopes(other)
                     and (atom.op == "==") == exact
                 ):
-                    term, value = (
-                        self.sequence.number(other, query),
-                        self.document.value(other, at, i=self.i),
-                    )
+                    term = self.sequence.number(other, query)
+                    value = self.document.value(other, at, i=self.i)
                     for shift in (0,) if exact else (0, -1, 1):
                         yield _shifted(term, shift), value + shift
 
@@ -184,6 +183,9 @@ def find_loop(document: Document, chain: Sequence[int]) -> Loop | None:
             if matched and stride:
                 body = tuple((s, at - steps[0][1], offset) for s, at, offset in steps[: period + 1])
                 loops.append(Loop(by_position, body, (matched - 1) // period + 1))
-    return max(
-        loops, key=lambda loop: (loop.turns > 1 and loop.hops, -len(loop.body)), default=None
-    )
+
+    def merit(loop: Loop) -> tuple[int, int]:
+        """The hops that it covers if it really repeats, and then a short body."""
+        return (loop.hops if loop.turns > 1 else 0), -len(loop.body)
+
+    return max(loops, key=merit, default=None)

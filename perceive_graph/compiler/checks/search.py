@@ -1,17 +1,24 @@
 """Follows the chains of a check through one concrete document."""
 
 from collections.abc import Iterator, Sequence
-from itertools import count, pairwise
+from itertools import pairwise, repeat
 
+from perceive_graph.compiler.checks.indices import check_indices
 from perceive_graph.compiler.checks.verdicts import Hop, Witness
 from perceive_graph.compiler.ir.definition import Check
 from perceive_graph.compiler.ir.expr import substitute, variables
-from perceive_graph.compiler.proof.document import Document, members
+from perceive_graph.compiler.proof.document import Document, contains, members
 from perceive_graph.compiler.solver.solver import Undecided
 from perceive_graph.compiler.solver.threads import end_if_stopped
 
 
-def require_fields(document: Document, check: Check) -> None:
+def searches(document: Document, check: Check) -> Iterator["Search"]:
+    """One for each value of the check's `i` that matters in a bound document."""
+    _require_fields(document, check)
+    return (Search(document, check, i) for i in check_indices(document, check))
+
+
+def _require_fields(document: Document, check: Check) -> None:
     """A tag or attr that was not bound is unknown, though a document reads it as 0."""
     segments = document.definition.segments
     present = {span.segment for span in document.spans if span.length}
@@ -33,7 +40,7 @@ class Search:
         self._cut = document.select(check.via or {}, i)
         self._where = substitute(check.where, values)
         self._closures: dict[int, int] = {}
-        self._with_closure = 0
+        self._with_closure = 0  # the keys of `_closures`, as a set of tokens
 
     def targets(self, source: int) -> int:
         others = self._targets & ~(1 << source)
@@ -42,17 +49,18 @@ class Search:
         return others & self.document.related(self._where, source)
 
     def first_failure(self) -> Witness | None:
-        is_deep = self.check.claim != "never sees" and self.check.within is None
+        at_any_depth = self.check.claim != "never sees" and self.check.within is None
+        must_arrive = self.check.claim == "reaches"
         for source in members(self.sources):
             end_if_stopped()
             if targets := self.targets(source):
-                found = self._closure(source) & targets if is_deep else self.chain(source)
-                if bool(found) != (self.check.claim == "reaches"):
+                arrives = self._closure(source) & targets if at_any_depth else self.chain(source)
+                if bool(arrives) != must_arrive:
                     return self.failure_at(source)
         return None
 
     def failure_at(self, source: int) -> Witness | None:
-        if not (self.sources >> source & 1 and (targets := self.targets(source))):
+        if not (contains(self.sources, source) and (targets := self.targets(source))):
             return None
         chain = self.chain(source)
         if self.check.claim == "reaches":
@@ -62,10 +70,12 @@ class Search:
     def replay(self, chain: Sequence[int]) -> Witness | None:
         """A witness against a `never` check, if the mask really has this chain."""
         source, *inner, target = chain
+        step, sampling = self.document.step, self.check.sampling
         is_real = (
-            self.sources >> source & self.targets(source) >> target & 1
-            and not any(self._cut >> token & 1 for token in inner)
-            and all(self.document.step(q, self.check.sampling) >> k & 1 for q, k in pairwise(chain))
+            contains(self.sources, source)
+            and contains(self.targets(source), target)
+            and not any(contains(self._cut, token) for token in inner)
+            and all(contains(step(query, sampling), key) for query, key in pairwise(chain))
         )
         return self._witness(chain, target) if is_real else None
 
@@ -75,7 +85,7 @@ class Search:
         reached = 1 << source
         parents: dict[int, int] = {}
         expanded = dict.fromkeys([None, *self.document.kinds], self._cut & ~reached)
-        idle = 0
+        idle = 0  # layers in a row that reached nothing new
         for kind in self._layers():
             frontier, before = reached & ~expanded[kind], reached
             expanded[kind] |= frontier
@@ -95,10 +105,11 @@ class Search:
 
     def _layers(self) -> Iterator[str | None]:
         """The kind of layer behind each hop, from the top of the stack down. None is any."""
-        pattern = self.document.definition.layers or (None,)
+        if self.check.claim == "never sees":
+            return iter([None])
         if self.check.within is None:
-            hops = range(1) if self.check.claim == "never sees" else count()
-            return (None for _ in hops)
+            return repeat(None)
+        pattern = self.document.definition.layers or (None,)
         depth = self.document.value(self.check.within, i=self.i)
         return (pattern[layer % len(pattern)] for layer in reversed(range(depth)))
 
@@ -107,10 +118,14 @@ class Search:
         reached = self.document.step(source, self.check.sampling)
         done = self._cut | 1 << source
         while pending := reached & ~done:
-            token = (pending & self._with_closure or pending).bit_length() - 1
-            known = self._closures.get(token)
-            reached |= self.document.step(token, self.check.sampling) if known is None else known
-            done |= 1 << token | (known or 0)
+            if known := pending & self._with_closure:
+                token = known.bit_length() - 1
+                reached |= self._closures[token]
+                done |= self._closures[token]
+            else:
+                token = pending.bit_length() - 1
+                reached |= self.document.step(token, self.check.sampling)
+            done |= 1 << token
         self._closures[source] = reached
         self._with_closure |= 1 << source
         return reached
@@ -120,7 +135,7 @@ class Search:
         hops = []
         for query, key in pairwise(chain):
             ends = document.at(query), document.at(key)
-            if document.row(query) >> key & 1:
+            if contains(document.row(query), key):
                 clause = document.clause_between(query, key)
                 hops.append(Hop(*ends, "attention", clause.rule if clause else None))
             else:

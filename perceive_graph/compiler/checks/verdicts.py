@@ -1,7 +1,7 @@
 """What checking returns. These are plain data, which `str` tells as a story."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal, Protocol, TypeVar
 
@@ -54,8 +54,8 @@ class Witness:
         return (self.source, *(hop.key for hop in self.hops))
 
     def __str__(self) -> str:
-        settings = {**self.params, **({} if self.i is None else {"i": self.i})}
-        spans = [f"{span.name} x{span.length}" for span in self.sequence if span.length]
+        settings = self.params if self.i is None else {**self.params, "i": self.i}
+        spans = describe_spans(self.sequence)
         if self.unlisted_spans:
             spans.append(f"among {self.unlisted_spans:,} other spans")
         lines = [f"with {describe_params(settings)}"] if settings else []
@@ -109,8 +109,7 @@ class Result:
         return f"Result({self.name!r}, {self.verdict!r})"
 
     def __str__(self) -> str:
-        detail = [f"    {line}" for line in self.detail.splitlines()]
-        return "\n".join([f"{self.verdict} {self.name}: {self.check.text}", *detail])
+        return "\n".join([f"{self.verdict} {self.name}: {self.check.text}", *indented(self.detail)])
 
 
 class _Named(Protocol):
@@ -179,6 +178,14 @@ class Report(ByCheck[Result]):
 
 def describe_params(params: Mapping[str, int]) -> str:
     return ", ".join(f"{name}={str(value).lower()}" for name, value in params.items())
+
+
+def describe_spans(spans: Iterable[Span]) -> list[str]:
+    return [f"{span.name} x{span.length}" for span in spans if span.length]
+
+
+def indented(text: object) -> list[str]:
+    return [f"    {line}" for line in str(text).splitlines()]
 
 
 def abridged(parts: list[str]) -> list[str]:

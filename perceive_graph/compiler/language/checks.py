@@ -26,13 +26,12 @@ def read_check(selectors: Selectors, layer_kinds: Container[str], name: str, tex
             message = "a check speaks of all layers together, so only a rule can test their kind"
             raise SpecError(message, place_of(text, node))
     later = via = within = None
-    match tree.data, parts:
-        case "never_sees", [left, later, right]:
-            pass
-        case "never_reaches", [left, later, right, via]:
-            pass
-        case _:
-            left, right, within = parts
+    if tree.data == "never_sees":
+        left, later, right = parts
+    elif tree.data == "never_reaches":
+        left, later, right, via = parts
+    else:
+        left, right, within = parts
     sources = as_side(selectors.resolve(text, left), "query")
     targets = selectors.resolve(text, right)
     order = LATER if later else True

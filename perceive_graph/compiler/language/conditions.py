@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from perceive_graph.compiler.ir.definition import BUILT_IN_FIELDS, Selection
 from perceive_graph.compiler.ir.expr import CHECK_INDEX, Expr, Var, condition, make, scopes
-from perceive_graph.compiler.language.expressions import param_names
+from perceive_graph.compiler.language.expressions import named_variables
 from perceive_graph.compiler.language.parser import Syntax, place_of
 from perceive_graph.compiler.language.selectors import Selectors
 from perceive_graph.compiler.language.yaml_text import Text
@@ -46,11 +46,10 @@ def read_where(
 
 
 def _fields(selectors: Selectors, side: str, selection: Selection) -> dict[str, Expr]:
-    declared = [selectors.segments[name] for name in selection] or list(selectors.segments.values())
-    shared = all if selection else any
-    flags = dict.fromkeys(BUILT_IN_FIELDS, False)
-    for segment in declared:
+    """The fields that all selected segments have. A selection of nothing may name any."""
+    is_flag = dict.fromkeys(BUILT_IN_FIELDS, False)
+    for segment in (selectors.segments[name] for name in selection or selectors.segments):
         for name in segment.fields:
-            if shared(name in other.fields for other in declared):
-                flags[name] = name in segment.tags
-    return param_names(flags, side)
+            if all(name in selectors.segments[other].fields for other in selection):
+                is_flag[name] = name in segment.tags
+    return named_variables(is_flag, side)

@@ -106,7 +106,7 @@ class Scope:
         return self.fields[owner][name]
 
 
-def param_names(flags: Mapping[str, bool], scope: str = "param") -> dict[str, Expr]:
+def named_variables(flags: Mapping[str, bool], scope: str = "param") -> dict[str, Expr]:
     """Variables by name, with those marked as flags in the form of conditions."""
     return {
         name: condition(Var(scope, name)) if is_flag else Var(scope, name)

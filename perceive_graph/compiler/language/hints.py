@@ -25,7 +25,8 @@ _ANYWHERE = {
 
 def hint_for(text: str, kind: str) -> str | None:
     """Advice for a rule, check or selector that does not parse."""
-    own = {"rule": _IN_RULES, "check": _IN_CHECKS, "selector": {}}.get(kind)
-    hints = {} if own is None else own | _ANYWHERE
+    if kind == "expression":
+        return None
+    hints = {"rule": _IN_RULES, "check": _IN_CHECKS, "selector": {}}[kind] | _ANYWHERE
     words = " ".join(text[:1000].split())  # the patterns take quadratic time
     return next((hint for pattern, hint in hints.items() if re.search(pattern, words)), None)

@@ -89,9 +89,10 @@ def read_merged(source: Source, path: Path | None, chain: tuple[Path, ...] = ())
 
 def _find_parent(name: Text, child: Path | None, chain: tuple[Path, ...]) -> Path:
     folder = child.parent if child else Path()
-    # Text with no file of its own has no siblings, so a bare name there is a bundled one.
-    endings = (*SPEC_SUFFIXES, "") if child else ("",) if name.endswith(SPEC_SUFFIXES) else ()
-    nearby = (folder / f"{name}{ending}" for ending in endings)
+    if child:
+        nearby = [folder / f"{name}{ending}" for ending in (*SPEC_SUFFIXES, "")]
+    else:  # text with no file of its own has no siblings, so a bare name is a bundled one
+        nearby = [Path(name)] if name.endswith(SPEC_SUFFIXES) else []
     library = bundled()
     # A broken link is found too, or a bundled spec of its name would silently stand in for it.
     present = (path for path in nearby if os.path.lexists(path) and not os.path.isdir(path))

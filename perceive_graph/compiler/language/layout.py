@@ -6,12 +6,13 @@ from typing import Any, Literal
 
 from perceive_graph.compiler.ir.definition import Block, Param, Segment
 from perceive_graph.compiler.ir.expr import Expr
-from perceive_graph.compiler.language.expressions import Scope, param_names
+from perceive_graph.compiler.language.expressions import Scope, named_variables
 from perceive_graph.compiler.language.names import declare
 from perceive_graph.compiler.language.yaml_text import Items, Table, Text
 from perceive_graph.compiler.support import limits
 from perceive_graph.compiler.support.errors import SpecError, did_you_mean
 
+# From a spec's text, which carries its place, to the plain string.
 _MODES: dict[str, Literal["count", "slots", "given"]] = {
     "count": "count",
     "slots": "slots",
@@ -30,7 +31,7 @@ def read_params(entries: Mapping[Text, Any], scope: Scope) -> tuple[dict[str, Pa
             raise SpecError(f"'{name}' is true or false, so it has no min or max", key.place)
         minimum, maximum = (0, 1) if is_flag else _bounds(options, scope)
         params[name] = Param(name, options["default"], minimum, maximum, key.place)
-        scope = scope.with_names(param_names({name: is_flag}))
+        scope = scope.with_names(named_variables({name: is_flag}))
     return params, scope
 
 
@@ -108,8 +109,8 @@ def _with_positions(segment: Segment, value: Any, scope: Scope) -> Segment:
         raise SpecError(f"unknown position mode '{value}'{hint}", value.place)
     token = dict.fromkeys(("pos", "offset", *segment.attrs), False)
     fields = {
-        "token": param_names(token | dict.fromkeys(segment.tags, True), "token"),
-        "span": param_names({"start": False, "index": False}, "span"),
+        "token": named_variables(token | dict.fromkeys(segment.tags, True), "token"),
+        "span": named_variables({"start": False, "index": False}, "span"),
     }
     scope = replace(scope, fields=fields)
     axes = value if isinstance(value, list) else [value]

@@ -11,7 +11,7 @@ from typing import Any
 from perceive_graph.compiler.ir.definition import Block, Check, Clause, Definition, Rule, Selection
 from perceive_graph.compiler.language.checks import read_check
 from perceive_graph.compiler.language.divisors import require_nonzero
-from perceive_graph.compiler.language.expressions import Scope, param_names
+from perceive_graph.compiler.language.expressions import Scope, named_variables
 from perceive_graph.compiler.language.inheritance import find, read_merged
 from perceive_graph.compiler.language.layout import read_layers, read_layout, read_params
 from perceive_graph.compiler.language.names import declare
@@ -55,7 +55,9 @@ def read_claim(definition: Definition, text: str, name: str | None = None) -> Ch
 @contextmanager
 def _reading(definition: Definition, fixed: Mapping[str, int]) -> Iterator[Selectors]:
     """The one way to read a caller's text, so that no divisor in it goes unchecked."""
-    scope = Scope(param_names({name: param.is_flag for name, param in definition.params.items()}))
+    scope = Scope(
+        named_variables({name: param.is_flag for name, param in definition.params.items()})
+    )
     yield Selectors(definition.layout, definition.groups, scope)
     require_nonzero(scope.divisors, definition.params, definition.layout, fixed)
 

@@ -70,10 +70,10 @@ def _unexpected(text: Text, error: UnexpectedToken, advice: str | None) -> SpecE
         for name in error.accepts or ["$END"]
     )
     listed = f"{', '.join(choices[:-1])} or {choices[-1]}" if len(choices) > 1 else choices[-1]
-    expected = f"; expected {listed}"
-    expected = f"; {advice}" if advice else expected
+    hint = f"; {advice}" if advice else f"; expected {listed}"
     if error.token.type == "$END":
-        return SpecError(f"the text ends too soon{expected}", text.place_of(len(text), len(text)))
+        return SpecError(f"the text ends too soon{hint}", text.place_of(len(text), len(text)))
     words = [choice.strip("'") for choice in choices if choice.startswith("'")]
-    hint = expected if advice else did_you_mean(error.token, words) or expected
+    if not advice and (spelling := did_you_mean(error.token, words)):
+        hint = spelling
     return SpecError(f"unexpected '{error.token}'{hint}", place_of(text, error.token))

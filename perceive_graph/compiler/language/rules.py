@@ -24,7 +24,7 @@ from perceive_graph.compiler.ir.expr import (
     variables,
 )
 from perceive_graph.compiler.language.conditions import read_guard, read_where
-from perceive_graph.compiler.language.expressions import param_names
+from perceive_graph.compiler.language.expressions import named_variables
 from perceive_graph.compiler.language.parser import Syntax, parse, place_of
 from perceive_graph.compiler.language.selectors import Selectors
 from perceive_graph.compiler.language.yaml_text import Text
@@ -41,7 +41,7 @@ def read_rule(
     queries = as_side(selectors.resolve(text, left), "query")
     keys = selectors.resolve(text, right)
     relation = read_where(selectors, text, where, queries, keys, _QUERY_INDEX)
-    layers = param_names(dict.fromkeys(layer_kinds, True), "layer")
+    layers = named_variables(dict.fromkeys(layer_kinds, True), "layer")
     enabled = read_guard(selectors, text, guard, layers)
 
     used = variables(*queries.values(), *keys.values(), enabled)
@@ -66,11 +66,14 @@ def _names_i(tree: Syntax) -> bool:
     return any(node.children == ["i"] for node in tree.find_data("name"))
 
 
+def _is_plain_i(comparison: Syntax | None, bound: Syntax) -> bool:
+    return comparison is None and bound.data == "name" and _names_i(bound)
+
+
 def _require_bare_index(text: Text, selector: Syntax) -> None:
     for term in selector.children[0].children:
         name, index, *_ = term.children
-        op, bound = index.children if index else (None, None)
-        if op or bound is None or bound.data != "name" or not _names_i(bound):
+        if not (index and _is_plain_i(*index.children)):
             message = f"this rule uses 'i', the query's index, so write '{name}[i]' here"
             raise SpecError(message, place_of(text, term))
 
@@ -82,8 +85,10 @@ def _clauses(rule: Rule, queries: Selection, keys: Selection, causal: bool) -> l
         cases = list(islice(_cases(test), limits.CLAUSES_PER_RULE + 1))
         for case in cases:
             on_query = make("all", *(part for part in case if "key" not in scopes(part)))
-            on_key = [part for part in case if "key" in scopes(part) and not _ties(part)]
-            comparisons = tuple(dict.fromkeys(_comparison(part) for part in case if _ties(part)))
+            on_key = [part for part in case if "key" in scopes(part) and not _reads_both(part)]
+            comparisons = tuple(
+                dict.fromkeys(_comparison(part) for part in case if _reads_both(part))
+            )
             seen = grouped.setdefault((on_query, comparisons), {})
             seen[segment] = make("any", seen.get(segment, False), make("all", *on_key))
         if max(len(cases), len(grouped)) > limits.CLAUSES_PER_RULE:
@@ -96,13 +101,13 @@ def _clauses(rule: Rule, queries: Selection, keys: Selection, causal: bool) -> l
     ]
 
 
-def _ties(test: Expr) -> bool:
+def _reads_both(test: Expr) -> bool:
     return {"query", "key"} <= scopes(test)
 
 
 def _cases(test: Expr) -> Iterator[tuple[Expr, ...]]:
     """Conjunctions whose union is `test`. Parts that read one token stay whole."""
-    if not isinstance(test, Op) or (test.op != "all" and not _ties(test)):
+    if not isinstance(test, Op) or (test.op != "all" and not _reads_both(test)):
         yield (test,)
     elif test.op == "any":
         for part in test.args:

@@ -51,7 +51,7 @@ def _by_key(value: Any) -> str:
 
 
 def _by_bounds(value: Any) -> str:
-    is_range = isinstance(value, dict) and value and value.keys() <= {"min", "max"}
+    is_range = isinstance(value, dict) and len(value) > 0 and value.keys() <= {"min", "max"}
     return "range" if is_range else _by_type(value)
 
 
@@ -208,7 +208,8 @@ def _problem(document: Table, detail: ErrorDetails) -> Problem:
             parent, node, place = node, node[step], node.places[step]
     if detail["type"] == "extra_forbidden":
         key = next(key for key in parent if key == path[-1])
-        known = next((_KNOWN_KEYS[s] for s in (*path[-3:-1], path[0]) if s in _KNOWN_KEYS), _KEYS)
+        enclosing = (step for step in (*path[-3:-1], path[0]) if step in _KNOWN_KEYS)
+        known = next((_KNOWN_KEYS[step] for step in enclosing), _KEYS)
         return Problem(_FOREIGN_KEYS.get(path) or unknown("key", key, known), key.place)
     if path == ("layers",):
         return Problem("expected a list of kinds, such as [local: 2, global: 1]", place)

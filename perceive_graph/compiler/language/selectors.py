@@ -39,7 +39,9 @@ class Selectors:
             union(self._term(text, term) for term in terms.children) if terms else {}
             for terms in tree.children
         )
-        return _each(included, text, lambda name: make("not", excluded.get(name, False)))
+        return _narrowed_by_segment(
+            included, text, lambda name: make("not", excluded.get(name, False))
+        )
 
     def _term(self, text: Text, term: Syntax) -> Selection:
         name, index, *tags = term.children
@@ -54,7 +56,7 @@ class Selectors:
             raise SpecError(message, place_of(text, name))
         if index:
             test = self._index(text, index)
-            selection = _each(
+            selection = _narrowed_by_segment(
                 selection, text, lambda s: substitute(test, {_LAST: _last(s, blocks[s])})
             )
         for tag in tags:
@@ -72,16 +74,16 @@ class Selectors:
 
     def _tagged(self, selection: Selection, text: Text, tag: Syntax) -> Selection:
         negated, name = tag.children
-        tags = {name: each.tags for name, each in self.segments.items() if name in selection}
+        tags = {each.name: each.tags for each in self.segments.values() if each.name in selection}
         known = dict.fromkeys(each for own in tags.values() for each in own)
         if selection and name not in known:
             raise SpecError(unknown("tag", name, known), place_of(text, name))
 
         def test(segment: str) -> Expr:
-            has_tag = name in tags[segment] and condition(Var("key", str(name)))
+            has_tag = condition(Var("key", str(name))) if name in tags[segment] else False
             return make("not", has_tag) if negated else has_tag
 
-        return _each(selection, text, test)
+        return _narrowed_by_segment(selection, text, test)
 
 
 def union(selections: Iterable[Selection]) -> Selection:
@@ -92,7 +94,9 @@ def union(selections: Iterable[Selection]) -> Selection:
     return {name: make("any", *each) for name, each in tests.items()}
 
 
-def _each(selection: Selection, text: Text, test: Callable[[str], Expr]) -> Selection:
+def _narrowed_by_segment(
+    selection: Selection, text: Text, test: Callable[[str], Expr]
+) -> Selection:
     return narrowed(
         {name: within_limits(make("all", own, test(name)), text) for name, own in selection.items()}
     )

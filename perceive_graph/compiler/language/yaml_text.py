@@ -79,7 +79,9 @@ class Text(str):
         for char in self[: start + 1]:
             if not char.isspace():
                 offset = max(offset, self.source.text.find(char, offset + 1, self.end))
-        offset = max(offset, self.start) + (0 < len(self) <= start)
+        offset = max(offset, self.start)
+        if self and start >= len(self):  # the end of the text lies just past its last character
+            offset += 1
         return self.source.place(offset, offset + end - start)
 
 

@@ -118,11 +118,20 @@ class Document:
         return TokenAt(span.name, span.segment, span.number, offset, pos, fields)
 
 
+def contains(tokens: int, pos: int) -> bool:
+    return bool(tokens >> pos & 1)
+
+
 def members(tokens: int) -> Iterator[int]:
     while tokens:
         lowest = tokens & -tokens
         yield lowest.bit_length() - 1
         tokens ^= lowest
+
+
+def by_position(column: Array) -> dict[int, int]:
+    """A field of the valid tokens in the form that a document holds: the values that are not 0."""
+    return {pos: int(value) for pos, value in enumerate(column.tolist()) if value}
 
 
 def as_set(flags: Array) -> int:

@@ -11,7 +11,7 @@ from perceive_graph.compiler.proof.samples import by_segments
 from perceive_graph.compiler.proof.symbolic import SymbolicSequence
 from perceive_graph.compiler.solver.solver import Undecided
 
-_SOLVED_PAIRS = 256  # with so many, a generated segment is taken to be sampled from any other
+_SOLVED_PAIRS = 256  # from this many on, a generated segment counts as sampled from every segment
 
 
 class Flow:

@@ -69,7 +69,7 @@ def declare_layout(
         "rank": lambda _: "1",
         "least": lambda segment: number(segment.min_length),
         "most": lambda segment: number(segment.max_length or 0),
-        "open": lambda segment: str(int(segment.max_length is None)),
+        "open": lambda segment: "1" if segment.max_length is None else "0",
     }
     for name, weigh in weights.items():
         weight = {each: weigh(segment) for each, segment in definition.segments.items()}

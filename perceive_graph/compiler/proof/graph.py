@@ -21,8 +21,8 @@ from perceive_graph.compiler.support.errors import BindError, SpecError
 
 Graph: TypeAlias = "nx.DiGraph[str]"
 
-_SOLVED_EDGES = 2_000  # past so many doubtful edges, the rest are kept unasked
-_SOLVED_SEGMENTS = 50_000  # or so many divided by the segments, since each makes a question harder
+_MOST_QUESTIONS = 2_000  # to the solver, after which doubtful edges are kept
+_MOST_WORK = 50_000  # questions times segments, since each segment makes a question harder
 _MOST_REPEATS = 8_192
 
 
@@ -51,7 +51,7 @@ def attention_graph(
     """
     graph: Graph = nx.DiGraph(name=definition.name, params=dict(fixed))
     nodes = _add_nodes(graph, definition, fixed, spans_below)
-    questions = min(_SOLVED_EDGES, _SOLVED_SEGMENTS // len(nodes)) if exact else 0
+    questions = min(_MOST_QUESTIONS, _MOST_WORK // len(nodes)) if exact else 0
     finder = _EdgeFinder(definition, fixed, nodes, questions)
     if layer:
         clauses = definition.clauses_given(fixed, layer)

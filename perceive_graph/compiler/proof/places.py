@@ -20,6 +20,10 @@ class Span(NamedTuple):
     number: int  # its index
     length: int
 
+    @classmethod
+    def of(cls, definition: Definition, segment: str, index: int, length: int) -> "Span":
+        return cls(definition.span_name(segment, index), segment, index, length)
+
 
 @dataclass(frozen=True)
 class TokenAt:

@@ -20,7 +20,7 @@ from perceive_graph.compiler.support.errors import SpecError
 _BEYOND_ATTRS = 2**61
 
 
-class _Pin(NamedTuple):
+class _PinnedSpan(NamedTuple):
     """A span that the solution speaks of."""
 
     start: int
@@ -36,7 +36,7 @@ class Solution:
     i: int
     length: int
     counts: Mapping[str, int]  # of each segment's spans
-    pins: Mapping[tuple[str, int], _Pin]
+    pins: Mapping[tuple[str, int], _PinnedSpan]
     tokens: Mapping[SymbolicToken, TokenAt]  # those that exist
 
     @property
@@ -63,9 +63,9 @@ class Solution:
         return _fill(self.instance, order, self.pins, self.length)
 
     def pinned_spans(self) -> list[Span]:
-        name = self.instance.definition.span_name
+        definition = self.instance.definition
         in_order = sorted(self.pins, key=lambda span: self.pins[span].start)
-        return [Span(name(*span), *span, self.pins[span].length) for span in in_order]
+        return [Span.of(definition, *span, self.pins[span].length) for span in in_order]
 
     @cached_property
     def document(self) -> Document:
@@ -112,7 +112,7 @@ def solve(sequence: SymbolicSequence, facts: Sequence[Term] = ()) -> Solution | 
         return {key: next(values) for key in keys}
 
     total, i, params, counts = next(values), next(values), take(sequence.params), take(ids)
-    pins: dict[tuple[str, int], _Pin] = {}
+    pins: dict[tuple[str, int], _PinnedSpan] = {}
     tokens: dict[SymbolicToken, TokenAt] = {}
     for token in sequence.tokens:
         is_span, number, index, offset, start, length = (next(values) for _ in range(6))
@@ -120,7 +120,7 @@ def solve(sequence: SymbolicSequence, facts: Sequence[Term] = ()) -> Solution | 
         if not is_span:
             continue
         segment = list(definition.segments.values())[number]
-        pins[segment.name, index] = _Pin(start, length, mixed)
+        pins[segment.name, index] = _PinnedSpan(start, length, mixed)
         if 0 <= offset < length:
             span = definition.span_name(segment.name, index)
             fields = typed_fields(segment, own)
@@ -192,7 +192,10 @@ def _tightened(sequence: SymbolicSequence, facts: Sequence[Term]) -> list[Term]:
 
 
 def padded_out(document: Document, tag_value: bool) -> Document:
-    """The document with a token in each empty span that may have one, for chains to run through."""
+    """The document with a token in each empty span that may have one, for chains to run through.
+
+    With `tag_value`, every token has all of its segment's tags.
+    """
     instance = document.instance
     spans: list[Span] = []
     fields: dict[str, dict[int, int]] = {}
@@ -203,7 +206,9 @@ def padded_out(document: Document, tag_value: bool) -> Document:
         for name in segment.fields:
             for offset in range(length):
                 value = document.fields.get(name, {}).get(old + offset, 0) if span.length else 0
-                if value := value or int(tag_value and name in segment.tags):
+                if tag_value and name in segment.tags:
+                    value = 1
+                if value:
                     fields.setdefault(name, {})[new + offset] = value
         spans.append(span._replace(length=length))
         old, new = old + span.length, new + length
@@ -211,7 +216,7 @@ def padded_out(document: Document, tag_value: bool) -> Document:
 
 
 def _order(
-    instance: Instance, counts: Mapping[str, int], pins: Mapping[tuple[str, int], _Pin]
+    instance: Instance, counts: Mapping[str, int], pins: Mapping[tuple[str, int], _PinnedSpan]
 ) -> list[tuple[str, int]]:
     """The spans in an order that puts as many rounds before each pin as the solution has."""
     automaton = Automaton(instance)
@@ -222,7 +227,7 @@ def _order(
         pinned = [(name, before) for name, before in in_mix if name in names]
         pinned.sort(key=lambda entry: sum(entry[1][name] for name in names))
         placed = dict.fromkeys(names, 0)
-        for own, before in [*pinned, (None, counts)]:
+        for own, before in [*pinned, (None, counts)]:  # after the last pin come all that are left
             for name, unit in names.items():
                 units += [unit] * (before[name] - placed[name])
                 placed[name] = before[name]
@@ -235,7 +240,7 @@ def _order(
 def _fill(
     instance: Instance,
     order: Sequence[tuple[str, int]],
-    pins: Mapping[tuple[str, int], _Pin],
+    pins: Mapping[tuple[str, int], _PinnedSpan],
     total: int,
 ) -> list[Span]:
     """Give the spans between two pins the tokens that must stand there."""
@@ -252,11 +257,12 @@ def _fill(
             lengths[at], missing = lengths[at] + added, missing - added
         if missing:
             raise Undecided
-        begin, reached = end + 1, start + sum(lengths[end : end + 1])
+        if end < len(order):
+            begin, reached = end + 1, start + lengths[end]
     spans = []
     for (name, index), length in zip(order, lengths, strict=True):
         shortest, longest = instance.lengths[name]
         if length < shortest or (longest is not None and length > longest):
             raise Undecided
-        spans.append(Span(instance.definition.span_name(name, index), name, index, length))
+        spans.append(Span.of(instance.definition, name, index, length))
     return spans

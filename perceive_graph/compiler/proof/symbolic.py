@@ -136,7 +136,7 @@ class SymbolicSequence:
         ids = self.definition.segment_ids
         numbers = [str(ids[name]) for name in segments if name in ids]
         if token.segment.isdigit():
-            return str(token.segment in numbers).lower()
+            return "true" if token.segment in numbers else "false"
         return any_of(f"(= {token.segment} {number})" for number in numbers)
 
     def selects(self, selection: Selection, token: SymbolicToken) -> Term:
