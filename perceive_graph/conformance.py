@@ -1,6 +1,7 @@
 """Tests that any back end or attention path can run against the dense mask."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -62,10 +63,8 @@ def check_backend(
     for name, batch in cases():
         before = lower(batch, "dense")[:, 0].numpy()
         expected = before & batch.visibility.valid[:, :, None] if blind_padding else before
-        try:
+        with _failing_case(name):
             found = _as_mask(read(build(batch, **options), batch), expected.shape)
-        except Exception as error:
-            raise AssertionError(f"{name}: {type(error).__name__}: {error}") from error
         if (found != expected).any():
             item, row, column = np.argwhere(found != expected)[0]
             fault = "sees a hidden key" if found[item, row, column] else "misses a visible key"
@@ -114,12 +113,18 @@ def check_attention(
 
     passed = check_backend(lambda batch: None, read, blind_padding=True)
     for name, batch in cases():
-        try:
-            if all(batch.visibility.shape):
+        if all(batch.visibility.shape):
+            with _failing_case(name):
                 compare(attend, batch, case)
-        except Exception as error:
-            raise AssertionError(f"{name}: {type(error).__name__}: {error}") from error
     return passed
+
+
+@contextmanager
+def _failing_case(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise AssertionError(f"{name}: {type(error).__name__}: {error}") from error
 
 
 def _by_slices(attend: AttentionPath, batch: Batch, case: Case, *qkv: torch.Tensor) -> torch.Tensor:
@@ -132,9 +137,18 @@ def _by_slices(attend: AttentionPath, batch: Batch, case: Case, *qkv: torch.Tens
 
 
 def attended_keys(attention: Callable[..., Any], batch: Batch) -> Array:
-    """A reader for results that are called as `attention(q, k, v)` on torch's [B, H, L, D].
+    """The keys that get weight, as bool [B, queries, keys]: a `read` for `check_backend`.
 
     With equal scores and one-hot values, the output is the weights themselves.
+
+    Args:
+        attention: It is called as `attention(q, k, v)`, on torch's [B, H, L, D].
+        batch: The batch that it was made for.
+
+    >>> from perceive_graph.conformance import attended_keys
+    >>> batch = pg.load("causal").bind(text=2)
+    >>> attended_keys(pg.lower(batch, "attention"), batch).tolist()
+    [[[True, False], [True, True]]]
     """
     size, queries, keys = batch.visibility.shape
     width = max(1, keys)

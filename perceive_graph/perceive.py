@@ -221,12 +221,12 @@ def build_answer_decode_mask(
 ) -> torch.Tensor:
     """The row of the newest answer token, as bool [B, 1, 1, keys].
 
-    The flags pick a spec, as in `build_perceive_deliberate_mask`.
-
     Args:
         layout: The lengths of the parts. That of the answer is not read.
         question_attention_mask: [B, question_length], 0 for padding.
         generated_attention_mask: [B, n] for the answer so far, with the newest token last.
+        local_visual_chain, final_pair_only, transition_conditioned: They pick a spec, as in
+            `build_perceive_deliberate_mask`.
 
     >>> from perceive_graph import perceive
     >>> layout = perceive.PerceiveDeliberateLayout(2, 1, num_pairs=1)
@@ -289,6 +289,6 @@ def _mask(name: str, tensor: torch.Tensor | None, shape: tuple[int, int] | None 
 def _broadcast(name: str, tensor: torch.Tensor, shape: tuple[int, int]) -> Array:
     mask = _mask(name, tensor)
     try:
-        return mask if mask.shape == shape else np.broadcast_to(mask, shape)
+        return np.broadcast_to(mask, shape)
     except ValueError:
         raise BindError(f"{name} must have shape {list(shape)}, not {list(mask.shape)}") from None

@@ -33,6 +33,10 @@ class Scores(NamedTuple):
     """How an attention path turns products into weights, in the order of these fields.
 
     A path that cannot honour a field raises a `BindError` that names it.
+
+    >>> from perceive_graph.plugins import Scores
+    >>> Scores(scale=0.125, softcap=50.0).dropout_p
+    0.0
     """
 
     scale: float  # multiplies q @ k.mT
@@ -48,5 +52,11 @@ AttentionPath: TypeAlias = Callable[[Tensor, Tensor, Tensor, Batch, Scores], Ten
 
 
 def attention_path(name: str) -> AttentionPath:
-    """The installed attention path of this name."""
+    """The installed attention path of this `name`.
+
+    >>> from perceive_graph.plugins import Scores, attention_path
+    >>> q, k, v = torch.randn(3, 1, 2, 4, 8)
+    >>> attention_path("dense")(q, k, v, pg.load("causal").bind(text=4), Scores(scale=1.0)).shape
+    torch.Size([1, 2, 4, 8])
+    """
     return load_entry(ATTENTION_PATHS, str(name))

@@ -1,39 +1,71 @@
-"""The `>>>` examples in the docstrings of public names run, and print what they show."""
+"""Public names explain their arguments, and have `>>>` examples that print what they show."""
 
 import doctest
 import inspect
+import re
 from importlib import import_module
+from pathlib import Path
 
 import pytest
 import torch
 
 import perceive_graph as pg
 
-# Besides each of these modules' `__all__`, the names that the docs show.
-DOCUMENTED = {
-    "perceive_graph": [],
-    "perceive_graph.conformance": ["attended_keys", "check_backend"],
-    "perceive_graph.distributed": ["split_rows"],
-    "perceive_graph.models": [],
-    "perceive_graph.models.sharded": ["ShardedModel"],
-    "perceive_graph.perceive": [],
-    "perceive_graph.testing": ["spec_tests"],
+ROOT = Path(__file__).parent.parent
+DOCS = "".join(page.read_text("utf-8") for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
+WITH_ALL = ["perceive_graph", "perceive_graph.models", "perceive_graph.perceive"]
+WITH_ALL += ["perceive_graph.plugins"]
+# The docs call methods of these, though no program imports them.
+RETURNED = {
+    "perceive_graph.pictures.canvas": "Picture",
+    "perceive_graph.runtime.dispatch.choice": "Attention",
 }
 
 
+def public_names():
+    for module in WITH_ALL:
+        yield from ((module, name) for name in import_module(module).__all__)
+    for module, names in re.findall(r"^from (perceive_graph\.\S+) import (.+)", DOCS, re.M):
+        yield from ((module, name) for name in re.findall(r"\w+", names.partition("#")[0]))
+    yield from RETURNED.items()
+
+
+def is_ours(value):
+    can_be_called = inspect.isclass(value) or inspect.isfunction(inspect.unwrap(value))
+    return can_be_called and value.__module__.startswith("perceive_graph")
+
+
 def public_objects():
-    for module_name, documented in DOCUMENTED.items():
-        module = import_module(module_name)
-        for name in *getattr(module, "__all__", []), *documented:
-            value = getattr(module, name)
-            yield name, value
-            if inspect.isclass(value):
-                for member in vars(value):
-                    if not member.startswith("_") or member in ("__init__", "__call__"):
-                        yield f"{name}.{member}", getattr(value, member)
+    """Each name with its value, and whether it must have an example."""
+    for module, name in public_names():
+        value = getattr(import_module(module), name)
+        if not is_ours(value):  # a type alias, or a module of constants
+            continue
+        yield name, value, True
+        for member in vars(value) if inspect.isclass(value) else ():
+            if not member.startswith("_") or member in ("__init__", "__call__"):
+                own = getattr(value, member)
+                is_shown = is_ours(own) and re.search(rf"[.`]{member}\(|`{member}`", DOCS)
+                yield f"{name}.{member}", own, bool(is_shown)
 
 
-DOCSTRINGS = {name: value.__doc__ or "" for name, value in public_objects()}
+DOCSTRINGS = {name: value.__doc__ or "" for name, value, _ in public_objects()}
+REQUIRED = {name: value for name, value, is_required in public_objects() if is_required}
+
+
+def test_the_docs_lead_to_functions_classes_and_methods():
+    assert {"load", "BindError", "attended_keys", "ShardedModel.shard", "Picture.save"} <= {
+        *REQUIRED
+    }
+
+
+@pytest.mark.parametrize("name", REQUIRED)
+def test_there_is_an_example_and_each_argument_is_named(name):
+    prose, prompt, _ = DOCSTRINGS[name].partition(">>>")
+    assert prompt, f"{name} has no example"
+    if not inspect.isclass(REQUIRED[name]):
+        arguments = inspect.signature(REQUIRED[name]).parameters.keys() - {"self"}
+        assert not arguments - set(re.findall(r"\w+", prose))
 
 
 @pytest.mark.usefixtures("scratch_folder")

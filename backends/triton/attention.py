@@ -33,7 +33,7 @@ def block_sizes(head_size: int, dtype: torch.dtype) -> tuple[int, int]:
 def attention(
     q: Tensor, k: Tensor, v: Tensor, sparsity: SparsityMap, *, scale: float | None = None
 ) -> Tensor:
-    """Attention under a map from `pg.sparsity_map`, on the same device.
+    """Attention under `sparsity`, a map from `pg.sparsity_map` on the same device.
 
     `q` is [B, H, queries, D]. `k` and `v` are [B, G, keys, D], where G divides H, and `v` may have
     another head size. `scale` multiplies the scores, and is `D ** -0.5` by default.

@@ -10,7 +10,13 @@ from perceive_graph.compiler.support.arrays import Array
 
 
 class Band(NamedTuple):
-    """A comparison that no interval of columns expresses: `low[q] <= value[k] < high[q]`."""
+    """A comparison that no interval of columns expresses: `low[q] <= value[k] < high[q]`.
+
+    >>> spec = pg.loads("{layout: [a], rules: [a sees a where key.pos % 2 == query.pos % 2]}")
+    >>> [band] = spec.bind(a=4).visibility.lanes[0].bands
+    >>> band.value.tolist(), band.low.tolist(), band.high.tolist()
+    ([[0, 1, 0, 1]], [[0, 1, 0, 1]], [[1, 2, 1, 2]])
+    """
 
     value: Any
     low: Any

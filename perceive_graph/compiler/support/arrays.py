@@ -10,7 +10,12 @@ Array: TypeAlias = NDArray[Any]
 
 
 def chunks(begin: int, end: int, step: int) -> Iterator[slice]:
-    """Slices that cover a range, each of `step` numbers but the last, and of at least one."""
+    """Slices from `begin` to `end`, each of `step` numbers but the last, and of at least one.
+
+    >>> from perceive_graph.plugins import chunks
+    >>> [(chunk.start, chunk.stop) for chunk in chunks(0, 5, 2)]
+    [(0, 2), (2, 4), (4, 5)]
+    """
     step = max(1, step)
     return (slice(at, min(at + step, end)) for at in range(begin, end, step))
 

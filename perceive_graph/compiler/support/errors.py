@@ -43,7 +43,18 @@ class Problem:
 
 
 class SpecError(ValueError):
-    """A spec cannot be read, or its params are out of range. `problems` holds every cause."""
+    """A spec cannot be read, or its params are out of range. `problems` holds every cause.
+
+    Args:
+        message, place: The first cause, and where in the spec it stands.
+        more: Further causes. Each has a `message` and a `place` too.
+
+    >>> try:
+    ...     pg.loads("{layout: [answer], rules: [answer sees anwser]}")
+    ... except pg.SpecError as error:
+    ...     print(error.problems[0].place, error.problems[0].message)
+    <spec>:1:40 unknown segment or group 'anwser'; did you mean 'answer'?
+    """
 
     def __init__(self, message: str, place: Place | None = None, *more: Problem) -> None:
         super().__init__(message, place, *more)
@@ -54,7 +65,14 @@ class SpecError(ValueError):
 
 
 class BindError(ValueError):
-    """Data does not fit a spec, or a batch cannot be lowered as asked."""
+    """Data does not fit a spec, or a batch cannot be lowered as asked.
+
+    >>> try:
+    ...     pg.load("causal").bind(txet=4)
+    ... except pg.BindError as error:
+    ...     print(error)
+    unknown input 'txet'; did you mean 'text'?
+    """
 
 
 def raise_problems(problems: Iterable[Problem]) -> None:

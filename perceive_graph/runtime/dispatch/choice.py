@@ -26,7 +26,12 @@ class Choice(NamedTuple):
 
 
 class Attention:
-    """What `pg.lower(batch, "attention")` gives. Call it as `pg.attend`, less the batch."""
+    """What `pg.lower(batch, "attention")` gives. Call it as `pg.attend`, less the batch.
+
+    >>> q, k, v = torch.randn(3, 1, 2, 6, 8)
+    >>> pg.lower(pg.load("causal").bind(text=6), "attention")(q, k, v).shape
+    torch.Size([1, 2, 6, 8])
+    """
 
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
@@ -37,7 +42,7 @@ class Attention:
         return outside_graphs(self._attend)(q, k, v, backend, options)
 
     def explain(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Choice:
-        """The path that `auto` takes for these tensors and these options of `attend`, and why.
+        """The path that `auto` takes for `q`, `k`, `v` and these `options` of `attend`, and why.
 
         >>> x = torch.randn(1, 2, 6, 8)
         >>> pg.lower(pg.load("causal").bind(text=6), "attention").explain(x, x, x).path
