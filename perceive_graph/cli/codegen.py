@@ -5,13 +5,7 @@ from typing import Annotated
 
 import typer
 
-from perceive_graph.cli.common import (
-    Settings,
-    SpecArgument,
-    load_spec,
-    say,
-    say_result,
-)
+from perceive_graph.cli.common import Settings, SpecArgument, load_spec, say, say_result
 from perceive_graph.compiler.checks.verdicts import describe_params
 
 

@@ -6,14 +6,7 @@ from typing import Annotated
 
 import typer
 
-from perceive_graph.cli.common import (
-    Inputs,
-    Layer,
-    Settings,
-    SpecArgument,
-    load_spec,
-    say,
-)
+from perceive_graph.cli.common import Inputs, Layer, Settings, SpecArgument, load_spec, say
 from perceive_graph.cli.compare import load_pair
 from perceive_graph.compiler.language.inheritance import bundled
 from perceive_graph.compiler.language.loader import read_file
