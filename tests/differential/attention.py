@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 
 import perceive_graph as pg
-from tests.differential.tensors import assert_close, in_float64, normal, results
+from perceive_graph.backends.triton import attention as triton
+from tests.differential.tensors import assert_close, in_float64, normal, results, some_of
 from tests.support.accelerator import FLASH_FORWARD, Computing, on_accelerator
 
 NARROW = torch.float32, torch.float32, torch.float32, torch.float16, torch.bfloat16
@@ -20,6 +21,7 @@ class Takes(NamedTuple):
     options: tuple = ("scale", "softcap", "bias", "sinks", "dropout_p", "wild key")
     heads: tuple = ((1, 1), (2, 2), (2, 1), (4, 2), (3, 1), (6, 2))  # of q, and of k and v
     head_sizes: tuple = ((4, 4), (8, 8), (16, 16), (5, 3), (16, 24), (40, 16), (64, 64))
+    chance: float = 0.3  # of each option; a path with few cases needs them to meet more often
 
 
 def by_definition(q, k, v, mask, scale=None, softcap=None, bias=None, sinks=None, kept=1):
@@ -42,7 +44,7 @@ def random_call(rng, shape, takes):
     size, queries, keys = shape
     dtype = rng.choice(takes.dtypes)
     (heads, key_heads), (width, value_width) = rng.choice(takes.heads), rng.choice(takes.head_sizes)
-    chosen = [name for name in takes.options if rng.random() < 0.3]
+    chosen = [name for name in takes.options if rng.random() < takes.chance]
     tensors = {
         "q": normal((size, heads, queries, width), dtype),
         "k": normal((size, key_heads, keys, width), dtype),
@@ -69,6 +71,15 @@ def check_path(name, takes, case, rng):
     else:
         attend = partial(pg.lower(case.batch, "attention", **case.view), backend=name)
     check_attend(attend, takes, case, rng)
+    if rng.random() < 0.15:  # what the batch keeps from one call must not mislead the next
+        check_attend(attend, takes, case, rng)
+
+
+def check_on_a_map(name, takes, case, rng):
+    """The Triton kernel's own function, on a map of the caller's."""
+    block = tuple(rng.choices([16, 32, 48], k=2))
+    attend = partial(triton.attention, sparsity=pg.sparsity_map(case.cut, block))
+    check_attend(attend, takes._replace(options=("scale",)), case, rng)
 
 
 def check_on_accelerator(name, takes, case, rng):
@@ -98,13 +109,14 @@ def check_attend(attend, takes, case, rng):
     mask, dtype = torch.from_numpy(case.attended), tensors["q"].dtype
     attend, define = partial(attend, **options), partial(by_definition, mask=mask, **options)
     rows, keys = (torch.from_numpy(v)[:, None, :, None] for v in (case.valid_rows, case.valid_keys))
-    twist = rng.choice([None, None, None, "dropout_p", "wild key"])
+    twist = rng.choice(["dropout_p", "wild key"]) if rng.random() < takes.chance + 0.1 else None
     can_reveal = dtype.itemsize >= 4 and 0 < mask.shape[2] <= _MOST_REVEALED_KEYS
     if twist == "dropout_p" and twist in takes.options and can_reveal:
         attend, kept = _with_dropout(attend, tensors, mask, rng)
         define = partial(define, kept=kept)
     grad = normal((*tensors["q"].shape[:3], tensors["v"].shape[3]), dtype)
-    expected = results(define, in_float64(tensors), grad)
+    learned = some_of(tensors, rng)
+    expected = results(define, in_float64(tensors), grad, learned)
 
     in_padding = rng.choice([1.0, torch.nan, torch.nan, torch.inf])
     for name, valid in ("q", rows), ("k", keys), ("v", keys):
@@ -112,12 +124,10 @@ def check_attend(attend, takes, case, rng):
     compared = torch.tensor(True)
     if twist == "wild key" and twist in takes.options and mask.numel():
         compared = ~_spoil_a_key(tensors, mask, rng)[:, None, :, None]
-        expected = {name: expected[name].where(compared, 0) for name in ("out", "q")}
-    if rng.random() < 0.25:
-        with torch.no_grad():
-            found, expected = {"out": attend(**tensors)}, {"out": expected["out"]}
-    else:
-        found = results(attend, tensors, _strided(grad.where(rows, in_padding), rng))
+        expected = {
+            name: expected[name].where(compared, 0) for name in expected.keys() & {"out", "q"}
+        }
+    found = results(attend, tensors, _strided(grad.where(rows, in_padding), rng), learned)
     assert found["out"].dtype == dtype
     assert not found["out"].masked_select(~mask.any(2)[:, None, :, None]).any(), "a row is not 0"
     found |= {name: found[name].where(compared, 0) for name in found.keys() & {"out", "q"}}

@@ -1,5 +1,6 @@
 """A case: a spec, a batch, a layer and a rectangle, with the mask that the oracle gives them."""
 
+import pickle
 import random
 from copy import copy
 from functools import cached_property
@@ -10,8 +11,12 @@ import torch
 from tests.differential.data import Data
 from tests.differential.specs import subject
 
-CASES_PER_SPEC = 20  # loading a spec costs more than a case
-_LENGTHS, _LENGTH_WEIGHTS = [4, 12, 30, 150], [25, 45, 25, 5]  # the CPU kernel's tiles hold 64
+CASES_PER_SPEC = 10  # loading a spec costs more than a case
+LONG = 150  # the CPU kernel's tiles hold 64 tokens, and past 255 a block's number takes two bytes
+
+
+def rough_length(seed):
+    return random.Random(f"length {seed}").choices([4, 12, 30, LONG, 450], [25, 45, 25, 4, 1])[0]
 
 
 class Case:
@@ -22,9 +27,9 @@ class Case:
         self.subject = subject(self.spec_number)
         self.oracle = oracle = self.subject.oracle
         rng = random.Random(f"case {seed}")
-        length = rng.choices(_LENGTHS, _LENGTH_WEIGHTS)[0]
-        size = rng.choice([1, 2, 3] if length > 30 else [1, 1, 1, 2, 2, 2, 3, 3, 4, 5, 6, 7, 8])
-        self.data = Data(oracle, rng, size, length)
+        length = rough_length(seed)
+        sizes = {LONG: [1, 2, 3], 450: [1]}.get(length, [1, 1, 1, 2, 2, 2, 3, 3, 4, 5, 6, 7, 8])
+        self.data = Data(oracle, rng, rng.choice(sizes), length)
         self.items = self.data.items
         self.valid = np.array([[token.valid for token in item] for item in self.items], bool)
         self.size, self.length = self.valid.shape
@@ -53,7 +58,9 @@ class Case:
     @cached_property
     def batch(self):
         spec = self.subject.spec
-        return (spec.bind_tokens if self.data.labelled else spec.bind)(**self.data.inputs)
+        batch = (spec.bind_tokens if self.data.labelled else spec.bind)(**self.data.inputs)
+        is_from_a_worker = self.seed % 7 == 0
+        return pickle.loads(pickle.dumps(batch)) if is_from_a_worker else batch
 
     @cached_property
     def cut(self):

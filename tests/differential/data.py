@@ -14,6 +14,7 @@ _ATTR_POOLS = [
     [-(2**31) - 1, -(2**31), -1, 0, 1, 2**31 - 2, 2**31 - 1, 2**31, 2**32],
     [-1, 0, 1, 2**31 - 3, 2**31 - 2],  # a range that just fits 32 bits, or just does not
     [-_HUGE, 1 - _HUGE, -(2**32), 0, 3, 2**40, _HUGE - 1, _HUGE],
+    [-_HUGE, -(2**60), -1, 0, 2],
 ]
 
 
@@ -23,7 +24,7 @@ class Data:
     def __init__(self, oracle, rng, size, length):
         self._oracle, self._rng, self._length = oracle, rng, length
         self._padding = rng.choice(["none", "left", "right", "anywhere", "anywhere"])
-        self._attr_pool, self._attrs_rise = rng.choice(_ATTR_POOLS), rng.random() < 0.4
+        self._attr_pool, self._attrs_rise = rng.choice(_ATTR_POOLS), rng.random() < 0.5
         self.unlabelled = set()  # the item and column of padding that names no segment
         has_mix = any(kind == "mix" for kind, _, _ in oracle.blocks)
         self.labelled = has_mix or rng.random() < 0.5
@@ -69,8 +70,10 @@ class Data:
             item[at:at] = [
                 Token(edge.segment, edge.index, False, edge.document) for _ in range(count)
             ]
-            if self._rng.random() < 0.5:
+            if self._rng.random() < 0.4:
                 self.unlabelled |= {(number, column) for column in range(at, at + count)}
+            elif self._rng.random() < 0.6:
+                self._mislabel(item[at : at + count], item)
             # A document of padding alone is none, so a selector could not find its tokens.
             real = {token.document for token in item if token.valid}
             self.unlabelled |= {(number, n) for n, t in enumerate(item) if t.document not in real}
@@ -85,6 +88,14 @@ class Data:
         if labels["valid"].all():
             del labels["valid"]
         return items, labels
+
+    def _mislabel(self, padding, item):
+        """Labels padding as a span that the item lacks, and that is seldom in its turn there."""
+        open_ended = [name for _, n, names in self._oracle.blocks if n is None for name in names]
+        if open_ended:
+            segment, index = self._rng.choice(open_ended), max(each.index for each in item) + 1
+            for token in padding:
+                token.segment, token.index = segment, index
 
     def _packed(self, documents):
         item = []

@@ -37,6 +37,8 @@ def _call_without_patching(function, *arguments, **keywords):
 def _small_tiles(case, rng):
     """About two blocks each way. A GPU would take no tile below 16."""
     halves = [1 << max(1, (n - 1).bit_length() - 1) for n in case.mask.shape[1:]]
+    if rng.random() < 0.4:  # keys are split among programs only for one block of rows
+        halves[0] *= 2
     block = tuple(half - rng.choice([0, 0, 0, 0, 1]) for half in halves)  # a tile may stick out
     halved = rng.choice([None, None, None, None, *block])  # or a block hold two
 

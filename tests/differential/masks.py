@@ -73,6 +73,10 @@ def random_block(rng):
 def check_block_lists(case, rng):
     block = random_block(rng)
     assert_block_lists(pg.block_mask(case.cut, block), case.mask, block)
+    if case.length > 256:  # the last number of blocks that fits a byte, and the first two beyond
+        for keys in 255, 256, 257:
+            wide, block = case.with_rectangle(None, slice(keys)), (rng.choice([40, 1000]), 1)
+            assert_block_lists(pg.block_mask(wide.cut, block), wide.mask, block)
 
 
 def check_mask_mod(case, rng):

@@ -9,7 +9,13 @@ import torch
 from perceive_graph.backends.attention import flex
 from perceive_graph.compiler.registry import ATTENTION_PATHS, names_in
 from tests.differential import interpreter, masks, stand_ins
-from tests.differential.attention import NARROW, Takes, check_on_accelerator, check_path
+from tests.differential.attention import (
+    NARROW,
+    Takes,
+    check_on_a_map,
+    check_on_accelerator,
+    check_path,
+)
 from tests.differential.cache import check_cache
 from tests.differential.generated import check_generated
 from tests.differential.interpreter import is_worth_interpreting
@@ -54,12 +60,17 @@ def _flex_compiled(case, rng):
     return [(flex, "_BLOCK", 128)]
 
 
+def _either_triton(name, takes, case, rng):
+    check = check_on_a_map if rng.random() < 0.1 else check_path
+    check(name, takes, case, rng)
+
+
 def _reaches_flash(case):
     return is_worth_interpreting(case) and has_pieces(case)
 
 
 _FLEX = Takes(NARROW, ("scale", "softcap", "sinks", "wild key"))
-_TRITON = Takes(NARROW, heads=((1, 1), (1, 1), (2, 1), (2, 1), (2, 2), (4, 2)))
+_TRITON = Takes(NARROW, heads=((1, 1), (1, 1), (2, 1), (2, 1), (2, 2), (4, 2)), chance=0.5)
 _FLASH = Takes((torch.float16,), ("scale",), ((1, 1), (2, 1)), ((8, 8), (16, 16)))
 
 PATHS = {
@@ -79,7 +90,7 @@ PATHS = {
     "attend flex compiled": _attention("flex", 0.0001, _FLEX, _flex_compiled),
     "attend fused": _attention("fused", 0.4, Takes(NARROW), _thread_count),
     "attend triton": _attention(
-        "triton", 0.02, _TRITON, interpreter.settings, is_worth_interpreting
+        "triton", 0.02, _TRITON, interpreter.settings, is_worth_interpreting, _either_triton
     ),
     "attend hybrid": _on_accelerator("hybrid", 0.07, _FLASH, interpreter.settings, _reaches_flash),
     "hybrid's pieces": Path(check_pieces, 0.5),

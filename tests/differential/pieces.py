@@ -10,10 +10,13 @@ def check_pieces(case, rng):
     if not case.mask.size:
         return False
     size, queries, keys = case.mask.shape
-    if kind := pieces.kind_of_whole(case.cut.visibility):
-        expected = np.broadcast_to(_plain(kind, queries, keys), case.mask.shape)
-        assert_same(case.attended, expected, f"the mask that is called {kind}")
-        assert case.attended.any(axis=2).all()
+    _check_kind_of_whole(case)
+    if len(case.cut.visibility.lanes) == 1 and case.length:  # many small parts are one piece
+        for _ in range(10):
+            end, rows = rng.randint(1, case.length), rng.randint(1, 3)
+            last_key, count = end + rng.choice([-1, 0, 0, 1]), rows + rng.randint(0, 3)
+            part = slice(max(0, end - rows), end), slice(max(0, last_key - count), max(1, last_key))
+            _check_kind_of_whole(case.with_rectangle(*part))
 
     claims, copies = np.zeros((size, queries), int), np.zeros((size, keys), int)
     for kind, item, rows, columns in pieces.large_pieces(case.cut.visibility):
@@ -28,6 +31,13 @@ def check_pieces(case, rng):
     assert claims.max() <= 1
     assert copies.max() <= pieces.MOST_COPIES
     return True
+
+
+def _check_kind_of_whole(case):
+    if case.mask.size and (kind := pieces.kind_of_whole(case.cut.visibility)):
+        expected = np.broadcast_to(_plain(kind, *case.mask.shape[1:]), case.mask.shape)
+        assert_same(case.attended, expected, f"the mask that is called {kind}")
+        assert case.attended.any(axis=2).all()
 
 
 def has_pieces(case):

@@ -4,7 +4,7 @@ import torch
 
 import perceive_graph as pg
 from tests.differential.masks import assert_same
-from tests.differential.tensors import assert_close, in_float64, normal, results
+from tests.differential.tensors import assert_close, in_float64, normal, results, some_of
 
 
 def check_pool(case, rng):
@@ -43,8 +43,9 @@ def check_pool(case, rng):
         return ((weights * gates)[:, :, None] * embeddings[index]).sum(dim=1)
 
     grad = normal((count, width), dtype)
-    expected = results(by_definition, in_float64(inputs), grad)
+    learned = some_of(inputs, rng)
+    expected = results(by_definition, in_float64(inputs), grad, learned)
     inputs["gates"] = inputs["gates"].where(visible, torch.nan)
-    found = results(lambda **leaves: pool(**leaves, index=given_index), inputs, grad)
+    found = results(lambda **leaves: pool(**leaves, index=given_index), inputs, grad, learned)
     assert found["out"].dtype == dtype
     return assert_close(found, expected, dtype)

@@ -11,10 +11,11 @@ import torch
 import perceive_graph as pg
 from perceive_graph.runtime.dispatch import choice
 from tests.differential import thresholds
-from tests.differential.cases import CASES_PER_SPEC, Case
+from tests.differential.cases import CASES_PER_SPEC, LONG, Case, rough_length
 from tests.differential.paths import PATHS
 
 FAILURES = Exception, pytest.fail.Exception
+_CHEAP = 0.15  # as a share
 _OVERFLOW = "may overflow 64 bits"
 
 
@@ -48,6 +49,8 @@ def run(seeds, tally, paths=PATHS, every_seed=False):
 
 def _takes(name, seed):
     path = PATHS[name]
+    if path.share >= _CHEAP and rough_length(seed) >= LONG:  # few, and the oracle's costliest
+        return True
     number = seed // CASES_PER_SPEC if path.by_spec else seed
     return path.share == 1 or random.Random(f"share {name} {number}").random() < path.share
 
@@ -80,7 +83,7 @@ def _features(case):
     has = {
         "bind_tokens" if case.data.labelled else "bind": True,
         "8 items": case.size == 8,
-        "over 128 tokens": case.length > 128,
+        "over 256 tokens": case.length > 256,
         "no padding": case.valid.all(),
         "packing": any(token.document for token in tokens),
         "kinds of layer": case.kind is not None,

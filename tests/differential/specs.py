@@ -19,6 +19,12 @@ _VALUES = [
     *["{}.index % 2", "{}.index + {}.offset", f"{{}}.pos // {_BIG}", f"{{}}.pos * {_BIG}"],
 ]
 _ATTR_VALUES = ["{}.x"] * 6 + ["{}.x // -2", "{}.x % 3", "0 - {}.x", "{}.x // w", "{}.x * 8"]
+_CLASSICS = [
+    " where key.pos < query.pos",
+    " causally",
+    "",
+    " causally where key.pos > query.pos - 3",
+]
 _SHIFTS = [""] * 8 + [" - 1", " + 1", " - w", " + 3", " - 20", f" + {_BIG}", f" - {_BIG}"]
 
 
@@ -34,8 +40,10 @@ class Subject(NamedTuple):
 @lru_cache(maxsize=1)
 def subject(number):
     rng = random.Random(f"spec {number}")
-    draw = rng.choices([_over_the_language, _plain, _from_the_library], [5, 4, 1])[0]
-    written, params = draw(rng)
+    families = [_over_the_language, _plain, _over_indices, _over_attrs, _from_the_library]
+    draw = rng.choices(families, [7, 7, 3, 2, 2])[0]
+    turn, place = divmod(number, 25)
+    written, params = _classic(turn) if place == 24 else draw(rng)
     text = yaml.safe_dump(written, sort_keys=False, width=1000)
     return Subject(text, params, pg.loads(text, **params), Oracle(written, **params))
 
@@ -43,9 +51,10 @@ def subject(number):
 def _comparisons(rng, with_attrs):
     """Mostly one value on both sides, since unlike values seldom split the keys."""
     values = _VALUES + _ATTR_VALUES * 2 if with_attrs else _VALUES
-    comparisons = []
-    for _ in range(rng.choice([1, 1, 1, 2, 3])):
-        key = rng.choice(values)
+    comparisons, key = [], rng.choice(values)
+    for _ in range(rng.choice([1, 1, 2, 2, 3])):
+        if rng.random() < 0.5:  # or else one value gets several bounds
+            key = rng.choice(values)
         query = key if rng.random() < 0.8 else rng.choice([*values, "2"])
         sides = [key.replace("{}", "key"), query.replace("{}", "query") + rng.choice(_SHIFTS)]
         rng.shuffle(sides)
@@ -62,13 +71,48 @@ class _WithMoreComparisons(RandomSpec):
 
 def _over_the_language(rng):
     generator = _WithMoreComparisons(rng.random(), layered=True)
-    if rng.random() < 0.2:
-        # Each index is a set of keys, and more than 31 of those take a second word of bits.
-        names = generator.names
-        rules = [f"{rng.choice(names)} sees {rng.choice(names)}[{n}]" for n in range(36)]
-        rules += generator.spec["rules"]
-        generator.spec["rules"] = rng.sample(rules, len(rules))
+    if rng.random() < 0.15:
+        _add_key_sets(generator.spec, generator.names, rng)
     return generator.spec, random_params(rng)
+
+
+def _add_key_sets(written, names, rng):
+    """Each index is a set of keys, and more than 31 of those take a second word of bits."""
+    queries = rng.sample(names, rng.randint(1, min(2, len(names))))
+    indices = rng.sample(range(36), 36)
+    rules = [f"{rng.choice(queries)} sees {rng.choice(names)}[{n}]" for n in indices]
+    at = rng.choice([0, 28, 36])
+    written["rules"] = rules[:at] + written["rules"] + rules[at:]
+
+
+def _over_indices(rng):
+    """Many narrow rules between spans, which lowering packs into shared lanes."""
+    names = ["a", "b", "c", "d"]
+    blocks = [
+        {"mix": half} if rng.random() < 0.4 else {"repeat": "any", "of": half}
+        for half in (names[:2], names[2:])
+    ]
+    written = {"params": PARAMS, "layout": blocks, "rules": []}
+    for _ in range(rng.randint(4, 8)):
+        index = rng.choice(["", "", "[i]", "[i-1]", "[<i]", "[>=i]", "[!=i]"])
+        keys = ", ".join(name + index for name in rng.sample(names, rng.choice([1, 1, 2, 3])))
+        causally = rng.choice(["", " causally"])
+        written["rules"].append(f"{rng.choice(names)}[i] sees {keys}{causally}")
+    if rng.random() < 0.3:
+        _add_key_sets(written, names, rng)
+    return written, random_params(rng)
+
+
+def _classic(turn):
+    """The masks that fast paths know best, and their near misses, each in its turn."""
+    return {"layout": ["a"], "rules": [f"a sees a{_CLASSICS[turn % len(_CLASSICS)]}"]}, {}
+
+
+def _over_attrs(rng):
+    """One rule that reads an attr, so that no other rule's edges cover its mistakes."""
+    key = rng.choice(["key.x", "key.x", "key.x * 8", "key.pos // 8"])
+    where = f"{key} {rng.choice(_OPERATORS)} query.x"
+    return {"layout": [{"a": {"attrs": ["x"]}}], "rules": [f"a sees a where {where}"]}, {}
 
 
 def _plain(rng):
@@ -87,6 +131,8 @@ def _plain(rng):
             rule += " causally"
         if rng.random() < 0.15:
             rule += f" where key.pos > query.pos - {rng.choice([2, 5, 20, 70])}"
+        elif rng.random() < 0.1:  # only its self edge then shows a row its own key
+            rule += " where key.pos < query.pos"
         elif rng.random() < 0.7:
             rule += f" where {_comparisons(rng, with_attrs)}"
         if "layers" in written:

@@ -11,12 +11,19 @@ def normal(shape, dtype):
     return torch.randn(shape).to(dtype)
 
 
-def results(function, inputs, grad):
-    """The output and the gradient of each input, by name."""
-    leaves = {name: each.detach().requires_grad_() for name, each in inputs.items()}
-    out = function(**leaves)
-    grads = torch.autograd.grad(out, list(leaves.values()), grad.to(out.dtype))
-    return {"out": out.detach(), **dict(zip(inputs, grads, strict=True))}
+def results(function, inputs, grad, learned):
+    """The output, and the gradients of the inputs that `learned` names."""
+    leaves = {name: inputs[name].detach().requires_grad_() for name in learned}
+    with torch.set_grad_enabled(bool(learned)):
+        out = function(**inputs | leaves)
+    grads = torch.autograd.grad(out, list(leaves.values()), grad.to(out.dtype)) if learned else ()
+    return {"out": out.detach(), **dict(zip(leaves, grads, strict=True))}
+
+
+def some_of(inputs, rng):
+    """Which inputs are learned: mostly all, but also some or none."""
+    share = rng.choice([1, 1, 1, 1, 0.5, 0])
+    return [name for name in inputs if rng.random() < share]
 
 
 def in_float64(inputs):

@@ -1,18 +1,14 @@
 """The seeded slice of the differential test. docs/testing.md tells how to run more of it."""
 
-import re
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
 import perceive_graph as pg
+from perceive_graph.backends.triton import kernels
 from tests.differential.paths import PATHS
 from tests.differential.runner import Tally, run
 
 SEEDS = 2000
-INTERPRETED = {"attend triton": range(0, 2000, 10), "attend hybrid": range(0, 2000, 5)}
+INTERPRETED = {"attend triton": range(0, 1600, 10), "attend hybrid": range(0, 1600, 5)}
 COMPILED = "attend flex compiled"  # each case would compile for seconds
 
 
@@ -28,14 +24,11 @@ def test_every_path_agrees_with_the_oracle():
     assert [name for name, count in tally.features.items() if count < 5] == []
 
 
-@pytest.mark.parametrize("name", INTERPRETED)
-def test_the_triton_kernel_agrees_with_the_oracle(name):
-    """In a process of its own, which has the interpreter even where this one has a GPU."""
-    seeds = INTERPRETED[name]
-    limits = map(str, (seeds.start, seeds.stop, seeds.step))
-    command = "-m", "tests.differential", *limits, "--only", name
-    done = subprocess.run(
-        [sys.executable, *command], cwd=Path(__file__).parents[2], capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    assert int(re.search(rf"{name} +(\d+)", done.stdout)[1]) >= 20
+if kernels.INTERPRETED:  # which it is wherever there is no GPU
+
+    @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, of NaN in hidden tokens
+    @pytest.mark.parametrize("name", INTERPRETED)
+    def test_the_triton_kernel_agrees_with_the_oracle(name):
+        tally = Tally()
+        run(INTERPRETED[name], tally, [name], every_seed=True)
+        assert tally.cases[name] >= 15

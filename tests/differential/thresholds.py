@@ -11,7 +11,7 @@ THRESHOLDS = {
     "backends.cpu.attention": {"LEAST_WORK": [0, 2**25]},
     "backends.cpu.memory": {"HUGE_BYTES": [2**13, 2**22]},
     "backends.cpu.plan": {"_SORTING_MUST_SAVE": [-10, 0.05]},
-    "backends.cpu.tasks": {"_SPLIT_COST": [0.1, 1.4, 100], "_RANGES_PER_THREAD": [1, 4]},
+    "backends.cpu.tasks": {"_SPLIT_COST": [0.1, 0.1, 1.4, 100], "_RANGES_PER_THREAD": [1, 2, 4]},
     "backends.dense.bits": {"_CELLS_AT_ONCE": _CELLS},
     "backends.dense.mask": {
         "_CELLS_AT_ONCE": [60, 500, 2**27],
@@ -26,7 +26,7 @@ THRESHOLDS = {
         "_SPARE_WORK": [1.2, 3],
     },
     "backends.planner.pieces": {"FEWEST_ROWS": [2, 2, 3, 5], "MOST_COPIES": [1, 2, 4]},
-    "backends.triton.launches": {"KEYS_PER_SPLIT": [4, 9, 512, 512]},
+    "backends.triton.launches": {"KEYS_PER_SPLIT": [2, 4, 9, 512]},
     "backends.pool": {"_HOST_CELLS": _CELLS, "_CPU_CELLS": _CELLS, "_SPARSE_SHARE": [0, 0.2, 1]},
     "runtime.cache.history": {"_CELLS_AT_ONCE": _CELLS},
     "runtime.cache.slots": {"_slack": [lambda slots: 1, lambda slots: 3, lambda slots: 16]},
