@@ -8,7 +8,6 @@ Neither form makes a tensor with an embedding for each row and feature.
 
 import math
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from perceive_graph.backends.autocast import without_autocast
+from perceive_graph.backends.derivatives import first_order
 from perceive_graph.plugins import Batch, BindError, chunks
 
 _HOST_CELLS = 2**18  # of the mask, compared at once
@@ -44,13 +44,8 @@ class Pool:
             seen[items] = visibility.tile(items, slice(-1, None), slice(features))[:, 0]
         seen[~visibility.valid[:, -1]] = False
         self._seen = seen
-        self._device = batch.device
-
-    @cached_property
-    def visible(self) -> Tensor:
-        """Bool [B, features]: what each item's query sees."""
-        with torch.inference_mode(False):
-            return torch.from_numpy(self._seen).to(self._device)
+        self.visible = torch.from_numpy(seen).to(batch.device)  # [B, features]
+        self._slots = self._few_slots()
 
     def __call__(
         self, gates: Tensor, embeddings: Tensor, query: Tensor, index: Tensor | None = None
@@ -84,8 +79,7 @@ class Pool:
                 out = out * torch.from_numpy(self._seen.any(axis=1, keepdims=True)).to(device)
         return out.to(dtype)
 
-    @cached_property
-    def _slots(self) -> tuple[Tensor, Tensor] | None:
+    def _few_slots(self) -> tuple[Tensor, Tensor] | None:
         """Each row's visible features and which slots they fill, if they are few."""
         size, features = self._seen.shape
         if np.count_nonzero(self._seen) > _SPARSE_SHARE * self._seen.size:
@@ -97,8 +91,7 @@ class Pool:
         filled = np.arange(counts.max(initial=0)) < counts[:, None]
         index = np.zeros(filled.shape, np.int64)
         index[filled] = feature
-        with torch.inference_mode(False):
-            return torch.from_numpy(index), torch.from_numpy(filled)
+        return torch.from_numpy(index), torch.from_numpy(filled)
 
     def _require_fit(
         self, gates: Tensor, embeddings: Tensor, query: Tensor, index: Tensor | None
@@ -173,7 +166,7 @@ class _PoolAll(torch.autograd.Function):
         return out
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         gates, embeddings, keys, visible = ctx.saved_tensors
         d_gates = torch.empty_like(gates) if ctx.needs_input_grad[0] else None

@@ -4,25 +4,40 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from perceive_graph.backends.attention.guard import guarded
+from perceive_graph.backends.attention.guard import guarded, padding_rows
 from perceive_graph.plugins import Batch, Scores, lower
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, batch: Batch, scores: Scores) -> Tensor:
-    return guarded(_by_sdpa if fits_sdpa(scores) else _without_sdpa, q, k, v, batch, scores)
+    return guarded(_by_sdpa if fits_sdpa(q, scores) else _without_sdpa, q, k, v, batch, scores)
 
 
-def fits_sdpa(scores: Scores) -> bool:
+def attend_without_sdpa(q: Tensor, k: Tensor, v: Tensor, batch: Batch, scores: Scores) -> Tensor:
+    return guarded(_without_sdpa, q, k, v, batch, scores)
+
+
+def fits_sdpa(q: Tensor, scores: Scores) -> bool:
+    if scores.bias is not None and not q.is_cpu and _mask_dtype(q, scores.bias) != q.dtype:
+        return False  # only the CPU's kernel takes a mask of another dtype
     return scores.softcap is None and scores.sinks is None and not scores.dropout_p
+
+
+def _mask_dtype(q: Tensor, bias: Tensor) -> torch.dtype:
+    """In 16 bits, a bias such as ALiBi's would lose the differences between nearby keys."""
+    return q.dtype if bias.dtype == q.dtype else torch.promote_types(q.dtype, torch.float32)
+
+
+def additive_mask(q: Tensor, bias: Tensor | None, seen: Tensor, blind: Tensor | None) -> Tensor:
+    return _hide(q.new_zeros(()) if bias is None else bias.to(_mask_dtype(q, bias)), seen, blind)
 
 
 def _by_sdpa(q: Tensor, k: Tensor, v: Tensor, batch: Batch, scores: Scores) -> Tensor:
     seen, blind = _mask(batch, scores.bias)
     size, heads, queries, width = q.shape
     if scores.bias is None:
-        mask = batch.kept(("additive mask", q.dtype), lambda: hide(q.new_zeros(()), seen, blind))
+        mask = batch.kept(("additive mask", q.dtype), lambda: additive_mask(q, None, seen, blind))
     else:
-        mask = hide(scores.bias.to(q.dtype), seen, blind)
+        mask = additive_mask(q, scores.bias, seen, blind)
     if queries == 1:
         # As rows of one head, the queries that share keys read them once, and need no copy.
         q = q.reshape(size, k.shape[1], -1, width)
@@ -51,7 +66,7 @@ def by_formula(
         logits = scores.softcap * torch.tanh(logits / scores.softcap)
     if scores.bias is not None:
         logits = logits + scores.bias.to(wide)
-    logits = hide(logits, seen, blind)
+    logits = _hide(logits, seen, blind)
     if scores.sinks is None:
         weights = logits.softmax(dim=3)
     else:
@@ -77,11 +92,13 @@ def _mask(batch: Batch, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
     seen, blind = batch.kept("dense mask", make)
     if bias is None:
         return seen, blind
+    if (padding := padding_rows(batch)) is not None:
+        seen = seen & ~padding  # whose bias may hold anything
     seen = seen & (bias != -torch.inf)
     return seen, ~seen.any(dim=3, keepdim=True)
 
 
-def hide(logits: Tensor, seen: Tensor, blind: Tensor | None) -> Tensor:
+def _hide(logits: Tensor, seen: Tensor, blind: Tensor | None) -> Tensor:
     """Hides pairs from a softmax. A row that sees nothing gets zeros, since it must not be NaN."""
     logits = logits.where(seen, -torch.inf)
     return logits if blind is None else logits.masked_fill(blind, 0)

@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 
 from perceive_graph.backends.attention.guard import guarded, with_zero_padding
 from perceive_graph.backends.autocast import without_autocast
+from perceive_graph.backends.derivatives import first_order
 from perceive_graph.plugins import Batch, BindError, Scores, attention_path, lower
 
 _BLOCK = 128
@@ -64,7 +65,7 @@ class _BorrowedBackward(torch.autograd.Function):
         return guarded(_on_cpu, q.detach(), k.detach(), v.detach(), batch, scores)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         leaves = [each.detach().requires_grad_() for each in ctx.saved_tensors if each is not None]
         q, k, v = leaves[:3]

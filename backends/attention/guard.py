@@ -23,6 +23,7 @@ def guarded(
     """Runs a path that is right for ordinary numbers, so that what is hidden stays hidden."""
     if not q.is_cpu:
         return with_zero_padding(path, q, k, v, batch, scores)
+    q, k, v = _rows_apart(q), _rows_apart(k), _rows_apart(v)
     if not needs_gradients(q, k, v, scores.bias, scores.sinks):
         out = _with_zero_rows(path, q, k, v, batch, scores)
         if not math.isnan(out.sum()):
@@ -58,10 +59,14 @@ def needs_gradients(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
 
+def padding_rows(batch: Batch) -> Tensor | None:
+    return batch.kept("padding rows", lambda: _padding(batch.visibility.valid, batch))
+
+
 def _with_zero_rows(
     path: AttentionPath, q: Tensor, k: Tensor, v: Tensor, batch: Batch, scores: Scores
 ) -> Tensor:
-    rows = batch.kept("padding rows", lambda: _padding(batch.visibility.valid, batch))
+    rows = padding_rows(batch)
     if rows is None:
         return path(q, k, v, batch, scores)
     if needs_gradients(q, k, v, scores.bias, scores.sinks):  # only they mix rows
@@ -72,6 +77,12 @@ def _with_zero_rows(
 def _padding(valid: Array, batch: Batch) -> Tensor | None:
     """Bool [B, 1, n, 1], or None if there is no padding."""
     return None if valid.all() else torch.from_numpy(~valid[:, None, :, None]).to(batch.device)
+
+
+def _rows_apart(tensor: Tensor) -> Tensor:
+    """SDPA's kernel for the CPU misreads rows that overlap in memory, as those of `unfold` do."""
+    (item, head, row, _), width = tensor.stride(), tensor.shape[3]
+    return tensor.contiguous() if 0 < item < width or 0 < head < width or row < width else tensor
 
 
 def _is_tame(tensor: Tensor) -> bool:

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn.functional import pad
 
 from perceive_graph.backends.cpu import threads
@@ -13,6 +12,7 @@ from perceive_graph.backends.cpu.kernel.call import VECTOR, Call, Job, Mask, Str
 from perceive_graph.backends.cpu.memory import empty
 from perceive_graph.backends.cpu.plan import Plan, make_plan
 from perceive_graph.backends.cpu.tasks import backward_tasks, tile_tasks
+from perceive_graph.backends.derivatives import first_order
 from perceive_graph.plugins import Array, Batch, BindError, Scores
 
 DTYPES = torch.float32, torch.bfloat16, torch.float16
@@ -53,7 +53,7 @@ class _Attention(torch.autograd.Function):
         return _narrowed(out, v)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, bias, sinks, out, softmax = ctx.saved_tensors
         scores = ctx.scores._replace(bias=bias, sinks=sinks)

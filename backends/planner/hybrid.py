@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from perceive_graph.backends.derivatives import first_order
 from perceive_graph.backends.planner import flash
 from perceive_graph.backends.planner.pieces import Piece, kind_of_whole, large_pieces
 from perceive_graph.backends.triton import attention as triton
@@ -132,7 +133,7 @@ class _Hybrid(torch.autograd.Function):
         return out
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @first_order
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         plan, scores = ctx.plan, ctx.scores
         q, k, v, out, log_sum, *states = ctx.saved_tensors

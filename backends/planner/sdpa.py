@@ -14,6 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from perceive_graph.backends.attention import dense
 from perceive_graph.backends.attention.guard import guarded
 from perceive_graph.backends.autocast import without_autocast
+from perceive_graph.backends.derivatives import first_order
 from perceive_graph.backends.planner.calls import Call, Plan, plan_of
 from perceive_graph.plugins import Batch, Scores
 
@@ -77,7 +78,7 @@ class _InParts(torch.autograd.Function):
         return out
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @first_order
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         inputs = ctx.saved_tensors
         totals = {
@@ -122,15 +123,15 @@ def _run(
     sinks: Tensor | None = None,
 ) -> Tensor:
     scores = scores._replace(bias=bias, sinks=sinks)
-    if not call.masked and bias is None and dense.fits_sdpa(scores):
+    if not call.masked and bias is None and dense.fits_sdpa(q, scores):
         return _sdpa(q, k, v, None, scores.scale)
     seen = plan.mask_of(call, keys)
     if bias is not None:
         seen = seen & (bias != -torch.inf)
     blind = ~seen.any(dim=3, keepdim=True)
-    if not dense.fits_sdpa(scores):
+    if not dense.fits_sdpa(q, scores):
         return dense.by_formula(q, k, v, seen, blind, scores)
-    mask = dense.hide(q.new_zeros(()) if bias is None else bias.to(q.dtype), seen, blind)
+    mask = dense.additive_mask(q, bias, seen, blind)
     return _sdpa(q, k, v, mask, scores.scale).masked_fill(blind, 0)
 
 

@@ -126,3 +126,29 @@ def test_a_row_whose_bias_leaves_no_key_gives_zeros(softcap, path):
     out = pg.attend(x, x, x, batch, path, bias=bias, softcap=softcap)
     assert_close(out, by_formula(x, x, x, mask_of(batch), softcap, bias))
     assert torch.autograd.grad(out.sum(), x)[0].isfinite().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("path", ["dense", "sdpa", "fused"])
+@pytest.mark.parametrize("queries", [slice(None), slice(-1, None)])
+def test_a_float32_bias_keeps_its_precision(dtype, path, queries):
+    batch = pg.load("causal").bind(text=24)
+    q, k, v, _ = (each.to(dtype) for each in tensors(1, 24, 24))
+    bias = 1e5 + torch.arange(24.0)
+    out = pg.attend(q[:, :, queries], k, v, batch, path, bias=bias, queries=queries)
+    expected = by_formula(q.double(), k.double(), v.double(), mask_of(batch), bias=bias - 1e5)
+    assert_close(out.double(), expected[:, :, queries], atol=0.04, rtol=0)
+
+
+@pytest.mark.parametrize("option", ["scale", "softcap"])
+def test_options_must_fit_float32(option):
+    x = torch.randn(1, 1, 3, 8)
+    with pytest.raises(pg.BindError, match=f"'{option}' must be a finite number .*in float32"):
+        pg.attend(x, x, x, pg.load("causal").bind(text=3), **{option: 1e39})
+
+
+@pytest.mark.parametrize("path", ["dense", "sdpa", "fused"])
+def test_rows_may_overlap_in_memory(path):
+    batch, x = pg.load("causal").bind(text=17), torch.randn(1, 2, 17 + 99).unfold(2, 100, 1)
+    expected = by_formula(*[x.double()] * 3, mask_of(batch))
+    assert_close(pg.attend(x, x, x, batch, path), expected.float(), atol=1e-4, rtol=1e-4)

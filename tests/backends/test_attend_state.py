@@ -7,13 +7,15 @@ from functools import partial
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import perceive_graph as pg
 from perceive_graph.compiler.binding.handle import handle_to, value_of
-from perceive_graph.runtime.dispatch import self_check
+from perceive_graph.runtime.dispatch import choice, self_check
 from tests.support.attention import assert_right, mask_of, tensors, with_gradients
 
 
@@ -138,3 +140,46 @@ def test_the_first_use_of_a_path_may_be_under_checkpointing(saved):
     attend = partial(checkpoint, layer, use_reentrant=False, **options)
     inputs = tensors(2, 300, 300, width=64, dtype=torch.float32)
     assert_close(with_gradients(attend, *inputs), with_gradients(layer, *inputs))
+
+
+@pytest.mark.parametrize("path", ["dense", "sdpa", "fused"])
+def test_selective_checkpointing_does_not_record_the_making_of_a_mask(path):
+    batch = pg.load("causal").bind(text=16)
+    saved = partial(create_selective_checkpoint_contexts, [torch.ops.aten.where.self])
+
+    def layer(q, k, v):
+        out = pg.attend(q, k, v, batch, path)
+        return out.where(out > 0, out / 2).sin()
+
+    attend = partial(checkpoint, layer, use_reentrant=False, context_fn=saved)
+    inputs = tensors(1, 16, 16, width=16, dtype=torch.float32)
+    assert_close(with_gradients(attend, *inputs), with_gradients(layer, *inputs))
+
+
+def test_the_first_use_of_a_path_may_be_where_sdpa_has_no_kernel_for_the_host():
+    self_check.known_objection.cache_clear()
+    attention = pg.lower(pg.load("causal").bind(text=256), "attention")
+    x = torch.randn(1, 8, 256, 64)
+    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+        assert attention.explain(x, x, x).path == "fused"
+
+
+@pytest.mark.parametrize("path", ["sdpa", "fused"])
+def test_no_derivative_is_silently_dropped(path):
+    batch, x = pg.load("causal").bind(text=4), torch.randn(1, 1, 4, 8)
+    attend = partial(pg.attend, k=x, v=x, batch=batch, backend=path)
+    q = x.clone().requires_grad_()
+    with pytest.raises(pg.BindError, match="second derivatives"):
+        torch.autograd.grad(attend(q).sum(), q, create_graph=True)
+    with forward_ad.dual_level(), pytest.raises(pg.BindError, match="forward-mode"):
+        attend(forward_ad.make_dual(x, x))
+    with pytest.raises(pg.BindError, match="transforms"):
+        torch.vmap(attend)(x[None])
+
+
+@pytest.mark.parametrize("result", [None, torch.ones(1, 4, 2, 8), torch.ones(1, 2, 4, 8).half()])
+def test_the_result_of_a_path_is_checked(result, monkeypatch):
+    monkeypatch.setattr(choice, "attention_path", lambda name: lambda *arguments: result)
+    x = torch.randn(1, 2, 4, 8)
+    with pytest.raises(pg.BindError, match=r"'mine' must return torch.float32 \[1, 2, 4, 8\]"):
+        pg.attend(x, x, x, pg.load("causal").bind(text=4), "mine")

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from perceive_graph.compiler.binding.handle import handle_to
+from perceive_graph.compiler.binding.keeping import for_keeping
 from perceive_graph.compiler.ir.definition import Selection, select_given
 from perceive_graph.compiler.ir.expr import scopes
 from perceive_graph.compiler.ir.instance import Instance
@@ -63,8 +64,7 @@ class Batch:
         True
         """
         if key not in self.memo:
-            # A tensor that is made in inference mode could not serve a training step later.
-            with torch.inference_mode(False):
+            with for_keeping():
                 self.memo[key] = make()
         made: _Kept = self.memo[key]
         return made

@@ -9,9 +9,18 @@ from perceive_graph.backends.autocast import autocast, without_autocast
 from perceive_graph.backends.cpu.attention import worthwhile
 from perceive_graph.backends.planner.calls import Plan, plan_of
 from perceive_graph.plugins import Batch, Scores, attention_path
-from perceive_graph.runtime.dispatch.inputs import read_scores, require_fit, require_tensors
+from perceive_graph.runtime.dispatch.inputs import (
+    read_scores,
+    require_fit,
+    require_result,
+    require_tensors,
+)
 from perceive_graph.runtime.dispatch.self_check import case_of, known_objection
-from perceive_graph.runtime.dispatch.tracing import outside_graphs, require_untraced
+from perceive_graph.runtime.dispatch.tracing import (
+    outside_graphs,
+    require_no_transform,
+    require_untraced,
+)
 
 _FEW_ROWS = 16  # up to here a call is a decode step, which no plan repays
 _DENSE_KEYS = 512  # in float64, which the CPU kernel does not take
@@ -66,10 +75,13 @@ class Attention:
     ) -> Tensor:
         q, k, v, batch, scores = self._read(q, k, v, options)
         with without_autocast(q):
-            path = attention_path(_usable(backend, q, k, v, batch, scores))
+            name = _usable(backend, q, k, v, batch, scores)
+            path = attention_path(name)
             if not all(batch.visibility.shape):
                 return _without_pairs(q, k, v, scores)
-            return path(q, k, v, batch, scores)
+            out = path(q, k, v, batch, scores)
+        require_result(name, out, q, v)
+        return out
 
     def _read(
         self, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]
@@ -78,7 +90,9 @@ class Attention:
         require_untraced(q)
         q, k, v = autocast(q), autocast(k), autocast(v)
         require_fit(q, k, v, self.batch.visibility.shape)
-        return q, k, v, self._on(q.device), read_scores(q, k, **options)
+        scores = read_scores(q, k, **options)
+        require_no_transform(q, k, v, scores.bias, scores.sinks)
+        return q, k, v, self._on(q.device), scores
 
     def _on(self, device: torch.device) -> Batch:
         """The mask follows the tensors, as it must when layers sit on several devices."""

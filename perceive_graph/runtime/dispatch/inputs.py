@@ -1,6 +1,5 @@
 """Checks the tensors and options of one attention call."""
 
-import math
 from numbers import Real
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 from perceive_graph.plugins import BindError, Scores
 
 _DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
+_FLOAT32 = torch.finfo(torch.float32)  # in which kernels hold their options
 
 
 def require_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
@@ -44,6 +44,15 @@ def require_fit(q: Tensor, k: Tensor, v: Tensor, shape: tuple[int, int, int]) ->
         )
 
 
+def require_result(path: str, out: Tensor, q: Tensor, v: Tensor) -> None:
+    """A path may be a plug-in's."""
+    shape = [*q.shape[:3], v.shape[3]]
+    is_tensor = isinstance(out, Tensor)
+    if not is_tensor or list(out.shape) != shape or out.dtype != q.dtype:
+        found = f"{out.dtype} {list(out.shape)}" if is_tensor else type(out).__name__
+        raise BindError(f"the attention path '{path}' must return {q.dtype} {shape}, not {found}")
+
+
 def read_scores(
     q: Tensor,
     k: Tensor,
@@ -59,10 +68,12 @@ def read_scores(
     if scale is None:
         scale = q.shape[3] ** -0.5
     elif not _is_finite(scale):
-        raise BindError(f"'scale' must be a finite number, not {scale!r}")
+        raise BindError(f"'scale' must be a finite number in float32, not {scale!r}")
     if softcap is not None:
-        if not _is_finite(softcap) or softcap <= 0:
-            raise BindError(f"'softcap' must be a finite number above 0, not {softcap!r}")
+        if not _is_finite(softcap) or softcap < _FLOAT32.tiny:
+            raise BindError(
+                f"'softcap' must be a finite number above 0 in float32, not {softcap!r}"
+            )
         softcap = float(softcap)
     if bias is not None:
         bias = read_bias(bias, q, k.shape[2])
@@ -95,7 +106,7 @@ def draw_seed() -> Tensor:
 
 
 def _is_finite(number: object) -> bool:
-    return isinstance(number, float | Real) and math.isfinite(number)
+    return isinstance(number, float | Real) and -_FLOAT32.max <= float(number) <= _FLOAT32.max
 
 
 def _require_floating(name: str, tensor: Tensor, q: Tensor) -> None:

@@ -80,8 +80,6 @@ def objection(path: str, case: Case) -> Objection | None:
     """Why the path cannot serve such calls, or None if it agrees with float32 on the host."""
     span = _SPAN_ON_CPU if case.device.type == "cpu" else _SPAN_ON_ACCELERATOR
     # The answer is remembered, so it must not depend on what surrounds the first call.
-    if torch._C._are_functorch_transforms_active():
-        raise BindError("attend does not support the transforms of torch.func")
     no_anomalies = torch.autograd.set_detect_anomaly(False)  # the case holds NaN on purpose
     try:
         with no_anomalies, own_autograd(), _disable_current_modes():
@@ -108,7 +106,8 @@ def compare(path: AttentionPath, batch: Batch, case: Case) -> None:
     wide = torch.promote_types(case.dtype, torch.float32)
     plain = case._replace(device=torch.device("cpu"), dtype=wide)
     tolerance = _TOLERANCE.get(case.dtype, _WIDE_TOLERANCE)
-    for name, expected in _results(dense.attend, batch, plain, inputs, grad).items():
+    # The caller may have left SDPA no kernel for the host.
+    for name, expected in _results(dense.attend_without_sdpa, batch, plain, inputs, grad).items():
         if found[name].shape != expected.shape:
             raise AssertionError(f"{name} has shape {list(found[name].shape)}")
         error = (found[name].cpu() - expected).norm() / expected.norm().clamp(min=1)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
+from torch.autograd.forward_ad import unpack_dual
 
 from perceive_graph.plugins import BindError
 
@@ -25,6 +26,14 @@ def require_untraced(q: Tensor) -> None:
         or torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
     ):
         raise BindError(_REFUSAL)
+
+
+def require_no_transform(*tensors: Tensor | None) -> None:
+    """Kernels read memory directly, and so would lose a tangent or a mapped dimension."""
+    if torch._C._are_functorch_transforms_active():
+        raise BindError("attend does not support the transforms of torch.func")
+    if any(each is not None and unpack_dual(each).tangent is not None for each in tensors):
+        raise BindError("attend does not support forward-mode derivatives")
 
 
 def require_no_export() -> None:
