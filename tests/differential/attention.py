@@ -21,6 +21,7 @@ class Takes(NamedTuple):
     options: tuple = ("scale", "softcap", "bias", "sinks", "dropout_p", "wild key")
     heads: tuple = ((1, 1), (2, 2), (2, 1), (4, 2), (3, 1), (6, 2))  # of q, and of k and v
     head_sizes: tuple = ((4, 4), (8, 8), (16, 16), (5, 3), (16, 24), (40, 16), (64, 64))
+    strides: tuple = ("plain", "plain", "heads inside", "heads inside", "by feature", "wider")
     chance: float = 0.3  # of each option; a path with few cases needs them to meet more often
 
 
@@ -120,14 +121,15 @@ def check_attend(attend, takes, case, rng):
 
     in_padding = rng.choice([1.0, torch.nan, torch.nan, torch.inf])
     for name, valid in ("q", rows), ("k", keys), ("v", keys):
-        tensors[name] = _strided(tensors[name].where(valid, in_padding), rng)
+        tensors[name] = _strided(tensors[name].where(valid, in_padding), rng.choice(takes.strides))
     compared = torch.tensor(True)
     if twist == "wild key" and twist in takes.options and mask.numel():
         compared = ~_spoil_a_key(tensors, mask, rng)[:, None, :, None]
         expected = {
             name: expected[name].where(compared, 0) for name in expected.keys() & {"out", "q"}
         }
-    found = results(attend, tensors, _strided(grad.where(rows, in_padding), rng), learned)
+    grad = _strided(grad.where(rows, in_padding), rng.choice(takes.strides))
+    found = results(attend, tensors, grad, learned)
     assert found["out"].dtype == dtype
     assert not found["out"].masked_select(~mask.any(2)[:, None, :, None]).any(), "a row is not 0"
     found |= {name: found[name].where(compared, 0) for name in found.keys() & {"out", "q"}}
@@ -159,9 +161,8 @@ def _spoil_a_key(tensors, mask, rng):
     return mask[:, :, key] & (torch.arange(len(mask)) == item)[:, None]
 
 
-def _strided(tensor, rng):
+def _strided(tensor, form):
     """The same values, stored as models do, by feature, or within a wider tensor."""
-    form = rng.choice(["plain", "plain", "heads inside", "heads inside", "by feature", "wider"])
     if form == "heads inside":
         return tensor.transpose(1, 2).contiguous().transpose(1, 2)
     if form == "by feature":

@@ -19,7 +19,7 @@ from tests.differential.attention import (
 from tests.differential.cache import check_cache
 from tests.differential.generated import check_generated
 from tests.differential.interpreter import is_worth_interpreting
-from tests.differential.pieces import check_pieces, has_pieces
+from tests.differential.pieces import check_one_piece, check_pieces, has_pieces
 from tests.differential.pooling import check_pool
 from tests.differential.thresholds import patched
 
@@ -72,6 +72,7 @@ def _reaches_flash(case):
 _FLEX = Takes(NARROW, ("scale", "softcap", "sinks", "wild key"))
 _TRITON = Takes(NARROW, heads=((1, 1), (1, 1), (2, 1), (2, 1), (2, 2), (4, 2)), chance=0.5)
 _FLASH = Takes((torch.float16,), ("scale",), ((1, 1), (2, 1)), ((8, 8), (16, 16)))
+_ONE_PIECE = _FLASH._replace(options=(), strides=("plain", "heads inside"))
 
 PATHS = {
     "tile": Path(masks.check_tile),
@@ -94,6 +95,7 @@ PATHS = {
     ),
     "attend hybrid": _on_accelerator("hybrid", 0.07, _FLASH, interpreter.settings, _reaches_flash),
     "hybrid's pieces": Path(check_pieces, 0.5),
+    "hybrid as one piece": _attention("hybrid", 0.14, _ONE_PIECE, check=check_one_piece),
     "dense on an accelerator": _on_accelerator("dense", 0.005, Takes()),
     "flex on an accelerator": _on_accelerator("flex", 0.005, _FLEX, _flex_uncompiled),
     "sdpa on an accelerator": _on_accelerator("sdpa", 0.003, Takes()),

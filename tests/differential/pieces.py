@@ -3,6 +3,7 @@
 import numpy as np
 
 from perceive_graph.backends.planner import pieces
+from tests.differential.attention import check_on_accelerator
 from tests.differential.masks import assert_same
 
 
@@ -11,12 +12,8 @@ def check_pieces(case, rng):
         return False
     size, queries, keys = case.mask.shape
     _check_kind_of_whole(case)
-    if len(case.cut.visibility.lanes) == 1 and case.length:  # many small parts are one piece
-        for _ in range(10):
-            end, rows = rng.randint(1, case.length), rng.randint(1, 3)
-            last_key, count = end + rng.choice([-1, 0, 0, 1]), rows + rng.randint(0, 3)
-            part = slice(max(0, end - rows), end), slice(max(0, last_key - count), max(1, last_key))
-            _check_kind_of_whole(case.with_rectangle(*part))
+    for part in _small_parts(case, rng):
+        _check_kind_of_whole(part)
 
     claims, copies = np.zeros((size, queries), int), np.zeros((size, keys), int)
     for kind, item, rows, columns in pieces.large_pieces(case.cut.visibility):
@@ -31,6 +28,25 @@ def check_pieces(case, rng):
     assert claims.max() <= 1
     assert copies.max() <= pieces.MOST_COPIES
     return True
+
+
+def check_one_piece(name, takes, case, rng):
+    """A whole call to FlashAttention, which takes no Triton and so costs little."""
+    for part in _small_parts(case, rng):
+        if part.mask.size and pieces.kind_of_whole(part.cut.visibility):
+            return check_on_accelerator(name, takes, part, rng)
+    return False
+
+
+def _small_parts(case, rng):
+    """Few masks are one piece, but many rectangles near the diagonal of a single lane are."""
+    if len(case.cut.visibility.lanes) != 1 or not case.length:
+        return
+    for _ in range(10):
+        end, rows = rng.randint(1, case.length), rng.randint(1, 3)
+        last_key, count = end + rng.choice([-1, 0, 0, 1]), rows + rng.randint(0, 3)
+        keys = slice(max(0, last_key - count), max(1, last_key))
+        yield case.with_rectangle(slice(max(0, end - rows), end), keys)
 
 
 def _check_kind_of_whole(case):

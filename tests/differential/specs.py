@@ -81,7 +81,8 @@ def _add_key_sets(written, names, rng):
     queries = rng.sample(names, rng.randint(1, min(2, len(names))))
     indices = rng.sample(range(36), 36)
     rules = [f"{rng.choice(queries)} sees {rng.choice(names)}[{n}]" for n in indices]
-    at = rng.choice([0, 28, 36])
+    rules.append(f"{queries[0]} sees all where key.pos % 7 == query.pos % 5")  # and a band
+    at = rng.choice([0, 28, 37])
     written["rules"] = rules[:at] + written["rules"] + rules[at:]
 
 
