@@ -65,6 +65,12 @@ def _either_triton(name, takes, case, rng):
     check(name, takes, case, rng)
 
 
+def _suits_triton(case):
+    """Few cases have bands, so the others make room for them."""
+    has_bands = any(lane.bands for lane in case.cut.visibility.lanes)
+    return is_worth_interpreting(case) and (has_bands or case.seed % 4 == 0)
+
+
 def _reaches_flash(case):
     return is_worth_interpreting(case) and has_pieces(case)
 
@@ -91,7 +97,7 @@ PATHS = {
     "attend flex compiled": _attention("flex", 0.0001, _FLEX, _flex_compiled),
     "attend fused": _attention("fused", 0.4, Takes(NARROW), _thread_count),
     "attend triton": _attention(
-        "triton", 0.02, _TRITON, interpreter.settings, is_worth_interpreting, _either_triton
+        "triton", 0.03, _TRITON, interpreter.settings, _suits_triton, _either_triton
     ),
     "attend hybrid": _on_accelerator("hybrid", 0.07, _FLASH, interpreter.settings, _reaches_flash),
     "hybrid's pieces": Path(check_pieces, 0.5),

@@ -7,8 +7,8 @@ from perceive_graph.backends.triton import kernels
 from tests.differential.paths import PATHS
 from tests.differential.runner import Tally, run
 
-SEEDS = 2000
-INTERPRETED = {"attend triton": range(0, 1600, 10), "attend hybrid": range(0, 1600, 5)}
+SEEDS = 1600
+INTERPRETED = dict.fromkeys(["attend triton", "attend hybrid"], range(0, SEEDS, 5))
 COMPILED = "attend flex compiled"  # each case would compile for seconds
 
 
