@@ -76,7 +76,7 @@ def _reaches_flash(case):
 
 
 _FLEX = Takes(NARROW, ("scale", "softcap", "sinks", "wild key"))
-_TRITON = Takes(NARROW, heads=((1, 1), (1, 1), (2, 1), (2, 1), (2, 2), (4, 2)), chance=0.5)
+_TRITON = Takes(NARROW, heads=((1, 1), (1, 1), (2, 1), (4, 2), (2, 2), (4, 2)), chance=0.5)
 _FLASH = Takes((torch.float16,), ("scale",), ((1, 1), (2, 1)), ((8, 8), (16, 16)))
 _ONE_PIECE = _FLASH._replace(options=(), strides=("plain", "heads inside"))
 
@@ -104,7 +104,7 @@ PATHS = {
     "hybrid as one piece": _attention("hybrid", 0.14, _ONE_PIECE, check=check_one_piece),
     "dense on an accelerator": _on_accelerator("dense", 0.005, Takes()),
     "flex on an accelerator": _on_accelerator("flex", 0.005, _FLEX, _flex_uncompiled),
-    "sdpa on an accelerator": _on_accelerator("sdpa", 0.003, Takes()),
+    "sdpa on an accelerator": _on_accelerator("sdpa", 0.006, Takes()),
     "cache": Path(check_cache, 0.1, by_spec=True),
     "generated module": Path(check_generated, 0.1, by_spec=True),
 }
