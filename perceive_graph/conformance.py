@@ -35,6 +35,8 @@ _SPECS = {
     "layers": "layers: [near: 2, far: 1]\nrules: [tail sees all if far, all sees head if near]",
 }
 _LONG = 150  # tokens to a span: more than a block of the usual size
+_DROPOUT_CASE = "causal, long"  # it has enough weights to show what share is dropped
+_DROPOUT_P = 0.25
 
 
 def check_backend(
@@ -92,6 +94,7 @@ def check_attention(
     """Raise an `AssertionError` at the first wrong case, or return the number of cases passed.
 
     It tests just which keys get weight, and then the output and gradients, with NaN in padding.
+    It also tests the scale, the result's dtype, dropout, and on the CPU NaN in a hidden key.
 
     Args:
         path: A function `attend(q, k, v, batch, scores)`, or its registered name.
@@ -109,13 +112,19 @@ def check_attention(
     def read(_: None, batch: Batch) -> Array:
         if not all(batch.visibility.shape):  # `attend` hands no such call to a path
             return np.zeros(batch.visibility.shape, bool)
-        return attended_keys(partial(_by_slices, attend, batch, case), batch)
+        return attended_keys(partial(_by_slices, attend, batch, case, Scores(1.0)), batch)
 
     passed = check_backend(lambda batch: None, read, blind_padding=True)
     for name, batch in cases():
-        if all(batch.visibility.shape):
-            with _failing_case(name):
-                compare(attend, batch, case)
+        if not all(batch.visibility.shape):
+            continue
+        with _failing_case(name):
+            _check_scale_and_dtype(attend, batch, case)
+            compare(attend, batch, case)
+            if case.device.type == "cpu":
+                _check_hidden_key(attend, batch, case)
+            if dropout and name == _DROPOUT_CASE:
+                _check_dropout(attend, batch, case)
     return passed
 
 
@@ -127,13 +136,87 @@ def _failing_case(name: str) -> Iterator[None]:
         raise AssertionError(f"{name}: {type(error).__name__}: {error}") from error
 
 
-def _by_slices(attend: AttentionPath, batch: Batch, case: Case, *qkv: torch.Tensor) -> torch.Tensor:
+def _check_scale_and_dtype(attend: AttentionPath, batch: Batch, case: Case) -> None:
+    q, k, v = _random_inputs(batch, case)
+    batch = batch.to(q.device)
+    out = attend(q, k, v, batch, Scores(0.125))
+    if out.dtype != q.dtype:
+        raise AssertionError(f"the output has the dtype {out.dtype}, not {q.dtype} as q has")
+    if not _close(attend(q * 4, k, v, batch, Scores(0.125 / 4)), out):
+        raise AssertionError("the scores are not multiplied by `scores.scale`")
+
+
+def _check_hidden_key(attend: AttentionPath, batch: Batch, case: Case) -> None:
+    """Spoils each item's middle valid key, and compares the rows that do not see it."""
+    valid = torch.tensor(batch.visibility.valid_keys)
+    spoilt = valid & (valid.cumsum(1) == valid.sum(1, keepdim=True) // 2 + 1)
+    sees_it = (lower(batch, "dense") & spoilt[:, None, None]).any(3, keepdim=True)
+    q, k, v = _random_inputs(batch, case)
+    expected = attend(q, k, v, batch, Scores(0.125)).masked_fill(sees_it, 0)
+    for value in torch.nan, torch.inf:
+        k, v = (each.masked_fill(spoilt[:, None, :, None], value) for each in (k, v))
+        if not _close(attend(q, k, v, batch, Scores(0.125)).masked_fill(sees_it, 0), expected):
+            raise AssertionError(f"{value} in a valid key reaches a row that does not see it")
+
+
+def _check_dropout(attend: AttentionPath, batch: Batch, case: Case) -> None:
+    def weights(dropout_p: float, seed: int) -> Array:
+        scores = Scores(1.0, dropout_p=dropout_p, seed=seed)
+        return _even_weights(partial(_by_slices, attend, batch, case, scores), batch)
+
+    def global_state() -> torch.Tensor:
+        states = [torch.get_rng_state()]
+        if case.device.type != "cpu":
+            states.append(torch.get_device_module(case.device).get_rng_state(case.device))
+        return torch.cat(states)
+
+    with torch.random.fork_rng(devices=[]):
+        torch.rand(1, device="cpu")  # moves on from any state that the path itself has set
+        before = global_state()
+        found = weights(_DROPOUT_P, seed=1)
+        if not torch.equal(global_state(), before):
+            raise AssertionError("dropout touches the global generator")
+    whole, kept = weights(0.0, seed=1), found != 0
+    share = 1 - kept[whole != 0].mean()
+    if abs(share - _DROPOUT_P) > 0.02:
+        raise AssertionError(f"dropout_p={_DROPOUT_P} drops {share:.0%} of the weights")
+    if not np.allclose(found, whole * kept / (1 - _DROPOUT_P), rtol=0.03, atol=0):
+        raise AssertionError("dropout does not divide the other weights by 1 - dropout_p")
+    if not np.array_equal(weights(_DROPOUT_P, seed=1) != 0, kept):
+        raise AssertionError("the same seed drops other weights in a second call")
+    if np.array_equal(weights(_DROPOUT_P, seed=2) != 0, kept):
+        raise AssertionError("another seed drops the same weights")
+
+
+def _random_inputs(batch: Batch, case: Case) -> list[torch.Tensor]:
+    size, queries, keys = batch.visibility.shape
+    random = np.random.default_rng(0)
+    drawn = (random.normal(size=(size, 1, n, case.head_size)) for n in (queries, keys, keys))
+    return [torch.from_numpy(each).to(case.device, case.dtype) for each in drawn]
+
+
+def _close(found: torch.Tensor, expected: torch.Tensor) -> bool:
+    return torch.allclose(found, expected, rtol=0.03, atol=0.03)  # as bfloat16 needs
+
+
+def _by_slices(
+    attend: AttentionPath, batch: Batch, case: Case, scores: Scores, *qkv: torch.Tensor
+) -> torch.Tensor:
     """Takes one-hot values a usual head size at a time, since a kernel may limit that."""
     width = case.head_size
     q, k, v = (pad(each, (0, -each.shape[3] % width)).to(case.device, case.dtype) for each in qkv)
     q, k, batch = q[..., :width], k[..., :width], batch.to(q.device)
-    parts = [attend(q, k, part, batch, Scores(1.0)) for part in torch.split(v, width, dim=3)]
+    parts = [attend(q, k, part, batch, scores) for part in torch.split(v, width, dim=3)]
     return torch.cat(parts, dim=3).float()
+
+
+def _even_weights(attention: Callable[..., Any], batch: Batch) -> Array:
+    """With equal scores and one-hot values, the output is the weights: [B, queries, keys]."""
+    size, queries, keys = batch.visibility.shape
+    width = max(1, keys)
+    q, k = (torch.zeros(size, 1, length, width) for length in (queries, keys))
+    v = torch.eye(keys, width).repeat(size, 1, 1, 1)
+    return _on_host(attention(q, k, v))[:, 0, :, :keys]
 
 
 def attended_keys(attention: Callable[..., Any], batch: Batch) -> Array:
@@ -150,11 +233,7 @@ def attended_keys(attention: Callable[..., Any], batch: Batch) -> Array:
     >>> attended_keys(pg.lower(batch, "attention"), batch).tolist()
     [[[True, False], [True, True]]]
     """
-    size, queries, keys = batch.visibility.shape
-    width = max(1, keys)
-    q, k = (torch.zeros(size, 1, length, width) for length in (queries, keys))
-    v = torch.eye(keys, width).repeat(size, 1, 1, 1)
-    weights = _on_host(attention(q, k, v))[:, 0, :, :keys]
+    weights = _even_weights(attention, batch)
     seen: Array = weights != 0
     even = seen / np.maximum(1, seen.sum(axis=2, keepdims=True))
     if not np.allclose(weights, even, rtol=0.02, atol=0):

@@ -19,6 +19,8 @@ def dense(batch: Batch, *, dtype: torch.dtype | None = None) -> torch.Tensor:
     dtype = dtype or torch.bool
     if not isinstance(dtype, torch.dtype) or not (dtype == torch.bool or dtype.is_floating_point):
         raise BindError(f"a dense mask is torch.bool or floating, not {dtype!r}")
+    if dtype != torch.bool and dtype.itemsize == 1 and not dtype.is_signed:
+        raise BindError(f"{dtype} has no negative values, so it cannot hide a key")
     visibility = batch.visibility
     size, queries, keys = visibility.shape
     if (needed := size * queries * keys * dtype.itemsize) > limits.DENSE_BYTES:

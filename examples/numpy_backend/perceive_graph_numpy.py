@@ -55,4 +55,8 @@ def path(q: Tensor, k: Tensor, v: Tensor, batch: Batch, scores: Scores) -> Tenso
     # Padding may hold NaN, which a weight of zero would not hide.
     k, v = (each.where(keys, 0).repeat_interleave(group, dim=1) for each in (k, v))
     logits = (q.where(rows, 0) @ k.mT * scores.scale).masked_fill(rows & ~seen, -torch.inf)
-    return (logits.softmax(dim=3) @ v).where(rows, 0)
+    # So may a valid key's value, which must spoil only the rows that see it.
+    finite = v.isfinite()
+    spoilt = seen.to(v.dtype) @ (~finite).to(v.dtype) > 0
+    out = logits.softmax(dim=3) @ v.where(finite, 0)
+    return out.where(rows, 0).masked_fill(spoilt, torch.nan)

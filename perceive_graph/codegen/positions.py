@@ -29,7 +29,7 @@ def spell_positions(spell: Speller, labelled: bool) -> Positions:
     if any(_sets_a_floor(spell.definition, name, adding, labelled) for name in fixed):
         additive = False
     return Positions(
-        lines=[line for each in segments for line in _lines(spell, each, additive)],
+        lines=[line for each in segments for line in _lines(spell, each, additive, labelled)],
         additive=additive,
         fixed=fixed,
         halting=[s.name for s in segments if not s.advances],
@@ -48,7 +48,7 @@ def _sets_a_floor(definition: Definition, fixed: str, adding: list[str], labelle
     return definition.segments[fixed].advances and is_followed and not starts_at_0
 
 
-def _lines(spell: Speller, segment: Segment, additive: bool) -> list[str]:
+def _lines(spell: Speller, segment: Segment, additive: bool, labelled: bool) -> list[str]:
     mode, name = segment.positions, string(segment.name)
     lines = []
     if isinstance(mode, tuple):
@@ -59,7 +59,7 @@ def _lines(spell: Speller, segment: Segment, additive: bool) -> list[str]:
             lines.append(f"axes = [{', '.join(map(spell.tensor, formulas))}]")
             ids = "torch.stack([axis.expand_as(t.pos) for axis in axes])"
     elif mode == "given":
-        ids = f"_given(t, {name}, given[{name}])"
+        ids = f"given[{name}]" if labelled else f"_given(t, {name}, given[{name}])"
     elif mode == "slots":
         ids = f"{'' if additive else 'start + '}t.column - t.first"
     else:

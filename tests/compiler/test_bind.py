@@ -157,3 +157,22 @@ def test_unpickled_batches_share_one_instance():
     first, second = (pickle.loads(pickle.dumps(batch)) for _ in range(2))
     assert first.instance is second.instance
     assert torch.equal(pg.dense(first, queries="d"), pg.dense(batch, queries="d"))
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda spec: spec.bind(text=torch.eye(2).to_sparse()), "'text' must be a dense tensor"),
+        (lambda spec: spec.bind(text=torch.eye(2).to(torch.float8_e5m2)), "'text' has the dtype"),
+        (lambda spec: spec.bind(text=2, device="nope"), "'nope' is no device"),
+        (lambda spec: spec.bind(text=2).to("nope"), "'nope' is no device"),
+        (lambda spec: spec.bind(text=2).select(slice(None, None, 0)), "no step of 0"),
+        (lambda spec: spec.bind(text=2).select(slice(1.5, 3)), "must hold integers"),
+        (lambda spec: spec.bind(text=2).select(torch.ones(1).byte()), "int32 or int64"),
+        (lambda spec: spec.bind(text=2).select(torch.arange(2).to_sparse()), "a dense tensor"),
+        (lambda spec: pg.dense(spec.bind(text=2), dtype=torch.float8_e8m0fnu), "cannot hide"),
+    ],
+)
+def test_odd_arguments_are_refused_with_their_cause(call, cause):
+    with pytest.raises(pg.BindError, match=cause):
+        call(pg.load("causal"))

@@ -130,7 +130,13 @@ def check_like_library(spec, masks, ours, theirs, rng):
     }
     layer = rng.choice(spec.definition.mask_kinds)
     assert torch.equal(masks.dense(ours, layer=layer), pg.dense(theirs, layer=layer))
-    assert torch.equal(masks.positions(ours, given=given), pg.positions(theirs, **given))
+    expected = outcome(pg.positions, theirs, **given)
+    if isinstance(expected, ValueError):
+        assert "cannot tell whether the position id" in str(expected)
+        with pytest.raises(ValueError, match="number each document from 0"):
+            masks.positions(ours, given=given)
+    else:
+        assert torch.equal(masks.positions(ours, given=given), expected)
     steps = rng.randint(0, 3)
     for found, expected in [
         (

@@ -71,3 +71,11 @@ def test_refusals(decode):
     for steps in 0, 3, 1.0, True:
         with pytest.raises(pg.BindError, match="steps must lie between 1 and the 2 tokens"):
             decode(pg.load("causal").bind(text=2), steps)
+
+
+def test_the_refusal_says_when_no_segment_is_marked_generated():
+    text = "layout: [a, b]\nrules: [a sees a, b sees all causally]"
+    with pytest.raises(pg.BindError, match="no segment is marked `generated`"):
+        pg.decode_mask(pg.loads(text).bind(a=2, b=1))
+    marked = pg.loads(text.replace("b]", "b: {generated: true}]"))
+    assert pg.decode_mask(marked.bind(a=2, b=1)).flatten().tolist() == [True] * 3

@@ -15,6 +15,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from typer.testing import CliRunner
 
 import perceive_graph as pg
+from perceive_graph import conformance
 from perceive_graph.cli import app
 from perceive_graph.compiler import registry
 from perceive_graph.conformance import attended_keys, cases, check_attention, check_backend
@@ -273,3 +274,50 @@ def test_a_wrong_path_fails(message):
 
     with pytest.raises(AssertionError, match=message):
         check_attention(path, softcap=True)
+
+
+def dense_with(**fields):
+    return lambda *given: attention_path("dense")(*given[:4], given[4]._replace(**fields))
+
+
+def reseeding(*given):
+    torch.manual_seed(0)
+    return dense_with()(*given)
+
+
+def leaking(q, k, v, batch, scores):
+    keys = torch.tensor(batch.visibility.valid_keys)[:, None, :, None]
+    return dense_with()(q, k, v, batch, scores) + 0 * v.where(keys, 0).sum()
+
+
+def seeded_by_the_call():
+    seeds = iter(range(10**6))
+    return lambda *given: dense_with(seed=next(seeds))(*given)
+
+
+BROKEN_PROMISES = {
+    "not multiplied by `scores.scale`": dense_with(scale=0.125),
+    "has the dtype torch.float64": lambda *given: dense_with()(*given).double(),
+    "nan in a valid key reaches a row": leaking,
+    "drops 0% of the weights": dense_with(dropout_p=0.0),
+    "does not divide": lambda *given: dense_with()(*given) * (1 - given[4].dropout_p),
+    "another seed drops the same": dense_with(seed=1),
+    "the same seed drops other": seeded_by_the_call(),
+    "touches the global generator": reseeding,
+}
+
+
+@pytest.fixture
+def causal_cases(monkeypatch):
+    monkeypatch.setattr(conformance, "_SPECS", {"causal": conformance._SPECS["causal"]})
+
+
+@pytest.mark.parametrize("message", BROKEN_PROMISES)
+def test_a_path_that_breaks_a_promise_fails(message, causal_cases):
+    with pytest.raises(AssertionError, match=message):
+        check_attention(BROKEN_PROMISES[message], dropout=True)
+
+
+@pytest.mark.parametrize("path", ["dense", "sdpa", "fused"])
+def test_built_in_paths_keep_the_promises(path, causal_cases):
+    assert check_attention(path, dropout=True) == 8

@@ -10,6 +10,7 @@ import perceive_graph as pg
 from tests.support.labelled import labels_of, packed_items
 from tests.support.oracle import Oracle
 from tests.support.random_specs import RandomSpec, random_params, side_by_side
+from tests.support.standalone import generated
 
 MODES = [
     "count",
@@ -68,10 +69,10 @@ def test_equals_a_reading_token_by_token(seed):
             return
         batch = spec.bind(**inputs)
     given = torch.randint(-3, 30, (2, *batch.shape), generator=torch.Generator().manual_seed(seed))
-    for item, tokens in enumerate(items):
-        firsts = {t.document: at for at, t in reversed(list(enumerate(tokens))) if t.valid}
-        given[:, item, list(firsts.values())] = 0
     names = [name for name, options in oracle.options.items() if options["positions"] == "given"]
+    for item, tokens in enumerate(items):
+        taken = [(t.document, at) for at, t in enumerate(tokens) if t.valid and t.segment in names]
+        given[:, item, list(dict(reversed(taken)).values())] = 0  # so that no document runs on
     found = pg.positions(batch, **dict.fromkeys(names, given)).expand(2, -1, -1)
     for item, tokens in enumerate(items):
         expected = torch.tensor(expected_ids(oracle, tokens, given[:, item]))
@@ -144,3 +145,43 @@ def test_a_formula_needs_its_attr():
     batch = load("[a: {attrs: [x], positions: token.x}]").bind(a=2)
     with pytest.raises(pg.BindError, match="this needs 'x'"):
         pg.positions(batch)
+
+
+def packed_positions(documents, ids, filler):
+    """By the library and by a generated module, for documents that are spelt as "ttggv"."""
+    spec = load("[t, g: {positions: given}, a, v: {positions: given}]")
+    segment = torch.tensor([["tgav".index(each) for each in "".join(documents)]])
+    document = torch.tensor([[number for number, each in enumerate(documents) for _ in each]])
+    given = {
+        name: torch.tensor([ids]).where(segment == "tgav".index(name), filler) for name in "gv"
+    }
+    masks = generated(spec, labels=True)
+    return (
+        lambda: pg.positions(spec.bind_tokens(segment, document=document), **given),
+        lambda: masks.positions(masks.bind_tokens(segment, document=document), given=given),
+    )
+
+
+@pytest.mark.parametrize("filler", [0, -100, 9])
+@pytest.mark.parametrize(
+    ("documents", "ids", "expected"),
+    [
+        (["tga", "tga"], [0, 1, 2, 0, 1, 2], [0, 1, 2, 0, 1, 2]),
+        (["tga", "ttga"], [0, 1, 2, 3, 4, 5, 6], [0, 1, 2, 0, 1, 2, 3]),
+        (["ta", "gga"], [0, 1, 0, 1, 2], [0, 1, 0, 1, 2]),
+        (["ta", "tga"], [0, 1, 2, 3, 4], [0, 1, 0, 1, 2]),
+        (["ga", "gggav"], [0, 1, 2, 2, 2, 3, 4], [0, 1, 0, 0, 0, 1, 2]),
+        (["gg", "gg"], [2, 3, 4, 5], [2, 3, 2, 3]),
+        (["gg", "gg"], [5, 6, 0, 1], [5, 6, 0, 1]),
+        (["ttg", "tg"], [0, 1, 50, 0, 50], [0, 1, 50, 0, 50]),
+    ],
+)
+def test_packed_ids_restart_whatever_other_columns_hold(documents, ids, expected, filler):
+    for positions in packed_positions(documents, ids, filler):
+        assert positions().tolist() == [expected]
+
+
+def test_packed_ids_that_may_or_may_not_run_on_are_refused():
+    for positions in packed_positions(["ta", "tg"], [0, 1, 0, 50], filler=0):
+        with pytest.raises(ValueError, match="number each document from 0, or the whole row"):
+            positions()

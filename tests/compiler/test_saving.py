@@ -224,3 +224,17 @@ def test_masks_that_torch_save_pickled_open_too(file):
         assert isinstance(loaded["flex"], BlockMask)
         assert torch.equal(cells_of_block_mask(loaded["flex"]), expected)
         torch.testing.assert_close(loaded["triton"], pg.sparsity_map(batch, (4, 8)))
+
+
+def test_numbers_that_are_saved_load_again(tmp_path):
+    largest = 2**2039 - 1
+    pg.save_masks([np.int64(1), np.float32(0.5), np.True_, largest, -largest], tmp_path / "n.pt")
+    assert pg.load_masks(tmp_path / "n.pt") == [1, 0.5, True, largest, -largest]
+    with pytest.raises(pg.BindError, match="more than 2,039 bits"):
+        pg.save_masks({"n": largest + 1}, tmp_path / "n.pt")
+
+
+def test_the_name_of_a_folder_is_not_taken_for_a_file(tmp_path):
+    with pytest.raises(OSError, match="names a folder"):
+        pg.save_masks(1, f"{tmp_path}/new/")
+    assert not list(tmp_path.iterdir())

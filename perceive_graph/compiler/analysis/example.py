@@ -66,6 +66,8 @@ def example(instance: Instance, words: Sequence[str], usual_length: int | None =
             raise BindError(unknown("input", name, known))
         if name in definition.segments:
             lengths.append((name, _numbers(name, value)))
+        elif name in values:
+            raise BindError(f"'{name}' is given twice; list all its values in one word")
         else:
             values[name] = value
     spans = automaton_of(instance).spans(_rounds(instance, lengths, usual_length is not None))

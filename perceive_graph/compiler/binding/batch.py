@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from perceive_graph.compiler.binding.handle import handle_to
+from perceive_graph.compiler.binding.inputs import as_device, to_host
 from perceive_graph.compiler.binding.keeping import for_keeping
 from perceive_graph.compiler.ir.definition import Selection, select_given
 from perceive_graph.compiler.ir.expr import scopes
@@ -106,7 +107,7 @@ class Batch:
         >>> pg.dense(pg.load("causal").bind(text=3).to("meta")).is_meta
         True
         """
-        target = torch.device(device)
+        target = as_device(device)
         return self if target == self.device else replace(self, device=target)
 
     def layer(self, layer: int | str | None) -> "Batch":
@@ -192,11 +193,14 @@ class Batch:
         if isinstance(columns, str):
             return numbered(self._selected(columns))
         if isinstance(columns, slice):
-            picked = np.arange(*columns.indices(length))[None]
+            try:
+                picked = np.arange(*columns.indices(length))[None]
+            except (TypeError, ValueError):
+                raise BindError(f"{columns} must hold integers, and no step of 0") from None
         elif isinstance(columns, torch.Tensor) and columns.dtype in (torch.int32, torch.int64):
-            picked = np.atleast_2d(columns.numpy(force=True)).astype(np.int64)
+            picked = np.atleast_2d(to_host("columns", columns)).astype(np.int64)
         else:
-            raise BindError("give columns as a selector, a slice or a tensor of column numbers")
+            raise BindError("give columns as a selector, a slice or a tensor of int32 or int64")
         if picked.ndim != 2 or len(picked) not in (1, size):
             raise BindError(f"columns must have shape [n] or [{size}, n], not {list(picked.shape)}")
         if picked.min(initial=-1) < -1 or picked.max(initial=-1) >= length:

@@ -1,5 +1,6 @@
 """Reads the position ids that a caller passes for a segment."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ def read_given(name: str, value: Any, tokens: Tokens, columns: Array) -> Array:
         ids = _read(name, value)
     flat = ids.reshape(*ids.shape[:-2], ids.shape[-2] * ids.shape[-1])
     if ids.shape[-2:] == (size, length):
-        return _restarted(flat, tokens).take(columns, axis=-1)
+        return flat.take(columns, axis=-1)
     widths = [length]
     if tokens.spans.rows == 1 and not tokens.spans.document.any():  # side by side
         widths.insert(0, len(columns) // max(1, size))
@@ -53,16 +54,37 @@ def _read(name: str, value: Any) -> Array:
     return as_integers(name, to_host(name, value))
 
 
-def _restarted(ids: Array, tokens: Tokens) -> Array:
-    """Where ids run on through a packed row, each document is moved back to the row's first id."""
-    documents = tokens.spans.document.max(initial=-1) + 1
-    if documents <= tokens.spans.rows:
-        return ids
-    valid, document = np.flatnonzero(tokens.valid), tokens.document.ravel()
-    firsts = valid[np.diff(document[valid], prepend=-1) != 0]
-    first_ids = np.atleast_2d(ids)[:, firsts].min(axis=0)
-    rows = firsts // tokens.shape[1]
-    excess = np.zeros(documents, np.int64)
-    excess[document[firsts]] = np.maximum(first_ids - first_ids[rows.searchsorted(rows)], 0)
-    restarted: Array = ids - excess[document]
-    return restarted
+def restarted(given: Mapping[int, Array], tokens: Tokens) -> Mapping[int, Array]:
+    """The ids by segment number, lowered in each document that runs on from its row's first.
+
+    A document's origin is its first valid given id, less the valid tokens before that one.
+    """
+    if not given or tokens.spans.document.max(initial=-1) < tokens.spans.rows:
+        return given
+    size, length = tokens.shape
+    segment, document = tokens.end_to_end.segment[0], tokens.end_to_end.document[0]
+    least = np.zeros(size * length, np.int64)
+    for number, ids in given.items():
+        least[segment == number] = np.atleast_2d(ids).min(axis=0)
+    taken = np.flatnonzero(np.isin(segment, list(given)) & tokens.valid.ravel())
+    heads = taken[np.diff(document[taken], prepend=-1) != 0]
+    items, columns = np.divmod(heads, length)
+    first_id, in_document = least[heads], tokens.pos[items, columns]
+    in_row, origin = tokens.valid_before[items, columns], first_id - in_document
+
+    # Where the row's first document has no given id, its ids are taken to begin at 0.
+    opens_row = in_row == in_document
+    is_earliest = np.diff(items, prepend=-1) != 0
+    counts_on = (first_id == in_row) | (first_id == columns)
+    if len(unclear := np.flatnonzero(is_earliest & ~opens_row & (origin > 0) & ~counts_on)):
+        at = unclear[0]
+        raise BindError(
+            f"cannot tell whether the position id {first_id[at]} of item {items[at]} at token "
+            f"{columns[at]} runs on through the row, whose first document has no given id; "
+            "number each document from 0, or the whole row from 0"
+        )
+    row_id, row_origin = np.zeros((2, size), np.int64)
+    row_id[items[opens_row]], row_origin[items[opens_row]] = first_id[opens_row], origin[opens_row]
+    excess = np.zeros(document.max(initial=0) + 1, np.int64)
+    excess[document[heads]] = np.where(origin > row_id[items], origin - row_origin[items], 0)
+    return {number: ids - excess[document[segment == number]] for number, ids in given.items()}

@@ -19,7 +19,7 @@ class Inputs:
     """Reads [B, n] inputs, and holds them to one batch size and one device."""
 
     def __init__(self, device: torch.device | str | None = None) -> None:
-        self._target = None if device is None else torch.device(device)
+        self._target = None if device is None else as_device(device)
         self._device: tuple[str, torch.device] | None = None
         self._size: tuple[str, int] | None = None
 
@@ -74,12 +74,24 @@ class Inputs:
             )
 
 
+def as_device(device: torch.device | str | int) -> torch.device:
+    try:
+        return torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise BindError(f"{device!r} is no device: {error}") from None
+
+
 def to_host(name: str, value: torch.Tensor | Array) -> Array:
     if isinstance(value, np.ndarray):
         return value
     if value.is_meta:
         raise BindError(f"'{name}' is on the meta device, where it has no values to check")
-    return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+    if value.layout != torch.strided or value.is_nested:
+        raise BindError(f"'{name}' must be a dense tensor, not a sparse or nested one")
+    try:
+        return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+    except TypeError:
+        raise BindError(f"'{name}' has the dtype {value.dtype}, which is not supported") from None
 
 
 def as_tensor(array: Array, device: torch.device) -> torch.Tensor:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from perceive_graph.compiler.binding.batch import Batch
-from perceive_graph.compiler.binding.given_ids import read_given
+from perceive_graph.compiler.binding.given_ids import read_given, restarted
 from perceive_graph.compiler.binding.inputs import as_tensor
 from perceive_graph.compiler.ir.definition import Segment
 from perceive_graph.compiler.ir.expr import Expr, Var, variables
@@ -53,11 +53,7 @@ def positions(batch: Batch, /, **given: Any) -> torch.Tensor:
 
 def position_ids(instance: Instance, tokens: Tokens, given: Mapping[str, Any]) -> Array:
     segments = list(instance.segments.values())
-    for name in given:
-        if name not in instance.segments:
-            raise BindError(unknown("segment", name, instance.segments))
-        if instance.segments[name].positions != "given":
-            raise BindError(f"'{name}' does not have `positions: given`, so it takes no ids")
+    given_ids = _given_ids(instance, tokens, given)
     row = tokens.end_to_end
     counts = np.array([each.positions == "count" and each.advances for each in segments] + [False])
     step = row.lengths[0] * counts[row.spans.segment]
@@ -70,7 +66,7 @@ def position_ids(instance: Instance, tokens: Tokens, given: Mapping[str, Any]) -
             continue
         spans, columns = _spans_and_columns(row, number)
         if segment.positions == "given":
-            values = read_given(segment.name, given.get(segment.name), tokens, columns)
+            values = given_ids[number]
             if values.ndim == 2:
                 axes[segment.name] = len(values)
             found = [_Ids(columns, slice(None), np.atleast_2d(values), False)]
@@ -102,6 +98,20 @@ def position_ids(instance: Instance, tokens: Tokens, given: Mapping[str, Any]) -
     for columns, on_axes, values, from_start in written:
         result[on_axes, columns] = values + start[columns] if from_start else values
     return result.reshape((len(result), *tokens.shape) if axes else tokens.shape)
+
+
+def _given_ids(instance: Instance, tokens: Tokens, given: Mapping[str, Any]) -> Mapping[int, Array]:
+    for name in given:
+        if name not in instance.segments:
+            raise BindError(unknown("segment", name, instance.segments))
+        if instance.segments[name].positions != "given":
+            raise BindError(f"'{name}' does not have `positions: given`, so it takes no ids")
+    ids = {}
+    for number, (name, segment) in enumerate(instance.segments.items()):
+        if segment.positions == "given":
+            _, columns = _spans_and_columns(tokens.end_to_end, number)
+            ids[number] = read_given(name, given.get(name), tokens, columns)
+    return restarted(ids, tokens)
 
 
 def _spans_and_columns(row: Tokens, segment: int) -> tuple[Array, Array]:

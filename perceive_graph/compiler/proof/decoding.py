@@ -10,9 +10,12 @@ from perceive_graph.compiler.support.errors import BindError
 
 def require_decodable(instance: Instance) -> None:
     if rule := forward_rule(instance):
+        hint = ""
+        if not any(segment.generated for segment in instance.definition.segments.values()):
+            hint = "; no segment is marked `generated`, so all count as generated"
         raise BindError(
             f"{instance.definition.name} cannot be decoded step by step: under '{rule.text}' "
-            f"({rule.place}) a row may see a token that is generated after it"
+            f"({rule.place}) a row may see a token that is generated after it{hint}"
         )
 
 

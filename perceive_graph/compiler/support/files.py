@@ -14,6 +14,13 @@ class WriteError(OSError):
     """A file was not written. The message names it, and the cause."""
 
 
+def output_path(name: str | os.PathLike[str]) -> Path:
+    """A file to write. `Path` alone would read `out/` as a file named `out`."""
+    if os.path.basename(name) in ("", ".", ".."):
+        raise WriteError(f"cannot write '{name}': it names a folder, not a file")
+    return Path(name)
+
+
 def require_replaceable(path: Path, inputs: Iterable[Path] = ()) -> None:
     """Refuse an output that is one of the `inputs` by any name, a spec, or no regular file."""
     target = Path(os.path.realpath(path))

@@ -2,13 +2,13 @@
 
 import os
 import zipfile
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from perceive_graph.compiler.binding.inputs import as_device
 from perceive_graph.compiler.support.errors import BindError
-from perceive_graph.compiler.support.files import replacing
+from perceive_graph.compiler.support.files import output_path, replacing
 from perceive_graph.runtime.saving.pickled import load_inert
 from perceive_graph.runtime.saving.records import from_data, to_data
 
@@ -19,7 +19,7 @@ def save_masks(masks: Any, path: str | os.PathLike[str]) -> None:
     Args:
         masks: What `dense`, `block_mask` or `sparsity_map` gave, a NumPy array, or dicts, lists
             and tuples of those and of numbers and text. Anything else raises a `BindError`.
-        path: The file to write. Missing folders are made.
+        path: The file to write. Missing folders are made. A failure raises an `OSError`.
 
     >>> batch = pg.load("causal").bind(text=3)
     >>> pg.save_masks(pg.dense(batch), "mask.pt")
@@ -28,7 +28,7 @@ def save_masks(masks: Any, path: str | os.PathLike[str]) -> None:
     """
     data = to_data(masks)
     from_data(data, torch.device("meta"))  # refuses now what could not be loaded later
-    with replacing(Path(path)) as scratch, scratch.open("wb") as file:
+    with replacing(output_path(path)) as scratch, scratch.open("wb") as file:
         try:
             torch.save(data, file)
         except RuntimeError as error:
@@ -56,7 +56,8 @@ def load_masks(path: str | os.PathLike[str], device: torch.device | str = "cpu")
     >>> pg.load_masks("masks.pt")["flex"].shape
     (1, 1, 300, 300)
     """
-    device = torch.empty(0, device=device).device  # so that a wrong one is not blamed on the file
+    # Tried now, so that a wrong device is not blamed on the file.
+    device = torch.empty(0, device=as_device(device)).device
     with open(path, "rb") as file:
         try:
             # torch does not look at the checksums, and one flipped bit is another mask.

@@ -20,6 +20,7 @@ VERSION = 1
 
 Record = dict[str, Any]
 _SCALARS = type(None), bool, int, float, str
+_INTEGER_BITS = 2039  # a longer one is pickled in a form that `weights_only` does not read
 _LISTS = "kv", "full_kv", "q", "full_q"  # a BlockMask has NAME_num_blocks and NAME_indices of each
 
 
@@ -33,6 +34,10 @@ def array_record(array: Array) -> Record:
 
 
 def to_data(value: Any) -> Any:
+    if isinstance(value, np.generic) and value.dtype.kind in "biuf" and value.itemsize <= 8:
+        return value.item()
+    if type(value) is int and value.bit_length() > _INTEGER_BITS:
+        raise BindError(f"an integer of more than {_INTEGER_BITS:,} bits cannot be saved")
     if type(value) in (Tensor, *_SCALARS):
         return value
     if type(value) in (list, tuple):
