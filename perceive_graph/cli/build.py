@@ -2,7 +2,6 @@
 
 import inspect
 import time
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -20,14 +19,15 @@ from perceive_graph.compiler.binding.lower import lower
 from perceive_graph.compiler.checks.verdicts import FailedCheck
 from perceive_graph.compiler.registry import BACKENDS, load_entry
 from perceive_graph.compiler.support.errors import BindError, unknown
-from perceive_graph.compiler.support.files import require_replaceable
+from perceive_graph.compiler.support.files import output_path, require_replaceable
 
 
 def build(
     spec: SpecArgument,
     inputs: Inputs = None,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="The file, which pg.load_masks reads.")
+        str | None,
+        typer.Option("--output", "-o", metavar="FILE", help="The file, which pg.load_masks reads."),
     ] = None,
     backends: Annotated[
         list[str] | None,
@@ -46,8 +46,8 @@ def build(
     from perceive_graph.compiler.analysis.example import example
 
     loaded = load_spec(spec, settings)
-    if output:
-        require_replaceable(output, loaded.definition.files)
+    if output is not None:
+        require_replaceable(output_path(output), loaded.definition.files)
     labels = example(loaded.instance, inputs or []).labels()
     report = loaded.check_at_params()
     for result in report.values():

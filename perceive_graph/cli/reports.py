@@ -65,7 +65,7 @@ def print_junit(outcomes: Sequence[Outcome], strict: bool) -> None:
         for name, tag in counted.items():
             element.set(name, str(len(element.findall(f".//{tag}"))))
     ElementTree.indent(root)
-    typer.echo(ElementTree.tostring(root, encoding="utf-8", xml_declaration=True))
+    typer.echo(ElementTree.tostring(root, encoding="us-ascii", xml_declaration=True).decode())
 
 
 def print_github(outcomes: Sequence[Outcome], strict: bool) -> None:

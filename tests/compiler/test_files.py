@@ -4,7 +4,10 @@ import os
 import resource
 import subprocess
 import sys
+from contextlib import redirect_stdout
+from io import StringIO
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 from typer.testing import CliRunner
@@ -193,3 +196,28 @@ def test_a_full_or_closed_stdout_exits_2():
     assert (full.returncode, "File too large" in full.stderr) == (2, True), full.stderr
     closed = in_process("--version", preexec_fn=lambda: os.close(1))
     assert (closed.returncode, "it is closed" in closed.stderr) == (2, True), closed.stderr
+
+
+def test_a_parent_that_fits_two_files_is_refused():
+    make({"base.yaml": SOUND, "base.yml": LEAKY, "a.yaml": "extends: base"})
+    with pytest.raises(pg.SpecError, match=r"could mean base\.yaml or base\.yml"):
+        pg.load("a.yaml")
+    make({"a.yaml": "extends: base.yml"})
+    assert not pg.load("a.yaml").check().ok
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [("x=3,2 x=1,2 -o m.pt", "'x' is given twice"), ("x=1 -o new/", "names a folder")],
+)
+def test_build_refuses_words_that_it_would_misread(words, message):
+    make({"mine.yaml": "layout: [a: {attrs: [x]}]"})
+    code, output = run("build", "mine.yaml", "a=2", *words.split())
+    assert (code, message in output, os.listdir()) == (2, True, ["mine.yaml"]), output
+
+
+def test_junit_goes_to_a_stream_of_text():
+    make({"grün.yaml": SOUND})
+    with redirect_stdout(StringIO()) as stream:
+        app(["check", "grün.yaml", "--format", "junit"], standalone_mode=False)
+    assert ElementTree.fromstring(stream.getvalue())[0].get("name") == "grün.yaml"

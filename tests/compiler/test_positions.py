@@ -158,7 +158,7 @@ def packed_positions(documents, ids, filler):
     masks = generated(spec, labels=True)
     return (
         lambda: pg.positions(spec.bind_tokens(segment, document=document), **given),
-        lambda: masks.positions(masks.bind_tokens(segment, document=document), given=given),
+        lambda: masks.positions(masks.bind(segment=segment, document=document), given=given),
     )
 
 

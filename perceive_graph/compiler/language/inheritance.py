@@ -95,8 +95,11 @@ def _find_parent(name: Text, child: Path | None, chain: tuple[Path, ...]) -> Pat
         nearby = [Path(name)] if name.endswith(SPEC_SUFFIXES) else []
     library = bundled()
     # A broken link is found too, or a bundled spec of its name would silently stand in for it.
-    present = (path for path in nearby if os.path.lexists(path) and not os.path.isdir(path))
-    parent = next(present, library.get(name))
+    present = [path for path in nearby if os.path.lexists(path) and not os.path.isdir(path)]
+    if len(present) > 1:
+        choices = " or ".join(path.name for path in present)
+        raise SpecError(f"'{name}' could mean {choices}; write the suffix", name.place)
+    parent = present[0] if present else library.get(name)
     if parent is None:
         siblings = [path.stem for ending in SPEC_SUFFIXES for path in folder.glob(f"*{ending}")]
         hint = did_you_mean(name, [*siblings, *library])
