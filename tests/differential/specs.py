@@ -56,7 +56,10 @@ def _comparisons(rng, with_attrs):
         if rng.random() < 0.5:  # or else one value gets several bounds
             key = rng.choice(values)
         query = key if rng.random() < 0.8 else rng.choice([*values, "2"])
-        sides = [key.replace("{}", "key"), query.replace("{}", "query") + rng.choice(_SHIFTS)]
+        query += rng.choice(_SHIFTS)
+        if query == f"2 + {_BIG}":  # a constant past the limit
+            query = str(_BIG)
+        sides = [key.replace("{}", "key"), query.replace("{}", "query")]
         rng.shuffle(sides)
         comparisons.append(f" {rng.choice(_OPERATORS)} ".join(sides))
     return " and ".join(comparisons)
