@@ -152,9 +152,9 @@ def packed_positions(documents, ids, filler):
     spec = load("[t, g: {positions: given}, a, v: {positions: given}]")
     segment = torch.tensor([["tgav".index(each) for each in "".join(documents)]])
     document = torch.tensor([[number for number, each in enumerate(documents) for _ in each]])
-    given = {
-        name: torch.tensor([ids]).where(segment == "tgav".index(name), filler) for name in "gv"
-    }
+    given = dict.fromkeys("gv", torch.tensor([ids]))
+    if filler is not None:
+        given = {name: given[name].where(segment == "tgav".index(name), filler) for name in "gv"}
     masks = generated(spec, labels=True)
     return (
         lambda: pg.positions(spec.bind_tokens(segment, document=document), **given),
@@ -162,14 +162,12 @@ def packed_positions(documents, ids, filler):
     )
 
 
-@pytest.mark.parametrize("filler", [0, -100, 9])
+@pytest.mark.parametrize("filler", [None, 0, -100, 9])
 @pytest.mark.parametrize(
     ("documents", "ids", "expected"),
     [
         (["tga", "tga"], [0, 1, 2, 0, 1, 2], [0, 1, 2, 0, 1, 2]),
-        (["tga", "ttga"], [0, 1, 2, 3, 4, 5, 6], [0, 1, 2, 0, 1, 2, 3]),
         (["ta", "gga"], [0, 1, 0, 1, 2], [0, 1, 0, 1, 2]),
-        (["ta", "tga"], [0, 1, 2, 3, 4], [0, 1, 0, 1, 2]),
         (["ga", "gggav"], [0, 1, 2, 2, 2, 3, 4], [0, 1, 0, 0, 0, 1, 2]),
         (["gg", "gg"], [2, 3, 4, 5], [2, 3, 2, 3]),
         (["gg", "gg"], [5, 6, 0, 1], [5, 6, 0, 1]),
@@ -181,7 +179,21 @@ def test_packed_ids_restart_whatever_other_columns_hold(documents, ids, expected
         assert positions().tolist() == [expected]
 
 
-def test_packed_ids_that_may_or_may_not_run_on_are_refused():
-    for positions in packed_positions(["ta", "tg"], [0, 1, 0, 50], filler=0):
-        with pytest.raises(ValueError, match="number each document from 0, or the whole row"):
+@pytest.mark.parametrize(
+    ("documents", "expected"),
+    [(["tga", "ttga"], [0, 1, 2, 0, 1, 2, 3]), (["ta", "tga"], [0, 1, 0, 1, 2])],
+)
+def test_ids_run_on_after_other_segments_only_if_those_have_ids_too(documents, expected):
+    ids = list(range(len(expected)))
+    for positions in packed_positions(documents, ids, filler=None):
+        assert positions().tolist() == [expected]
+    for positions in packed_positions(documents, ids, filler=0):
+        with pytest.raises(ValueError, match="number each document from 0"):
+            positions()
+
+
+@pytest.mark.parametrize("documents", [["ta", "tg"], ["tg", "tg"]])
+def test_packed_ids_that_may_or_may_not_run_on_are_refused(documents):
+    for positions in packed_positions(documents, [0, 1, 0, 50], filler=None):
+        with pytest.raises(ValueError, match="number each document from 0"):
             positions()

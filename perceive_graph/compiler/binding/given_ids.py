@@ -54,16 +54,16 @@ def _read(name: str, value: Any) -> Array:
     return as_integers(name, to_host(name, value))
 
 
-def restarted(given: Mapping[int, Array], tokens: Tokens) -> Mapping[int, Array]:
+def restarted(given: Mapping[int, Array], others: Array, tokens: Tokens) -> Mapping[int, Array]:
     """The ids by segment number, lowered in each document that runs on from its row's first.
 
     A document's origin is its first valid given id, less the valid tokens before that one.
+    `others` has an id for every column. Outside given segments it may be filler, so it moves no
+    document, and only has to confirm a move.
     """
-    if not given or tokens.spans.document.max(initial=-1) < tokens.spans.rows:
-        return given
     size, length = tokens.shape
     segment, document = tokens.end_to_end.segment[0], tokens.end_to_end.document[0]
-    least = np.zeros(size * length, np.int64)
+    least = np.atleast_2d(others).min(axis=0)
     for number, ids in given.items():
         least[segment == number] = np.atleast_2d(ids).min(axis=0)
     taken = np.flatnonzero(np.isin(segment, list(given)) & tokens.valid.ravel())
@@ -74,17 +74,20 @@ def restarted(given: Mapping[int, Array], tokens: Tokens) -> Mapping[int, Array]
 
     # Where the row's first document has no given id, its ids are taken to begin at 0.
     opens_row = in_row == in_document
-    is_earliest = np.diff(items, prepend=-1) != 0
-    counts_on = (first_id == in_row) | (first_id == columns)
-    if len(unclear := np.flatnonzero(is_earliest & ~opens_row & (origin > 0) & ~counts_on)):
+    row_id, row_origin = np.zeros((2, size), np.int64)
+    row_id[items[opens_row]], row_origin[items[opens_row]] = first_id[opens_row], origin[opens_row]
+    lowered_by = np.where(origin > row_id[items], origin - row_origin[items], 0)
+
+    of_valid = least[tokens.valid.ravel()]
+    place = tokens.valid.cumsum()[heads] - 1
+    rise = of_valid[place - in_document] - of_valid[place - in_row]
+    if len(unclear := np.flatnonzero((lowered_by > 0) & (lowered_by != rise))):
         at = unclear[0]
         raise BindError(
             f"cannot tell whether the position id {first_id[at]} of item {items[at]} at token "
-            f"{columns[at]} runs on through the row, whose first document has no given id; "
-            "number each document from 0, or the whole row from 0"
+            f"{columns[at]} runs on through the row; number each document from 0, or give "
+            "every token its id in the row"
         )
-    row_id, row_origin = np.zeros((2, size), np.int64)
-    row_id[items[opens_row]], row_origin[items[opens_row]] = first_id[opens_row], origin[opens_row]
     excess = np.zeros(document.max(initial=0) + 1, np.int64)
-    excess[document[heads]] = np.where(origin > row_id[items], origin - row_origin[items], 0)
+    excess[document[heads]] = lowered_by
     return {number: ids - excess[document[segment == number]] for number, ids in given.items()}

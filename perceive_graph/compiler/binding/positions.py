@@ -111,7 +111,12 @@ def _given_ids(instance: Instance, tokens: Tokens, given: Mapping[str, Any]) -> 
         if segment.positions == "given":
             _, columns = _spans_and_columns(tokens.end_to_end, number)
             ids[number] = read_given(name, given.get(name), tokens, columns)
-    return restarted(ids, tokens)
+    passed = [name for name in instance.segments if given.get(name) is not None]
+    is_packed = tokens.spans.document.max(initial=-1) >= tokens.spans.rows
+    if not passed or not is_packed:
+        return ids
+    whole = read_given(passed[0], given[passed[0]], tokens, np.arange(tokens.valid.size))
+    return restarted(ids, whole, tokens)
 
 
 def _spans_and_columns(row: Tokens, segment: int) -> tuple[Array, Array]:

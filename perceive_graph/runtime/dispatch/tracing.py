@@ -32,7 +32,8 @@ def require_no_transform(*tensors: Tensor | None) -> None:
     """Kernels read memory directly, and so would lose a tangent or a mapped dimension."""
     if torch._C._are_functorch_transforms_active():
         raise BindError("attend does not support the transforms of torch.func")
-    if any(each is not None and unpack_dual(each).tangent is not None for each in tensors):
+    duals = (unpack_dual(each) for each in tensors if each is not None)  # type: ignore[no-untyped-call]
+    if any(dual.tangent is not None for dual in duals):
         raise BindError("attend does not support forward-mode derivatives")
 
 
