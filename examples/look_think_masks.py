@@ -91,13 +91,13 @@ class Batch:
 
     def columns(self, chosen: str | slice | None) -> Tensor | slice:
         if chosen is None or isinstance(chosen, slice):
-            return chosen or slice(None)
+            return self.column[0, chosen] if chosen else slice(None)
         _require(chosen in (*SEGMENTS, "all"), "queries and keys take a segment's name, or a slice")
         return self.of(chosen)[0]
 
     def spread(self, name: str, values: Tensor, chosen: Tensor) -> Tensor:
         zeros = self.pos.new_zeros(*values.shape[:-1], self.pos.shape[1])
-        _require(values.shape[-1] == int(chosen.sum()), f"'{name}' must be as wide as its spans")
+        _require(values.shape[-1] == int(chosen.sum()), f"give '{name}', as wide as its spans")
         return zeros.masked_scatter(chosen, values.to(zeros))
 
 
@@ -118,7 +118,7 @@ def bind(*, device: Any = None, unfinished: bool = False, **inputs: Any) -> Batc
     length, may_be_short = ends - before[:, starts], (ends == before[:, -1:]) & unfinished
     fits = ((length >= least) | may_be_short) & (length <= most)
     _require(fits, "each [item, span] must have as many valid tokens as the layout says")
-    span, pos = torch.repeat_interleave(width)[None], before[:, :-1]
+    span, pos = torch.repeat_interleave(width)[None], before[:, :-1].contiguous()
     column, first = torch.arange(pos.shape[1], device=pos.device)[None], starts[span]
     t = Batch(segment[span], index[span], valid, column, first, pos, pos - pos[:, first[0]], {}, [])
     for name in FIELDS.keys() & inputs.keys():
@@ -154,58 +154,61 @@ def from_lengths(lengths: Any, width: int | None = None, *, padding: str = "righ
     """A bool [B, width] validity mask from a length per item."""
     counts = _integers("lengths", torch.as_tensor(lengths))
     _require(counts.ndim == 1 and padding in ("left", "right"), "give B lengths, and left or right")
-    columns = torch.arange(int(counts.max()) if width is None else width, device=counts.device)
+    columns = torch.arange(max(0, int(counts.max()) if width is None else width)).to(counts)
     _require((counts >= 0) & (counts <= len(columns)), "lengths must lie between 0 and the width")
     return (columns if padding == "right" else columns.flip(0)) < counts[:, None]
 
 
 def mask_mod(batch: Batch | None = None, /, **options: Any) -> Callable[..., Tensor]:
     """The mask as FlexAttention's function of item, head, query and key."""
-    return partial(_sees, _view(batch, **options)[0])
+    return block_mask(batch, 4096, **options).mask_mod  # large blocks are the quickest to list
 
 
-def _sees(clauses: list[Clause], b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
+def _sees(clauses: list[Clause], sizes: Any, b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
     """What clauses mean. A tensor that has one row serves all items."""
-    seen = (b < 0) & (q < k)  # False, in the shape of the result
+    seen = torch.zeros_like(b + q + k, dtype=torch.bool)
     for queries, keys, comparisons in clauses:
-        allowed = queries[b % len(queries), q] & keys[b % len(keys), k]
+        allowed = _read(queries, b, q, *sizes[0]) & _read(keys, b, k, *sizes[1])
         for key, op, query in comparisons:
-            allowed = allowed & op(key[b % len(key), k], query[b % len(query), q])
+            allowed = allowed & op(_read(key, b, k, *sizes[1]), _read(query, b, q, *sizes[0]))
         seen = seen | allowed
     return seen
+
+
+def _read(values: Tensor, b: Tensor, token: Tensor, items: Tensor, length: Tensor) -> Any:
+    """`values[b, token]`. Sizes are data, since torch's CPU kernel can fail on symbolic ones."""
+    at = (b * length + token) % (items * length if len(values) > 1 else length)  # always in range
+    return torch.ops.aten._unsafe_index(values.flatten(), [at.clamp(min=0)])
 
 
 def dense(batch: Batch | None = None, /, *, dtype: Any = None, **options: Any) -> Tensor:
     """The mask as [B, 1, L, L]: True where visible, or additive with a floating `dtype`."""
     clauses, rows, columns = _view(batch, **options)
     mask = rows.new_zeros(*rows.shape, columns.shape[1], dtype=torch.bool)
-    if options.get("queries") is None and options.get("keys") is None:
-        clauses.pop()  # the self edges, which are quicker to write like this
-        mask.diagonal(0, 1, 2).fill_(True)
+    mask[:, torch.isin(rows[0], columns), torch.isin(columns[0], rows[0])] = True  # the self edges
     for queries, keys, comparisons in clauses:
-        for down, across in product(_strips(queries, 256), _strips(keys, ANY)):
+        q_at, k_at = (side.any(0).nonzero().flatten().tolist() for side in (queries, keys))
+        for n in range(0, len(q_at) if k_at else 0, 256):  # the clause's rectangle, strip by strip
+            down, across = slice(q_at[n], q_at[n : n + 256][-1] + 1), slice(k_at[0], k_at[-1] + 1)
             seen = queries[:, down, None].byte()  # torch broadcasts bytes much faster than bools
             for key, op, query in comparisons:
                 seen = seen & op(key[:, None, across], query[:, down, None]).view(torch.uint8)
             mask[:, down, across].bitwise_or_((seen & keys[:, None, across]).view(torch.bool))
     if dtype in (None, torch.bool):
         return mask[:, None]
+    _require(getattr(dtype, "is_floating_point", False), "dtype must be bool or a floating type")
     _require(mask.any(2), "each [item, row] of an additive mask must see some key")
     return torch.where(mask[:, None], 0, mask.new_full((), torch.finfo(dtype).min, dtype=dtype))
-
-
-def _strips(chosen: Tensor, size: int) -> list[slice]:
-    """Slices that cover the columns that any item has chosen, `size` of them each."""
-    columns = chosen.any(0).nonzero().flatten().tolist()
-    return [slice(columns[n], columns[n : n + size][-1] + 1) for n in range(0, len(columns), size)]
 
 
 def block_mask(batch: Batch | None = None, /, block_size: Any = 128, **options: Any) -> BlockMask:
     """The mask for FlexAttention. `block_size` may be a pair, for queries and keys."""
     clauses, rows, columns = _view(batch, **options)
+    clauses.append((rows[:1] >= 0, columns >= 0, [(columns, eq, rows[:1])]))  # the self edges
     size = block_size if isinstance(block_size, tuple) else (block_size, block_size)
+    _require([*map(type, size)] == [int, int] and min(size) > 0, "block_size needs 1 or 2 ints > 0")
     # Some pair in a listed block may be visible, and every pair in a full one is.
-    listed = full = torch.zeros_like(_ends(rows, size[0])[0].mT < _ends(columns, size[1])[0])
+    listed = full = rows.new_zeros(len(rows), 1, 1, 1, dtype=torch.bool)
     for queries, keys, comparisons in clauses:
         (all_queries, a_query), (all_keys, a_key) = _ends(queries, size[0]), _ends(keys, size[1])
         some, every = a_query.mT & a_key, all_queries.mT & all_keys
@@ -218,25 +221,24 @@ def block_mask(batch: Batch | None = None, /, block_size: Any = 128, **options: 
     arguments: list[Any] = [(rows.shape[1], columns.shape[1])]
     for grid in listed & ~full, full, (listed & ~full).mT, full.mT:  # by query, and then by key
         arguments += [grid.sum(3).int(), (~grid).argsort(dim=3, stable=True).int().contiguous()]
-    arguments += [size, partial(_sees, clauses)]
-    return BlockMask(*arguments)
+    sizes = [rows.new_tensor([len(rows), side.shape[1]]).unbind() for side in (rows, columns)]
+    return BlockMask(*arguments, BLOCK_SIZE=size, mask_mod=partial(_sees, clauses, sizes))
 
 
 def _ends(values: Tensor, size: int) -> Tensor:
     """The least and greatest value in each block, as [2, B, 1, 1, blocks]."""
-    filler = "constant" if values.dtype == torch.bool else "replicate"  # False, or the last value
+    filler = "replicate" if values.dtype != torch.bool and values.numel() else "constant"
     blocks = pad(values, (0, -values.shape[1] % size), filler).view(len(values), 1, 1, -1, size)
     return torch.stack(blocks.aminmax(dim=4))
 
 
 def _view(batch: Batch | None, /, **inputs: Any) -> tuple[list[Clause], Tensor, Tensor]:
-    """All clauses of a `layer`, cut to some `queries` and `keys`, and the columns of those."""
+    """The rules' clauses for a `layer`, cut to some `queries` and `keys`, and the columns of those."""  # noqa: E501, RUF100
     layer, queries, keys = (inputs.pop(name, None) for name in ("layer", "queries", "keys"))
     t = bind(**inputs) if batch is None else batch
     _require(isinstance(t, Batch) and not (batch and inputs), "give a batch or else keywords")
     _require(not isinstance(layer, str), "this spec has no kinds of layer")
     clauses = [(q, k & t.valid, comparisons) for q, k, comparisons in t.clauses]
-    clauses.append((t.column >= 0, t.column >= 0, [(t.column, eq, t.column)]))  # the self edges
     rows, columns = t.columns(queries), t.columns(keys)
     for n, (q, k, comparisons) in enumerate(clauses):
         compared = [(key[:, columns], op, query[:, rows]) for key, op, query in comparisons]
@@ -248,9 +250,13 @@ def positions(batch: Batch | None = None, /, *, given: Any = None, **inputs: Any
     """Position ids as [B, L] or [axes, B, L]. `given` maps segments to their ids."""
     t = bind(**inputs) if batch is None else batch
     _require(isinstance(t, Batch) and not (batch and inputs), "give a batch or else keywords")
-    _require(set(given or ()) == {"prompt"}, "`given` must hold the ids of prompt")
+    _require(set(given or ()) <= {"prompt"}, "`given` takes only the ids of prompt")
     ids = t.offset * t.valid  # as if each span started at 0
-    ids = torch.where(t.of("prompt"), _given(t, "prompt", given["prompt"]), ids)
+    for name in ("prompt",):
+        own = _integers(name, (given or {}).get(name, t.pos[:, :0])).to(t.pos)
+        _require(own.ndim <= 3 and own.shape[-2:-1] == t.pos.shape[:1], f"'{name}' needs [B, n]")
+        own = own if own.shape[-1] == t.pos.shape[1] else t.spread(name, own, t.of(name))
+        ids = torch.where(t.of(name), own, ids)
     ids = torch.where(t.of("answer"), t.column - t.first, ids)
     # Each span moves the start of later ones on, to just beyond the ids of its valid tokens.
     beyond, first = torch.where(t.valid, ids + 1, 0), t.first.expand_as(t.pos)
@@ -258,12 +264,6 @@ def positions(batch: Batch | None = None, /, *, given: Any = None, **inputs: Any
     steps = torch.zeros_like(t.pos).scatter_reduce(1, first, beyond, "amax")
     _require(steps.float().sum(1) < 2**62, "position ids may overflow 64 bits")
     return ids + (steps.cumsum(1) - steps).gather(1, first) * ~t.of("prompt")
-
-
-def _given(t: Batch, name: str, ids: Tensor) -> Tensor:
-    ids = _integers(name, ids).to(t.pos)
-    _require(ids.ndim <= 3 and ids.shape[-2:-1] == t.pos.shape[:1], f"'{name}' needs [B, n] ids")
-    return ids if ids.shape[-1] == t.pos.shape[1] else t.spread(name, ids, t.of(name))
 
 
 def decode_mask(batch: Batch | None = None, /, steps: int = 1, **options: Any) -> Tensor:
@@ -286,7 +286,7 @@ def _flags(name: str, value: Tensor) -> Tensor:
 
 
 def _integers(name: str, value: Tensor) -> Tensor:
-    is_whole = isinstance(value, Tensor) and not value.is_floating_point()
+    is_whole = isinstance(value, Tensor) and not (value.is_floating_point() or value.is_complex())
     _require(is_whole and value.float().abs() <= 2**61, f"'{name}' needs integers up to +-2**61")
     return value.long()
 

@@ -82,6 +82,7 @@ class Module:
             positions=positions,
             keeps_params=positions.reads_params or bool(coverage.decodable),
             params={self.params[name]: value for name, value in self.spec.params.items()},
+            clashes={name: keyword for name, keyword in self.params.items() if name in _OPTIONS},
             renamed={keyword: name for name, keyword in self.inputs.items() if keyword != name},
             carriers={
                 field: [each.name for each in segments if field in each.fields]
@@ -102,17 +103,14 @@ class Module:
 
     def _layout_needs(self) -> dict[str, object]:
         """Which parts of binding the layout calls for."""
-        layout, ids = self.spec.definition.layout, self.spec.definition.segment_ids
+        layout = self.spec.definition.layout
         segments = self.spec.definition.segments.values()
         repeats = [block for block in layout if len(block.units) == 1 and not block.is_lone]
         several = [block for block in layout if not block.is_lone]
         return {
             "has_mix": any(len(block.units) > 1 for block in layout),
             "mixed": [
-                ids[each.name]
-                for block in layout
-                if len(block.units) > 1
-                for each in block.segments
+                each.name for block in layout if len(block.units) > 1 for each in block.segments
             ],
             "has_single": any(block.is_lone for block in layout),
             "has_rounds": any(len(block.units) == 1 for block in layout),

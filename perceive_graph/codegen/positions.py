@@ -9,7 +9,7 @@ from perceive_graph.compiler.ir.position_formulas import START, less_start
 
 
 class Positions(NamedTuple):
-    lines: list[str]  # each gives some segment its ids
+    lines: list[str]  # each gives some segment its ids, unless they are given
     additive: bool  # whether all starts that matter are sums over the spans before
     fixed: list[str]  # the segments whose ids ignore the start
     halting: list[str]  # those with `advances: false`
@@ -29,7 +29,7 @@ def spell_positions(spell: Speller, labelled: bool) -> Positions:
     if any(_sets_a_floor(spell.definition, name, adding, labelled) for name in fixed):
         additive = False
     return Positions(
-        lines=[line for each in segments for line in _lines(spell, each, additive, labelled)],
+        lines=[line for each in segments for line in _lines(spell, each, additive)],
         additive=additive,
         fixed=fixed,
         halting=[s.name for s in segments if not s.advances],
@@ -48,7 +48,7 @@ def _sets_a_floor(definition: Definition, fixed: str, adding: list[str], labelle
     return definition.segments[fixed].advances and is_followed and not starts_at_0
 
 
-def _lines(spell: Speller, segment: Segment, additive: bool, labelled: bool) -> list[str]:
+def _lines(spell: Speller, segment: Segment, additive: bool) -> list[str]:
     mode, name = segment.positions, string(segment.name)
     lines = []
     if isinstance(mode, tuple):
@@ -58,8 +58,6 @@ def _lines(spell: Speller, segment: Segment, additive: bool, labelled: bool) -> 
         if len(formulas) > 1:
             lines.append(f"axes = [{', '.join(map(spell.tensor, formulas))}]")
             ids = "torch.stack([axis.expand_as(t.pos) for axis in axes])"
-    elif mode == "given":
-        ids = f"given[{name}]" if labelled else f"_given(t, {name}, given[{name}])"
     elif mode == "slots":
         ids = f"{'' if additive else 'start + '}t.column - t.first"
     else:

@@ -6,6 +6,7 @@ In a module, `t` is the batch of tokens and `p` the params.
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
+from perceive_graph.codegen.wrapping import WIDTH
 from perceive_graph.compiler.ir.definition import (
     BUILT_IN_FIELDS,
     COLUMN,
@@ -31,6 +32,7 @@ OPERATORS = {"<": "lt", "<=": "le", "==": "eq", ">=": "ge", ">": "gt"}
 _LOOSEST_FIRST = ["or"], ["and"], list(MIRRORED), ["|"], ["&"], ["+", "-"], ["*", "//", "%"]
 _BINDS = {op: rank for rank, ops in enumerate(_LOOSEST_FIRST, 1) for op in ops}
 _ATOM = len(_LOOSEST_FIRST) + 1
+_ROOM = WIDTH - 8  # for a clause, within its function and an `if`
 
 
 def escaped(text: str) -> str:
@@ -64,6 +66,11 @@ def _guarded(clause: Clause) -> tuple[Expr, Clause]:
     shared = [t for t in first if not is_tensor(t) and all(t in other for other in others)]
     queries = {name: make("all", *(t for t in tests[name] if t not in shared)) for name in tests}
     return make("all", *shared), replace(clause, queries=queries)
+
+
+def _splits_unequal(clauses: list[Clause]) -> bool:
+    compared = {tuple(each) for clause in clauses for each in clause.comparisons}
+    return any((key, ">", query) in compared for key, op, query in compared if op == "<")
 
 
 @dataclass
@@ -127,6 +134,8 @@ class Speller:
         in_force: Expr = True
         for rule, clauses in rules.items():
             comments = [f"# {escaped(rule.text)}{'' if clauses else ' (not in force)'}"]
+            if _splits_unequal(clauses):
+                comments.append("# (Values that differ take two clauses: `lt` and `gt`.)")
             if not clauses:
                 in_force = True
                 yield from comments
@@ -144,12 +153,15 @@ class Speller:
         )
         sides = [side for key, _, query in clause.comparisons for side in (key, query)]
         queries, keys = self.selection(clause.queries), self.selection(clause.keys)
-        return [
-            *self.overflow_checks(*clause.queries.values(), *clause.keys.values(), *sides),
-            f"yield {queries}, {keys}, [{comparisons}]",
-        ]
+        lines = [f"yield {queries}, {keys}, [{comparisons}]"]
+        named = [f"queries, keys = {queries}, {keys}", f"yield queries, keys, [{comparisons}]"]
+        if len(lines[0]) > _ROOM and max(map(len, named)) <= _ROOM:
+            lines = named
+        return self.overflow_checks(*clause.queries.values(), *clause.keys.values(), *sides) + lines
 
-    def block(self, block: Block) -> str:
+    def block(self, block: Block, mix: str) -> str:
+        """`mix` is what stands for the count of a mix."""
+
         def limit(expr: Expr | None) -> str:
             return "ANY" if expr is None else self.expression(expr)
 
@@ -157,14 +169,17 @@ class Speller:
             f"{string(each.name)}: ({limit(each.min_length)}, {limit(each.max_length)})"
             for each in block.segments
         )
-        return f"{'MIX' if len(block.units) > 1 else limit(block.count)}, {{{lengths}}}"
+        return f"{mix if len(block.units) > 1 else limit(block.count)}, {{{lengths}}}"
 
     def overflow_checks(self, *exprs: Expr) -> list[str]:
-        """A line for each part that 64 bits may not hold, since proofs are about exact integers."""
-        risky = [expr for expr in exprs if magnitude(expr, self._largest) >= 2**62]
-        sizes = dict.fromkeys(self._size(expr) for expr in risky)
-        self.checks_overflow |= bool(risky)
-        return [f'_require({size} < 2**62, "this may overflow 64 bits")' for size in sizes]
+        """A check of each part that 64 bits may not hold, since proofs are about exact integers."""
+        lines = []
+        for expr in dict.fromkeys(exprs):
+            if magnitude(expr, self._largest) >= 2**62:
+                self.checks_overflow = True
+                lines.append(f"# `_size` bounds each step of {self.expression(expr)}")
+                lines.append(f'_require({self._size(expr)} < 2**62, "this may overflow 64 bits")')
+        return lines
 
     def _size(self, expr: Expr) -> str:
         """Code for `magnitude` on the data."""

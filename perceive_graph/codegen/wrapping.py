@@ -7,6 +7,7 @@ from itertools import pairwise
 
 WIDTH = 100
 _STEP = " " * 4
+_MAY_BE_LONG = "# noqa: E501, RUF100"  # the second is for projects that allow long lines anyway
 _PIECE = re.compile(r'"(?:[^"\\]|\\.)*"|.')
 _LOOSEST_FIRST = "if|else", "or", "and", "[<>=!]=|[<>]", r"\|", "&", "[-+]", r"\*|//|%"
 
@@ -14,6 +15,14 @@ _LOOSEST_FIRST = "if|else", "or", "and", "[<>=!]=|[<>]", r"\|", "&", "[-+]", r"\
 def prose(text: str, lead: str = "") -> list[str]:
     lines = textwrap.wrap(text, WIDTH - len(lead), break_long_words=False, break_on_hyphens=False)
     return [lead + line for line in lines]
+
+
+def filled(data: str, indent: int) -> str:
+    """A literal on as few lines as hold it, for where the formatter is off."""
+    lead = " " * indent
+    return textwrap.fill(
+        data, WIDTH, initial_indent=lead, subsequent_indent=lead + _STEP, break_long_words=False
+    )
 
 
 def wrap(code: str) -> str:
@@ -28,8 +37,9 @@ def _wrap_line(line: str) -> list[str]:
         return [line]
     if text.startswith("# "):
         return prose(text[2:], f"{indent}# ")
-    if text.startswith(("if ", "return ")):  # where ruff's choice of brackets is hard to foresee
-        return [f"{line}  # fmt: skip  # noqa: E501"]
+    returns_a_call = re.fullmatch(r"return [\w.]+\(~+\)", _outline(text))
+    if text.startswith(("if ", "return ")) and not returns_a_call:
+        return [f"{line}  # fmt: skip  {_MAY_BE_LONG}"]  # ruff's brackets are hard to foresee
     if text.startswith("yield "):
         text = f"yield ({text.removeprefix('yield ')})"
     return list(_open_brackets(text, indent))
@@ -53,7 +63,7 @@ def _open_brackets(text: str, indent: str) -> Iterator[str]:
     """The last brackets, with a line for each item. A comma after the last keeps them so."""
     pairs = list(re.finditer(r"(\w?)([(\[{])(~+)", _outline(text)))
     if not pairs:
-        yield f"{indent}{text}  # noqa: E501"
+        yield f"{indent}{text}  {_MAY_BE_LONG}"
         return
     start, stop = pairs[-1].span(3)
     body = text[start:stop].removesuffix(",")

@@ -10,6 +10,7 @@ import pytest
 import torch
 import typer
 import yaml
+from torch.nn.attention.flex_attention import flex_attention
 from typer.testing import CliRunner
 
 import perceive_graph as pg
@@ -235,6 +236,7 @@ def test_the_generated_tests_pass_and_can_fail(folder):
         ("bidirectional_images",),
     ]:
         assert run(name, "-o", f"{name}.py", "--tests", *options)[0] == 0
+        assert not re.search(r"^ *\d+,$", (folder / f"test_{name}.py").read_text(), re.MULTILINE)
     assert run("causal", "-o", "broken.py", "--tests")[0] == 0
     broken = folder / "broken.py"
     broken.write_text(broken.read_text().replace("[(t.column, le, t.column)]", "[]", 1))
@@ -250,7 +252,7 @@ def test_the_generated_tests_pass_and_can_fail(folder):
 
 def assert_ruff_passes():
     config = LIBRARY.parent / "pyproject.toml"
-    for verb in ["check"], ["format", "--diff"]:
+    for verb in ["check"], ["check", "--ignore", "E501"], ["format", "--diff"]:
         command = [sys.executable, "-m", "ruff", *verb, "--config", config, "--no-cache", "."]
         done = subprocess.run(command, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout[-4000:]
@@ -300,6 +302,8 @@ def test_the_module_in_the_docs_is_current():
         ({"look": 2}, r"as the layout says; see \[0, 2\]"),
         ({"pairs": 0}, "'pairs' is out of bounds"),
         ({"question_pairs": 5}, "'question_pairs' is out of bounds"),
+        ({"dtype": torch.int32}, "bool or a floating type"),
+        ({"dtype": "float32"}, "bool or a floating type"),
         ({"layer": "local"}, "no kinds of layer"),
     ],
 )
@@ -328,9 +332,9 @@ def test_attrs_may_be_as_large_as_in_the_library():
     )
     found = masks.dense(a=2, x=torch.tensor([[2**61 - 1, 2**61 - 2]]))
     assert found[0, 0].tolist() == [[True, True], [False, True]]
-    for too_large in 2**62, -(2**63):
+    for unfit in 2**62, -(2**63), 1 + 2j:
         with pytest.raises(masks.BindError, match="needs integers"):
-            masks.bind(a=1, x=torch.tensor([[too_large]]))
+            masks.bind(a=1, x=torch.tensor([[unfit]]))
 
 
 def test_from_lengths_equals_the_librarys(look_think):
@@ -339,6 +343,99 @@ def test_from_lengths_equals_the_librarys(look_think):
         assert torch.equal(look_think.from_lengths([3, 0, 1], width, padding=padding), expected)
     with pytest.raises(look_think.BindError, match="between 0 and the width"):
         look_think.from_lengths([3], 2)
+    with pytest.raises(look_think.BindError, match="between 0 and the width"):
+        look_think.from_lengths([-1])
+
+
+@pytest.mark.parametrize("size", [0, -1, 2.0, True, (2,), (2, 2, 2), (2, 0), [2, 2]])
+def test_a_bad_block_size_is_refused(size):
+    with pytest.raises(ValueError, match="block_size needs"):
+        generated(pg.load("causal")).block_mask(text=3, block_size=size)
+
+
+@pytest.mark.parametrize("side", ["queries", "keys"])
+def test_a_side_may_be_empty(side):
+    masks = generated(pg.load("prefix_lm"), attention=True)
+    batch, view = masks.bind(prefix=0, suffix=3), {side: "prefix"}
+    height, width = (0, 3) if side == "queries" else (3, 0)
+    assert masks.block_mask(batch, **view).shape == (1, 1, height, width)
+    q, k = torch.ones(1, 1, height, 4), torch.ones(1, 1, width, 4)
+    for backend in "sdpa", "flex":
+        assert torch.equal(masks.attend(q, k, k, batch, backend, **view), torch.zeros_like(q))
+
+
+@pytest.mark.parametrize("labels", [False, True])
+def test_only_segments_with_columns_need_given_ids(labels):
+    spec = pg.loads("layout: [a: {positions: given}, b, c: {positions: given}]")
+    masks = generated(spec, labels)
+    inputs = {"segment": torch.tensor([[0, 0, 1]])} if labels else {"a": 2, "b": 1}
+    batch, ids = masks.bind(**inputs, unfinished=True), torch.tensor([[4, 7, 0]])
+    assert masks.decode_positions(batch, given={"a": ids}).tolist() == [[8]]
+    with pytest.raises(masks.BindError, match="'a'"):
+        masks.decode_positions(batch, given={"c": ids})
+    with pytest.raises(masks.BindError, match="takes only the ids of a and c"):
+        masks.decode_positions(batch, given={"a": ids, "b": ids})
+
+
+@pytest.mark.parametrize(
+    ("name", "function", "value"),
+    [
+        ("block_size", "block_mask", 128),
+        ("steps", "decode_mask", 1),
+        ("steps", "decode_positions", 2),
+        ("given", "positions", 0),
+        ("scale", "attend", 2),
+        ("dropout_p", "attend", 0),
+    ],
+)
+def test_a_param_is_not_mistaken_for_an_argument(name, function, value):
+    rule = f"a sees a causally where key.pos >= query.pos - {name}"
+    spec = pg.loads(f"params: {{{name}: 1}}\nlayout: [a]\nrules: [{rule}]")
+    masks = generated(spec, attention=True)
+    call = getattr(masks, function)
+    tensors = torch.ones(3, 1, 1, 4, 2) if function == "attend" else ()
+    with pytest.raises(masks.BindError, match=f"pass `{name}_` too"):
+        call(*tensors, a=4, **{name: value})
+    call(*tensors, a=4)
+    call(*tensors, a=4, **{name: value, f"{name}_": 3})
+    call(*tensors, masks.bind(a=4), **{name: value})
+    item_head_query_key = torch.tensor([0, 0, 3, 0])
+    assert not masks.mask_mod(a=4)(*item_head_query_key)
+    assert masks.mask_mod(a=4, **{f"{name}_": 3})(*item_head_query_key)
+
+
+@pytest.mark.parametrize(
+    ("q", "k", "v", "view", "cause"),
+    [
+        ((2, 2, 1, 4), (2, 2, 5, 4), (2, 2, 5, 4), {}, r"q must be \[2, heads, 5, width\]"),
+        ((2, 2, 5, 4), (2, 2, 5, 4), (2, 2, 5, 4), {"queries": slice(-1, None)}, "q must be"),
+        ((2, 2, 1, 4), (2, 2, 1, 4), (2, 2, 1, 4), {"queries": slice(-1, None)}, "k must be"),
+        ((2, 2, 5, 4), (2, 2, 5, 4), (2, 2, 1, 4), {}, "v must be"),
+        ((2, 5, 4), (2, 5, 4), (2, 5, 4), {}, "q must be"),
+        ((1, 2, 5, 4), (1, 2, 5, 4), (1, 2, 5, 4), {}, "q must be"),
+        ((2, 2, 5, 4), (2, 2, 5, 4), (2, 1, 5, 4), {}, "as many heads"),
+        ((2, 1, 5, 4), (2, 2, 5, 4), (2, 2, 5, 4), {}, "as many heads"),
+        ((2, 2, 5, 4), (2, 2, 5, 1), (2, 2, 5, 4), {}, "the same width"),
+    ],
+)
+def test_attend_broadcasts_nothing(q, k, v, view, cause):
+    masks = generated(pg.load("causal"), attention=True)
+    with pytest.raises(masks.BindError, match=cause):
+        masks.attend(*map(torch.ones, (q, k, v)), text=masks.from_lengths([5, 3]), **view)
+
+
+def test_a_block_mask_compiles_for_dynamic_lengths():
+    rule = "b sees all causally where key.pos > query.pos - 50"
+    spec = pg.loads(f"layout: [a, b]\nrules: [a sees a, {rule}]")
+    masks, compiled = generated(spec), torch.compile(flex_attention, dynamic=True)
+    for lengths in [200, 90, 1], [300, 20, 7]:
+        inputs = {"a": pg.from_lengths(lengths), "b": 70}
+        mask = pg.dense(spec.bind(**inputs))
+        generator = torch.Generator().manual_seed(0)
+        q, k, v = (torch.randn(3, 2, mask.shape[2], 16, generator=generator) for _ in "qkv")
+        scores = (q.double() @ k.double().mT / 4).masked_fill(~mask, -torch.inf)
+        found = compiled(q, k, v, block_mask=masks.block_mask(**inputs))
+        torch.testing.assert_close(found, (scores.softmax(-1) @ v.double()).float())
 
 
 @pytest.mark.parametrize("backend", ["auto", "flex"])

@@ -113,9 +113,10 @@ def check_masks(masks, batch, theirs, oracle, items, rng):
             assert torch.equal(additive[:, 0], ~mask * torch.finfo(torch.bfloat16).min)
         else:
             assert "must see some key" in str(additive)
+        block = rng.choice([(1, 1), (2, 2), (3, 4)])
+        blocks = masks.block_mask(batch, block, **view)
+        assert blocks.shape == mask[:, None].shape
         if mask.numel():
-            block = rng.choice([(1, 1), (2, 2), (3, 4)])
-            blocks = masks.block_mask(batch, block, **view)
             assert_lists_hold(blocks, mask, block)
             assert torch.equal(cells(blocks.mask_mod, mask.shape), mask)
             assert torch.equal(cells(masks.mask_mod(batch, **view), mask.shape), mask)
