@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from functools import partial, reduce
 from itertools import product
 from operator import eq, le, or_
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -82,8 +82,7 @@ class Batch:
     clauses: list[Clause]
 
     def of(self, *segments: str) -> Tensor:
-        numbers = [n for n, name in enumerate(SEGMENTS) if name in segments or "all" in segments]
-        return reduce(or_, [self.segment == number for number in numbers])
+        return reduce(or_, [self.segment == SEGMENTS.index(name) for name in segments])
 
     def field(self, name: str) -> Tensor:
         _require(name in self.fields or not self.of(*FIELDS[name]).any(), f"missing input '{name}'")
@@ -93,7 +92,7 @@ class Batch:
         if chosen is None or isinstance(chosen, slice):
             return self.column[0, chosen] if chosen else slice(None)
         _require(chosen in (*SEGMENTS, "all"), "queries and keys take a segment's name, or a slice")
-        return self.of(chosen)[0]
+        return slice(None) if chosen == "all" else self.of(chosen)[0]
 
     def spread(self, name: str, values: Tensor, chosen: Tensor) -> Tensor:
         zeros = self.pos.new_zeros(*values.shape[:-1], self.pos.shape[1])
@@ -175,17 +174,18 @@ def _sees(clauses: list[Clause], sizes: Any, b: Tensor, h: Tensor, q: Tensor, k:
     return seen
 
 
-def _read(values: Tensor, b: Tensor, token: Tensor, items: Tensor, length: Tensor) -> Any:
-    """`values[b, token]`. Sizes are data, since torch's CPU kernel can fail on symbolic ones."""
-    at = (b * length + token) % (items * length if len(values) > 1 else length)  # always in range
-    return torch.ops.aten._unsafe_index(values.flatten(), [at.clamp(min=0)])
+def _read(values: Tensor, b: Tensor, token: Tensor, length: Tensor, total: Tensor) -> Any:
+    """`values[b, token]` without naming a size, since that can break torch's CPU kernel."""
+    flat, at = values.flatten(), (b * length + token) % (total if len(values) > 1 else length)
+    return torch.ops.aten._unsafe_masked_index(flat, at >= 0, [at], 0) if at.is_cpu else flat[at]
 
 
 def dense(batch: Batch | None = None, /, *, dtype: Any = None, **options: Any) -> Tensor:
     """The mask as [B, 1, L, L]: True where visible, or additive with a floating `dtype`."""
     clauses, rows, columns = _view(batch, **options)
     mask = rows.new_zeros(*rows.shape, columns.shape[1], dtype=torch.bool)
-    mask[:, torch.isin(rows[0], columns), torch.isin(columns[0], rows[0])] = True  # the self edges
+    on_both_sides = torch.cat([rows[0], columns[0]]).bincount() == 2
+    mask[:, on_both_sides[rows[0]], on_both_sides[columns[0]]] = True  # the self edges
     for queries, keys, comparisons in clauses:
         q_at, k_at = (side.any(0).nonzero().flatten().tolist() for side in (queries, keys))
         for n in range(0, len(q_at) if k_at else 0, 256):  # the clause's rectangle, strip by strip
@@ -221,8 +221,8 @@ def block_mask(batch: Batch | None = None, /, block_size: Any = 128, **options: 
     arguments: list[Any] = [(rows.shape[1], columns.shape[1])]
     for grid in listed & ~full, full, (listed & ~full).mT, full.mT:  # by query, and then by key
         arguments += [grid.sum(3).int(), (~grid).argsort(dim=3, stable=True).int().contiguous()]
-    sizes = [rows.new_tensor([len(rows), side.shape[1]]).unbind() for side in (rows, columns)]
-    return BlockMask(*arguments, BLOCK_SIZE=size, mask_mod=partial(_sees, clauses, sizes))
+    sizes = [rows.new_tensor([n, n * len(rows)]).unbind() for n in (rows.size(1), columns.size(1))]
+    return BlockMask(*cast(Any, [*arguments, size, partial(_sees, clauses, sizes)]))
 
 
 def _ends(values: Tensor, size: int) -> Tensor:

@@ -11,8 +11,8 @@ from perceive_graph.compiler.ir.position_formulas import START, less_start
 class Positions(NamedTuple):
     lines: list[str]  # each gives some segment its ids, unless they are given
     additive: bool  # whether all starts that matter are sums over the spans before
-    fixed: list[str]  # the segments whose ids ignore the start
-    halting: list[str]  # those with `advances: false`
+    fixed: str  # code for the tokens whose ids ignore the start, if there are any
+    halting: str  # and for those with `advances: false`
     given: list[str]
     axes: list[int]  # the distinct numbers of formulas, other than 1
     reads_params: bool
@@ -24,6 +24,7 @@ def spell_positions(spell: Speller, labelled: bool) -> Positions:
     formulas = {s.name: s.positions for s in segments if not isinstance(s.positions, str)}
     given = [s.name for s in segments if s.positions == "given"]
     fixed = given + [name for name, own in formulas.items() if START not in variables(*own)]
+    halting = [s.name for s in segments if not s.advances]
     adding = [name for name in spell.definition.segments if name not in fixed]
     additive = all(_adds_start(each) for name in adding for each in formulas.get(name, ()))
     if any(_sets_a_floor(spell.definition, name, adding, labelled) for name in fixed):
@@ -31,8 +32,8 @@ def spell_positions(spell: Speller, labelled: bool) -> Positions:
     return Positions(
         lines=[line for each in segments for line in _lines(spell, each, additive)],
         additive=additive,
-        fixed=fixed,
-        halting=[s.name for s in segments if not s.advances],
+        fixed=spell.segments(fixed) if fixed else "",
+        halting=spell.segments(halting) if halting else "",
         given=given,
         axes=sorted({len(own) for own in formulas.values()} - {1}),
         reads_params=any("param" in scopes(*own) for own in formulas.values()),

@@ -78,6 +78,7 @@ class Speller:
     definition: Definition
     params: Mapping[str, str]  # the keyword of each
     checks_overflow: bool = False  # whether any line so far needs `_size`
+    names_all: bool = False  # whether any line so far needs `t.of("all")`
 
     def expression(self, expr: Expr, within: int = 0) -> str:
         """`within` is how tightly the operator around it binds."""
@@ -115,6 +116,7 @@ class Speller:
 
     def segments(self, names: Iterable[str]) -> str:
         if (listed := list(names)) == list(self.definition.segments) and len(listed) > 1:
+            self.names_all = True
             return 't.of("all")'
         return f"t.of({', '.join(map(string, listed))})"
 

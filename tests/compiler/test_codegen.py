@@ -10,7 +10,7 @@ import pytest
 import torch
 import typer
 import yaml
-from torch.nn.attention.flex_attention import flex_attention
+from torch.nn.attention.flex_attention import create_mask, flex_attention
 from typer.testing import CliRunner
 
 import perceive_graph as pg
@@ -422,6 +422,13 @@ def test_attend_broadcasts_nothing(q, k, v, view, cause):
     masks = generated(pg.load("causal"), attention=True)
     with pytest.raises(masks.BindError, match=cause):
         masks.attend(*map(torch.ones, (q, k, v)), text=masks.from_lengths([5, 3]), **view)
+
+
+def test_mask_mod_runs_under_vmap():
+    masks = generated(pg.load("prefix_lm"))
+    inputs = {"prefix": pg.from_lengths([4, 1]), "suffix": 3}
+    found = create_mask(masks.mask_mod(**inputs), 2, 1, 7, 7, device="cpu")
+    assert torch.equal(found, pg.dense(pg.load("prefix_lm").bind(**inputs)))
 
 
 def test_a_block_mask_compiles_for_dynamic_lengths():
