@@ -174,9 +174,9 @@ def _sees(clauses: list[Clause], sizes: Any, b: Tensor, h: Tensor, q: Tensor, k:
     return seen
 
 
-def _read(values: Tensor, b: Tensor, token: Tensor, length: Tensor, total: Tensor) -> Any:
-    """`values[b, token]` without naming a size, since that can break torch's CPU kernel."""
-    flat, at = values.flatten(), (b * length + token) % (total if len(values) > 1 else length)
+def _read(values: Tensor, b: Tensor, n: Tensor, items: Tensor, size: Tensor) -> Any:
+    """`values[b, n]`, but with the shape as data: torch's CPU kernel can fail on a symbolic one."""
+    flat, at = values.flatten(), (b % items * size if len(values) > 1 else 0) + n.minimum(size - 1)
     return torch.ops.aten._unsafe_masked_index(flat, at >= 0, [at], 0) if at.is_cpu else flat[at]
 
 
@@ -221,7 +221,7 @@ def block_mask(batch: Batch | None = None, /, block_size: Any = 128, **options: 
     arguments: list[Any] = [(rows.shape[1], columns.shape[1])]
     for grid in listed & ~full, full, (listed & ~full).mT, full.mT:  # by query, and then by key
         arguments += [grid.sum(3).int(), (~grid).argsort(dim=3, stable=True).int().contiguous()]
-    sizes = [rows.new_tensor([n, n * len(rows)]).unbind() for n in (rows.size(1), columns.size(1))]
+    sizes = [rows.new_tensor([len(rows), side.shape[1]]).unbind() for side in (rows, columns)]
     return BlockMask(*cast(Any, [*arguments, size, partial(_sees, clauses, sizes)]))
 
 
