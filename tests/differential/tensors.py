@@ -36,5 +36,9 @@ def assert_close(found, expected, dtype):
         if wanted.numel():
             error = float((found[name] - wanted).abs().max())
             share = max(_TOLERANCE[dtype], _TOLERANCE[found[name].dtype])  # a bias may be narrower
-            allowed = share * max(1, float(wanted.abs().max()))
+            largest = max(1, float(wanted.abs().max()))
+            if name == "bias":  # broadcast, it sums many rows' roundings while their values cancel
+                rows = expected["out"].shape[:3].numel() / wanted.numel()
+                largest = max(largest, rows**0.5 / 4)
+            allowed = share * largest
             assert error <= allowed, f"the result for '{name}' is off by {error:.3g} in {dtype}"
