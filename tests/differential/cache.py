@@ -86,6 +86,8 @@ def _next_ends(is_free, done, rng):
 def _bound(case, order, length):
     """The sequences so far, as generation would bind them."""
     labels = labels_of(case.oracle, [case.items[item][:length] for item in order])
+    if "x" in labels:  # padding gets its segment back here, where a huge attr could overflow
+        labels["x"] = labels["x"] * labels["valid"]
     return case.subject.spec.bind_tokens(**labels, unfinished=bool(length < case.length))
 
 
