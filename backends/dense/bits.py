@@ -11,6 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from perceive_graph.plugins import Array, Lane, Visibility, chunks
 
 _CELLS_AT_ONCE = 2**22
+_ROWS_AT_ONCE = 128  # NumPy accumulates column by column, so these must stay in the cache
 
 
 class _Table(NamedTuple):
@@ -86,11 +87,13 @@ def _below(value: Array, bound: Array, shape: tuple[int, int, int]) -> _Table:
     pairs = zip(bounds, np.broadcast_to(value, (size, keys)), strict=True)
     first_bound_above = np.array([own.searchsorted(values, "right") for own, values in pairs])
     key = np.arange(keys)
-    rows = np.zeros((size, bounds.shape[1] + 1, -(-keys // 8)), np.uint8)
+    words = np.zeros((size, bounds.shape[1] + 1, -(-keys // 64)), np.uint64)
+    rows = words.view(np.uint8)[:, :, : -(-keys // 8)]
     bit = (128 >> key % 8).astype(np.uint8)
     np.bitwise_or.at(rows, (np.arange(size)[:, None], first_bound_above, key // 8), bit)
-    for row in range(1, bounds.shape[1]):
-        rows[:, row] |= rows[:, row - 1]
+    for some in chunks(1, bounds.shape[1], _ROWS_AT_ONCE):
+        part = words[:, some.start - 1 : some.stop]
+        part[:] = np.bitwise_or.accumulate(part, axis=1)
     return _Table(rows, item, number)
 
 

@@ -12,7 +12,7 @@ THRESHOLDS = {
     "backends.cpu.memory": {"HUGE_BYTES": [2**13, 2**22]},
     "backends.cpu.plan": {"_SORTING_MUST_SAVE": [-10, 0.05]},
     "backends.cpu.tasks": {"_SPLIT_COST": [0.1, 0.1, 1.4, 100], "_RANGES_PER_THREAD": [1, 2, 4]},
-    "backends.dense.bits": {"_CELLS_AT_ONCE": _CELLS},
+    "backends.dense.bits": {"_CELLS_AT_ONCE": _CELLS, "_ROWS_AT_ONCE": [1, 3, 128]},
     "backends.dense.mask": {
         "_CELLS_AT_ONCE": [60, 500, 2**27],
         "_FEW_CELLS": [0, 100, 2**17],
