@@ -1,17 +1,35 @@
 """A spec once its text is resolved: params, layout, clauses and checks."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias
 
-from perceive_graph.compiler.ir.expr import CHECK_INDEX, Expr, Var, make, substitute, variables
+from perceive_graph.compiler.ir.expr import Expr, Var, make, substitute, variables
+from perceive_graph.compiler.support import limits
 from perceive_graph.compiler.support.errors import Place, SpecError, unknown
 
 Selection: TypeAlias = Mapping[str, Expr]
 """For each segment that a selector touches, the condition that its tokens must meet."""
 
+
+def index_field(depth: int) -> str:
+    """The field that counts the rounds at one depth. It is 0 where a segment has no such block."""
+    return f"index[{depth}]" if depth else "index"
+
+
+def last_field(depth: int) -> str:
+    """The highest value that an inner index takes within the token's own outer round."""
+    return f"last[{depth}]"
+
+
+def is_built_in(field: str) -> bool:
+    return field in BUILT_IN_FIELDS or field in INDEX_FIELDS
+
+
+INDEX_FIELDS = tuple(map(index_field, range(limits.NESTING)))
+LAST_FIELDS = tuple(map(last_field, range(1, limits.NESTING)))
 BUILT_IN_FIELDS = ("index", "pos", "offset")
 # A token's place in its row, padding included. No spec can name it, so no attr can clash with it.
 COLUMN = "<column>"
@@ -32,6 +50,24 @@ class Param:
         return isinstance(self.default, bool)
 
 
+class Fact(NamedTuple):
+    """What holds for one tag or attr of a segment. `ir/facts.py` spells out the meaning."""
+
+    field: str
+    minimum: Expr | None = None
+    maximum: Expr | None = None
+    per_span: bool = False
+    rising: bool = False
+
+
+class Tree(NamedTuple):
+    """The fields that make tokens a forest: [enter, exit] holds the same of each descendant."""
+
+    enter: str  # an attr, `pos` or `index`
+    exit: str
+    depth: str | None = None
+
+
 @dataclass(frozen=True)
 class Segment:
     name: str
@@ -43,40 +79,106 @@ class Segment:
     attrs: tuple[str, ...] = ()
     positions: Literal["count", "slots", "given"] | tuple[Expr, ...] = "count"  # a formula per axis
     advances: bool = True  # whether later spans count on from this one's position ids
+    together: bool = False  # whether its spans share a start where they follow one another
+    facts: tuple[Fact, ...] = ()
+    tree: Tree | None = None
 
     @property
     def fields(self) -> tuple[str, ...]:
         return self.tags + self.attrs
 
+    @property
+    def conditions(self) -> list[Expr]:
+        """What the params must meet for its length and its facts to make sense."""
+        ranges = [(0, self.min_length), (self.min_length, self.max_length)]
+        bounds = [(fact.minimum, fact.maximum) for fact in self.facts]
+        return [
+            make("<=", low, high)
+            for low, high in (*ranges, *bounds)
+            if low is not None and high is not None
+        ]
+
+    def given(self, values: Mapping[Var, Expr]) -> "Segment":
+        positions = self.positions
+        if not isinstance(positions, str):
+            positions = tuple(substitute(axis, values) for axis in positions)
+        facts = tuple(
+            fact._replace(
+                minimum=_given(fact.minimum, values), maximum=_given(fact.maximum, values)
+            )
+            for fact in self.facts
+        )
+        return replace(
+            self,
+            min_length=substitute(self.min_length, values),
+            max_length=_given(self.max_length, values),
+            positions=positions,
+            facts=facts,
+        )
+
 
 @dataclass(frozen=True)
 class Block:
-    """One item of the layout: a number of rounds, each of which is one of its units, whole.
+    """A number of rounds, each of which is one of its units, whole.
 
-    A `repeat` has one unit, and a `mix` one for each segment. A lone segment is a single round.
+    A `repeat` has one unit, and a `mix` one for each entry. A unit holds segments and further
+    blocks. A segment at the top of the layout is a lone block of a single round.
     """
 
-    units: tuple[tuple[Segment, ...], ...]
+    units: tuple[tuple["Segment | Block", ...], ...]
     count: Expr | None  # None: any number
     place: Place
     is_lone: bool = False  # then its span is named without an index
 
     @cached_property
+    def parts(self) -> tuple["Segment | Block", ...]:
+        return tuple(part for unit in self.units for part in unit)
+
+    @cached_property
     def segments(self) -> tuple[Segment, ...]:
-        return tuple(segment for unit in self.units for segment in unit)
+        return tuple(segment for segment, _ in self.paths())
+
+    @cached_property
+    def blocks(self) -> tuple["Block", ...]:
+        """This block and all those inside it, outer ones first."""
+        inner = (part for part in self.parts if isinstance(part, Block))
+        return (self, *(block for part in inner for block in part.blocks))
 
     @property
     def conditions(self) -> list[Expr]:
-        """What the params must meet for the block's count and lengths to make sense."""
-        found = [make(">=", self.count or 0, 0)]
-        for segment in self.segments:
-            found.append(make(">=", segment.min_length, 0))
-            if segment.max_length is not None:
-                found.append(make("<=", segment.min_length, segment.max_length))
-        return found
+        """What the params must meet for the counts, lengths and facts in it to make sense."""
+        own = make(">=", self.count or 0, 0)
+        return [own, *(test for part in self.parts for test in part.conditions)]
+
+    def paths(self) -> Iterator[tuple[Segment, tuple["Block", ...]]]:
+        """Each segment, with the repeats and mixes around it from this one inwards."""
+        own = () if self.is_lone else (self,)
+        for part in self.parts:
+            if isinstance(part, Segment):
+                yield part, own
+            else:
+                yield from ((segment, own + inner) for segment, inner in part.paths())
+
+    def given(self, values: Mapping[Var, Expr]) -> "Block":
+        units = tuple(tuple(part.given(values) for part in unit) for unit in self.units)
+        return replace(self, units=units, count=_given(self.count, values))
 
     def with_segments(self, change: Callable[[Segment], Segment]) -> "Block":
-        return replace(self, units=tuple(tuple(map(change, unit)) for unit in self.units))
+        def changed(part: Segment | Block) -> Segment | Block:
+            return change(part) if isinstance(part, Segment) else part.with_segments(change)
+
+        return replace(self, units=tuple(tuple(map(changed, unit)) for unit in self.units))
+
+
+class MaskKind(NamedTuple):
+    """One of a spec's masks. A part is None where the spec has no such kinds."""
+
+    layer: str | None = None
+    head: str | None = None
+
+    def __str__(self) -> str:
+        named = (self.layer, "layers"), (self.head, "heads")
+        return ", ".join(f"{kind} {what}" for kind, what in named if kind)
 
 
 class Comparison(NamedTuple):
@@ -147,6 +249,8 @@ class Check:
     within: Expr | None = None
     sampling: bool = False  # whether chains also follow sampling
     may_stay_unproved: bool = False  # whether the file lists it under `unproved`
+    every: bool = False  # whether `reaches` asks for each target, and not just for one
+    broken_on_purpose: bool = False  # whether the file lists it under `breaks`
 
     @property
     def tests(self) -> list[Expr]:
@@ -154,8 +258,18 @@ class Check:
         return [*selected, self.where, self.condition]
 
     @property
+    def indices(self) -> tuple[Var, ...]:
+        """Its index names, such as `i`. The claim is for all values of each, from 0."""
+        return tuple(v for v in variables(*self.tests, self.within or 0) if v.scope == "check")
+
+    @property
     def uses_index(self) -> bool:
-        return CHECK_INDEX in variables(*self.tests, self.within or 0)
+        return bool(self.indices)
+
+    @property
+    def reads_open_last(self) -> bool:
+        """Whether it uses `last` of a count that params do not fix."""
+        return any(v.scope == "last" or v.name in LAST_FIELDS for v in variables(*self.tests))
 
 
 @dataclass(frozen=True, eq=False)
@@ -174,6 +288,9 @@ class Definition:
     self_edges: bool
     checks: tuple[Check, ...]
     files: tuple[Path, ...] = ()  # all that were read for it: those that it extends, and its own
+    depth: int | None = None  # the number of layers, if `layers` is the whole stack
+    heads: tuple[str, ...] = ()  # the kind of each query head, in a pattern that repeats
+    text: str = ""  # YAML that says all this with no `extends`
 
     @cached_property
     def segments(self) -> dict[str, Segment]:
@@ -185,16 +302,36 @@ class Definition:
 
     @cached_property
     def block_of(self) -> dict[str, Block]:
+        """The item at the top of the layout that holds each segment."""
         return {segment.name: block for block in self.layout for segment in block.segments}
+
+    @cached_property
+    def blocks_around(self) -> dict[str, tuple[Block, ...]]:
+        return blocks_around(self.layout)
+
+    @cached_property
+    def nesting(self) -> int:
+        """How many indices a token has."""
+        return max(1, *map(len, self.blocks_around.values()))
 
     @cached_property
     def layer_kinds(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(self.layers))
 
+    @cached_property
+    def head_kinds(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self.heads))
+
     @property
     def mask_kinds(self) -> tuple[str | None, ...]:
-        """One entry for each of the spec's masks: the kinds of layer, or None if it has none."""
+        """The kinds of layer, or None if the spec has none."""
         return self.layer_kinds or (None,)
+
+    @cached_property
+    def kinds(self) -> tuple[MaskKind, ...]:
+        """One entry for each of the spec's masks."""
+        heads = self.head_kinds or (None,)
+        return tuple(MaskKind(layer, head) for layer in self.mask_kinds for head in heads)
 
     @cached_property
     def tags(self) -> tuple[str, ...]:
@@ -208,44 +345,79 @@ class Definition:
     def open_clauses(self) -> list[Clause]:
         return self.clauses_in_any_layer({})
 
-    def span_name(self, segment: str, index: int) -> str:
-        return segment if self.block_of[segment].is_lone else f"{segment}[{index}]"
+    def span_name(self, segment: str, index: int | Sequence[int]) -> str:
+        indices = index if isinstance(index, Sequence) else [index]
+        shown = ", ".join(map(str, indices[: len(self.blocks_around[segment])]))
+        return f"{segment}[{shown}]" if shown else segment
 
     def require_layer(self, kind: str | None, error: type[ValueError] = SpecError) -> None:
         if kind is not None and kind not in self.layer_kinds:
             raise error(unknown("kind of layer", kind, self.layer_kinds))
 
-    def clauses_given(self, params: Mapping[str, int], layer: str | None) -> list[Clause]:
-        """The clauses that some params and a kind of layer leave in force."""
-        flags = {Var("layer", kind): int(kind == layer) for kind in self.layer_kinds}
-        clauses = (clause.given(param_values(params) | flags) for clause in self.clauses)
+    def require_head(self, kind: str | None, error: type[ValueError] = SpecError) -> None:
+        if kind is not None and kind not in self.head_kinds:
+            raise error(unknown("kind of head", kind, self.head_kinds))
+
+    def require_depth(self, count: int, error: type[ValueError] = SpecError) -> None:
+        if self.depth not in (None, count):
+            raise error(f"{self.name} is for a stack of exactly {self.depth} layers, not {count}")
+
+    def kind_of_layer(self, number: int, error: type[ValueError] = SpecError) -> str | None:
+        if number < 0:
+            raise error(f"layers count from 0, so there is no layer {number}")
+        if self.depth is not None and number >= self.depth:
+            raise error(f"{self.name} has exactly {self.depth} layers, so no layer {number}")
+        return self.layers[number % len(self.layers)] if self.layers else None
+
+    def kinds_of_heads(
+        self, count: int, error: type[ValueError] = SpecError
+    ) -> tuple[str | None, ...]:
+        """The kind of each of `count` query heads. Proofs lean on there being some of each."""
+        pattern = self.heads or (None,)
+        for kind in self.head_kinds:
+            if (needed := self.heads.index(kind) + 1) > count:
+                raise error(
+                    f"{count} head(s) leave none of the kind '{kind}', "
+                    f"which takes at least {needed} in the pattern of {self.name}"
+                )
+        return tuple(pattern[head % len(pattern)] for head in range(count))
+
+    def clauses_given(
+        self, params: Mapping[str, int], layer: str | None, head: str | None = None
+    ) -> list[Clause]:
+        """The clauses that some params leave in force in a kind of layer and a kind of head.
+
+        With no `head` they are those of any head. That is how information flows, and no mask.
+        """
+        if head is None and self.heads:
+            return _merged(self.clauses_given(params, layer, kind) for kind in self.head_kinds)
+        values = param_values(params)
+        values |= {Var("layer", kind): int(kind == layer) for kind in self.layer_kinds}
+        values |= {Var("head", kind): int(kind == head) for kind in self.head_kinds}
+        clauses = (clause.given(values) for clause in self.clauses)
         return [clause for clause in clauses if clause.queries and clause.keys]
 
     def clauses_in_any_layer(self, params: Mapping[str, int]) -> list[Clause]:
-        first, *others = (self.clauses_given(params, kind) for kind in self.mask_kinds)
-        for clauses in others:
-            first += [clause for clause in clauses if clause not in first]
-        return first
+        return _merged(self.clauses_given(params, kind) for kind in self.mask_kinds)
 
     def layout_given(self, values: Mapping[Var, Expr]) -> tuple[Block, ...]:
-        def fix(expr: Expr | None) -> Expr | None:
-            return None if expr is None else substitute(expr, values)
+        return tuple(block.given(values) for block in self.layout)
 
-        def fix_segment(segment: Segment) -> Segment:
-            mode = segment.positions
-            return replace(
-                segment,
-                min_length=substitute(segment.min_length, values),
-                max_length=fix(segment.max_length),
-                positions=mode
-                if isinstance(mode, str)
-                else tuple(substitute(axis, values) for axis in mode),
-            )
 
-        return tuple(
-            replace(block.with_segments(fix_segment), count=fix(block.count))
-            for block in self.layout
-        )
+def blocks_around(layout: Iterable[Block]) -> dict[str, tuple[Block, ...]]:
+    """The repeats and mixes around each segment, outermost first."""
+    return {segment.name: path for block in layout for segment, path in block.paths()}
+
+
+def _merged(lists: Iterable[list[Clause]]) -> list[Clause]:
+    first, *others = lists
+    for clauses in others:
+        first += [clause for clause in clauses if clause not in first]
+    return first
+
+
+def _given(expr: Expr | None, values: Mapping[Var, Expr]) -> Expr | None:
+    return None if expr is None else substitute(expr, values)
 
 
 def param_values(params: Mapping[str, int]) -> dict[Var, Expr]:

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple, TypeAlias
 class Var(NamedTuple):
     """A named integer.
 
-    Scopes: `param`; `layer`, a flag per kind of layer; `query` and `key`, fields of a token;
-    `last`, a segment's highest index; `check`, a check's `i`; and in position formulas,
-    `token` and `span`.
+    Scopes: `param`; `layer` and `head`, a flag per kind; `query` and `key`, fields of a token;
+    `last`, a segment's highest outermost index; `check`, a check's index names, such as `i`; and
+    in position formulas, `token` and `span`.
     """
 
     scope: str

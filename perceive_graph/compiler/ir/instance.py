@@ -11,6 +11,7 @@ from perceive_graph.compiler.ir.definition import (
     Definition,
     Param,
     Segment,
+    blocks_around,
     param_values,
 )
 from perceive_graph.compiler.ir.expr import Expr, Var, substitute, variables
@@ -37,6 +38,10 @@ class Instance:
         return {segment.name: segment for block in self.layout for segment in block.segments}
 
     @cached_property
+    def blocks_around(self) -> dict[str, tuple[Block, ...]]:
+        return blocks_around(self.layout)
+
+    @cached_property
     def lengths(self) -> dict[str, tuple[int, int | None]]:
         """The fewest and most valid tokens in a span of each segment."""
         return {
@@ -46,33 +51,35 @@ class Instance:
 
     @cached_property
     def counts(self) -> tuple[int | None, ...]:
-        """How often each block of the layout repeats, where params fix that."""
+        """How often each block at the top of the layout repeats, where params fix that."""
         return tuple(self.optional(block.count) for block in self.layout)
 
     @cached_property
     def fields_read(self) -> frozenset[str]:
-        """The tags and attrs that the mask depends on."""
-        clauses = [c for kind in self.definition.mask_kinds for c in self.clauses(kind)]
+        """The tags and attrs that must be bound: those that the mask or a proof depends on."""
+        clauses = self.definition.clauses_in_any_layer(self.params)
         read = {var.name for clause in clauses for var in variables(*clause.exprs)}
+        for segment in self.segments.values():
+            read.update(fact.field for fact in segment.facts)
+            if segment.tree:  # a depth can be left out, since every forest has one that fits
+                read.update((segment.tree.enter, segment.tree.exit))
         return frozenset(read & {*self.definition.tags, *self.definition.attrs})
 
     @cached_property
     def meaning(self) -> tuple[object, ...]:
         """Equal for two instances of one layout and the same clauses, wherever they were read."""
-        layout = [
-            (block.count, [[vars(each) | {"place": None} for each in unit] for unit in block.units])
-            for block in self.layout
-        ]
+        definition = self.definition
         clauses = [
             (kind, clause.queries, clause.keys, clause.comparisons)
-            for kind in self.definition.mask_kinds
-            for clause in self.clauses(kind)
+            for kind in definition.kinds
+            for clause in self.clauses(*kind)
         ]
-        return layout, clauses, self.definition.layers, self.definition.self_edges
+        patterns = definition.layers, definition.depth, definition.heads
+        return list(map(_without_places, self.layout)), clauses, patterns, definition.self_edges
 
-    def clauses(self, layer: str | None = None) -> list[Clause]:
-        """The clauses in force in one kind of layer."""
-        return self.definition.clauses_given(self.params, layer)
+    def clauses(self, layer: str | None = None, head: str | None = None) -> list[Clause]:
+        """The clauses in force in one kind of mask. With no `head`, those of any head."""
+        return self.definition.clauses_given(self.params, layer, head)
 
     def with_segments(self, changed: Mapping[str, Segment]) -> "Instance":
         """The instance with some of its definition's segments replaced."""
@@ -115,14 +122,30 @@ def _within_bounds(definition: Definition, fixed: Mapping[str, object]) -> Insta
             raise SpecError(f"'{name}' is {value}{origin}, but must be {bound}", param.place)
         params[name] = value
     instance = Instance(definition, params)
-    for block, count in zip(instance.layout, instance.counts, strict=True):
-        _require_between("a repeat count", count or 0, limits.REPEAT_COUNT, block.place)
+    for block in (inner for outer in instance.layout for inner in outer.blocks):
+        count = instance.value(block.count or 0)
+        _require_between("a repeat count", count, limits.REPEAT_COUNT, block.place)
+    for segment in instance.segments.values():
+        _require_possible_facts(segment)
     for name, (shortest, longest) in instance.lengths.items():
         most = limits.INTEGER if longest is None or longest == shortest else longest
         _require_between(
             f"the least length of '{name}'", shortest, most, instance.segments[name].place
         )
     return instance
+
+
+def _without_places(part: Segment | Block) -> object:
+    if isinstance(part, Segment):
+        return vars(part) | {"place": None}
+    return part.count, [list(map(_without_places, unit)) for unit in part.units]
+
+
+def _require_possible_facts(segment: Segment) -> None:
+    for name, low, high, *_ in segment.facts:
+        if isinstance(low, int) and isinstance(high, int) and low > high:
+            message = f"the min of '{name}' is {low:,}, which is above its max of {high:,}"
+            raise SpecError(message, segment.place)
 
 
 def _typed(param: Param, value: object) -> int:
