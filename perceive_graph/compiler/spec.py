@@ -13,7 +13,7 @@ from perceive_graph.compiler.checks.decide import decide
 from perceive_graph.compiler.checks.verdicts import FailedCheck, Report, Result
 from perceive_graph.compiler.ir.definition import Check, Definition
 from perceive_graph.compiler.ir.instance import instantiate
-from perceive_graph.compiler.language.loader import read_claim, read_file, read_text
+from perceive_graph.compiler.language.loader import as_yaml, read_claim, read_file, read_text
 from perceive_graph.compiler.proof.flow import Flow
 from perceive_graph.compiler.proof.graph import Graph, attention_graph
 from perceive_graph.compiler.proof.validity import require_subjects
@@ -108,6 +108,15 @@ class Spec:
         if self.fixed.items() <= spec.fixed.items():
             spec._proved.update(self._proved)
         return spec
+
+    def to_yaml(self) -> str:
+        """Text that needs no other file. `loads` makes the same spec of it, given `fixed`.
+
+        >>> spec = pg.load("perceive_deliberate", pairs=2)
+        >>> pg.loads(spec.to_yaml(), **spec.fixed).params == spec.params
+        True
+        """
+        return as_yaml(self.definition)
 
     def check(self, *claims: str, warnings: bool = True) -> Report:
         """The verdict on each check, for all sequences and all values of the params not fixed.
@@ -245,10 +254,14 @@ class Spec:
     @cached_property
     def _unproved(self) -> list[Check]:
         """The checks that each batch must be searched for. A refuted one admits no batch."""
-        for result in self._results_at_params:
+        results = [each for each in self._results_at_params if not each.check.broken_on_purpose]
+        for result in results:
             if result.verdict == "refuted":
-                raise FailedCheck(f"{self.name} cannot be bound, since a check fails:\n{result}")
-        return [result.check for result in self._results_at_params if result.fails()]
+                raise FailedCheck(
+                    f"{self.name} cannot be bound, since a check fails:\n{result}\n"
+                    f"if this variant breaks it on purpose, write 'breaks: [{result.name}]'"
+                )
+        return [result.check for result in results if result.fails()]
 
     @cached_property
     def _flow(self) -> Flow:

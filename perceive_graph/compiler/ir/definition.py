@@ -290,7 +290,7 @@ class Definition:
     files: tuple[Path, ...] = ()  # all that were read for it: those that it extends, and its own
     depth: int | None = None  # the number of layers, if `layers` is the whole stack
     heads: tuple[str, ...] = ()  # the kind of each query head, in a pattern that repeats
-    text: str = ""  # YAML that says all this with no `extends`
+    written: str = ""  # its keys as JSON, with `extends` and `drop` applied
 
     @cached_property
     def segments(self) -> dict[str, Segment]:

@@ -4,10 +4,11 @@ from collections.abc import Container
 from typing import Literal
 
 from perceive_graph.compiler.ir.definition import LATER, Check, as_side
-from perceive_graph.compiler.ir.expr import CHECK_INDEX, make, number
-from perceive_graph.compiler.language.conditions import read_guard, read_value, read_where
+from perceive_graph.compiler.ir.expr import Var, condition, make, number
+from perceive_graph.compiler.language.index_names import IndexNames
 from perceive_graph.compiler.language.parser import parse, place_of
 from perceive_graph.compiler.language.selectors import Selectors
+from perceive_graph.compiler.language.where import read_where
 from perceive_graph.compiler.language.yaml_text import Text
 from perceive_graph.compiler.support.errors import SpecError
 
@@ -15,23 +16,27 @@ _CLAIMS: dict[str, Literal["never sees", "never reaches", "reaches"]] = {
     "never_sees": "never sees",
     "never_reaches": "never reaches",
     "reaches": "reaches",
+    "reaches_every": "reaches",
 }
 
 
-def read_check(selectors: Selectors, layer_kinds: Container[str], name: str, text: Text) -> Check:
+def read_check(selectors: Selectors, kinds: Container[str], name: str, text: Text) -> Check:
+    """`kinds` are those of layers and of heads."""
     tree = parse(text, "check")
     *parts, where, guard = tree.children
     for node in tree.find_data("name"):
-        if node.children[0] in layer_kinds:
-            message = "a check speaks of all layers together, so only a rule can test their kind"
+        if node.children[0] in kinds:
+            message = "a check speaks of all layers and heads, so only a rule can test their kind"
             raise SpecError(message, place_of(text, node))
     later = via = within = None
     if tree.data == "never_sees":
         left, later, right = parts
     elif tree.data == "never_reaches":
-        left, later, right, via = parts
+        left, later, right, via, within = parts
     else:
         left, right, within = parts
+    names = IndexNames(text, tree, selectors.scope.names, kinds)
+    selectors = selectors.with_names({each: Var("check", each) for each in ("i", *names.depths)})
     sources = as_side(selectors.resolve(text, left), "query")
     targets = selectors.resolve(text, right)
     order = LATER if later else True
@@ -43,8 +48,9 @@ def read_check(selectors: Selectors, layer_kinds: Container[str], name: str, tex
         sources,
         targets,
         via=selectors.resolve(text, via) if via else None,
-        where=make("all", order, read_where(selectors, text, where, sources, targets, CHECK_INDEX)),
-        condition=read_guard(selectors, text, guard, {}),
-        sampling=tree.data == "never_reaches",
-        within=number(read_value(selectors, text, within, {})) if within else None,
+        where=make("all", order, read_where(selectors, text, where, sources, targets)),
+        condition=condition(selectors.scope.resolve(text, guard)) if guard else True,
+        within=number(selectors.scope.resolve(text, within)) if within else None,
+        sampling=tree.data == "never_reaches" and not within,
+        every=tree.data == "reaches_every",
     )

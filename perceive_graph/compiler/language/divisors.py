@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from perceive_graph.compiler.ir.definition import BUILT_IN_FIELDS, Block, Param
+from perceive_graph.compiler.ir.definition import LAST_FIELDS, Block, Param, is_built_in
 from perceive_graph.compiler.ir.expr import Expr, Var
 from perceive_graph.compiler.solver.solver import Solver, Term, declare_params, render, render_test
 from perceive_graph.compiler.support.errors import Place, Problem, raise_problems
@@ -14,7 +14,7 @@ def require_nonzero(
     layout: Sequence[Block],
     fixed: Mapping[str, int],
 ) -> None:
-    """For any token, any `i`, and all values of the open params that fit the layout."""
+    """For any token, any index, and all values of the open params that fit the layout."""
     if not divisors:
         return
     solver = Solver()
@@ -24,7 +24,7 @@ def require_nonzero(
     def term_of(var: Var) -> Term:
         if var not in terms:
             terms[var] = solver.fresh()
-            if var.scope == "check" or var.name in BUILT_IN_FIELDS:
+            if var.scope == "check" or is_built_in(var.name) or var.name in LAST_FIELDS:
                 solver.assume(f"(>= {terms[var]} 0)")
         return terms[var]
 

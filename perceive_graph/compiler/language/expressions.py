@@ -7,6 +7,7 @@ from typing import Self
 
 from lark import Token
 
+from perceive_graph.compiler.ir.definition import INDEX_FIELDS, index_field
 from perceive_graph.compiler.ir.expr import Expr, Op, Var, condition, is_condition, make, number
 from perceive_graph.compiler.language.parser import Syntax, parse, place_of
 from perceive_graph.compiler.language.yaml_text import Text
@@ -14,7 +15,7 @@ from perceive_graph.compiler.support import limits
 from perceive_graph.compiler.support.errors import Place, SpecError, unknown
 
 _MISPLACED = {
-    "i": "'i' has a meaning only in rules and checks",
+    "i": "'i' has a meaning only in rules, checks and a selector's brackets",
     "last": "'last' has a meaning only inside a selector's brackets, as in look[last]",
     "any": "'any' is only a repeat count; for any length, leave 'length' out",
     "pos": "write query.pos or key.pos in a 'where', or token.pos in 'positions'",
@@ -28,6 +29,7 @@ class Scope:
 
     names: Mapping[str, Expr] = field(default_factory=dict)
     fields: Mapping[str, Mapping[str, Expr]] = field(default_factory=dict)
+    own_fields: Mapping[str, Expr] = field(default_factory=dict)  # those that may stand bare
     divisors: list[tuple[Expr, Place]] = field(default_factory=list)
 
     def with_names(self, names: Mapping[str, Expr]) -> Self:
@@ -56,12 +58,14 @@ class Scope:
                 return self._name(text, name)
             case "field", [owner, name]:
                 return self._field(text, owner, name)
+            case "subscript", [*owner, name, digits]:
+                return self._index(text, tree, owner[0], name, digits)
             case "call", [name, *arguments]:
-                if name not in ("min", "max"):
-                    raise SpecError(unknown("function", name, ["min", "max"]), place_of(text, name))
-                return reduce(
-                    lambda a, b: within_limits(make(str(name), a, b), text), map(numeric, arguments)
-                )
+                _require_function(text, name, len(arguments))
+                values = [numeric(argument) for argument in arguments]
+                if name == "abs":
+                    return make("max", values[0], make("-", 0, values[0]))
+                return reduce(lambda a, b: within_limits(make(str(name), a, b), text), values)
             case "sign", [sign, operand]:
                 return make(str(sign), 0, numeric(operand))
             case "arithmetic", [left, op, right]:
@@ -71,7 +75,7 @@ class Scope:
                 elif op in ("//", "%") and operand == 0:
                     raise SpecError("this divisor is 0", place_of(text, right))
                 return make(str(op), numeric(left), operand)
-            case "comparison" | "relation", parts:
+            case "comparison", parts:
                 sides = [numeric(side) for side in parts[::2]]
                 links = zip(parts[1::2], sides, sides[1:], strict=False)
                 return make("all", *(make(str(op), a, b) for op, a, b in links))
@@ -87,6 +91,15 @@ class Scope:
     def _name(self, text: Text, name: Token) -> Expr:
         if name in ("true", "false"):
             return str(name) == "true"
+        if name in self.own_fields:
+            if name in self.names:
+                message = f"'{name}' is both a param and a field; for the field write token.{name}"
+                raise SpecError(message, place_of(text, name))
+            return self.own_fields[name]
+        if name not in self.names and self.own_fields and name not in _MISPLACED:
+            message = unknown("param or field", name, [*self.names, *self.own_fields])
+            advice = "a tag or attr must be declared by every segment of the selector"
+            raise SpecError(f"{message} ({advice})", place_of(text, name))
         if name not in self.names:
             message = _MISPLACED.get(name) or unknown("param", name, self.names)
             raise SpecError(message, place_of(text, name))
@@ -104,6 +117,31 @@ class Scope:
                 message += f" (a tag or attr must be declared by every segment on the {owner} side)"
             raise SpecError(message, place_of(text, name))
         return self.fields[owner][name]
+
+    def _index(
+        self, text: Text, tree: Syntax, owner: Token | None, name: Token, digits: str
+    ) -> Expr:
+        """An index of a given depth, such as `key.index[1]`."""
+        if name != "index":
+            raise SpecError("only 'index' takes brackets here", place_of(text, tree))
+        if owner:
+            self._field(text, owner, name)
+        known = self.fields[owner] if owner else self.own_fields
+        depths = [str(depth) for depth, each in enumerate(INDEX_FIELDS) if each in known]
+        if not depths:
+            raise SpecError(f"write key.index[{digits}] in a 'where'", place_of(text, tree))
+        if digits not in depths:
+            message = f"there is no index[{digits}] here; the innermost is index[{depths[-1]}]"
+            raise SpecError(message, place_of(text, tree))
+        return known[index_field(int(digits))]
+
+
+def _require_function(text: Text, name: Token, arguments: int) -> None:
+    if name not in ("abs", "min", "max"):
+        raise SpecError(unknown("function", name, ["abs", "min", "max"]), place_of(text, name))
+    if (arguments == 1) != (name == "abs"):
+        expected = "one value" if name == "abs" else "two or more values"
+        raise SpecError(f"{name} takes {expected}", place_of(text, name))
 
 
 def named_variables(flags: Mapping[str, bool], scope: str = "param") -> dict[str, Expr]:

@@ -12,21 +12,24 @@ _IN_CHECKS = {
     r"^(?!.*\bnever\b).*\bsees\b": (
         "claim an edge as 'A reaches B within 1 layer', or move this to 'rules' to allow one"
     ),
-    r"\bnever\b.*\bwithin\b": "a 'never' holds at any depth; 'within' goes with a plain 'reaches'",
+    r"\bnever sees\b.*\bwithin\b": "an edge takes one layer; 'within' goes with 'reaches'",
+    r"\bnever \w+ every\b": "a 'never' speaks of every pair already, so leave 'every' out",
+    r"\bwithin\b.*\bexcept via\b": "'except via' goes before 'within'",
+    r"\bwhere\b.*\bwithin\b": "'within' goes before 'where'",
     r"\bexcept\s+(through|by|using|with)\b|(?<!except )\bvia\b": "write 'except via'",
 }
-_ANYWHERE = {
-    r"\babs\s*\(": "there is no abs; write two comparisons joined by 'and'",
+_IN_BOTH = {
     r"\bwhere\b((?!\bif\b).)*\bor\b": "a 'where' has no 'or'; write a line for each case",
     r"\bif\b.*\bwhere\b": "'where' goes before 'if'",
-    r"^((?!\b(where|if)\b).)*\band\b": "join selectors with a comma",
 }
+_ANYWHERE = {r"^((?!\b(where|if)\b).)*\band\b": "join selectors with a comma"}
 
 
 def hint_for(text: str, kind: str) -> str | None:
     """Advice for a rule, check or selector that does not parse."""
     if kind == "expression":
         return None
-    hints = {"rule": _IN_RULES, "check": _IN_CHECKS, "selector": {}}[kind] | _ANYWHERE
+    hints = {"rule": _IN_RULES | _IN_BOTH, "check": _IN_CHECKS | _IN_BOTH, "group": {}}[kind]
+    hints |= _ANYWHERE
     words = " ".join(text[:1000].split())  # the patterns take quadratic time
     return next((hint for pattern, hint in hints.items() if re.search(pattern, words)), None)

@@ -19,6 +19,8 @@ from perceive_graph.compiler.support import limits
 from perceive_graph.compiler.support.errors import SpecError, did_you_mean, unknown
 from perceive_graph.compiler.support.files import SPEC_SUFFIXES
 
+_CHECK_LISTS = ("unproved", "breaks")
+
 
 def bundled() -> dict[str, Path]:
     """The files of the bundled library, by name."""
@@ -59,7 +61,7 @@ def read_merged(source: Source, path: Path | None, chain: tuple[Path, ...] = ())
     own: dict[str, Any] = {str(key): value for key, value in document.items()}
     _refuse_split_rules(own.get("rules"))
     merged: dict[str, Any] = {"params": {}, "groups": {}, "checks": {}, "files": ()}
-    merged |= {"rules": [], "unproved": []}
+    merged |= {"rules": [], "unproved": [], "breaks": []}
     if (name := own.pop("extends", None)) is not None:
         chain = (*chain, path.resolve()) if path else chain
         parent = _find_parent(name, path, chain)
@@ -77,11 +79,11 @@ def read_merged(source: Source, path: Path | None, chain: tuple[Path, ...] = ())
             # A dict would keep the parent's key, and with it the parent's place.
             keys = {name: name for name in value}
             merged[key] = {keys.get(name, name): v for name, v in (merged[key] | value).items()}
-        elif key in ("rules", "unproved"):
+        elif key in ("rules", *_CHECK_LISTS):
             merged[key] = merged[key] + value
         else:
             merged[key] = value
-    for name in own.get("unproved", []):
+    for name in (name for key in _CHECK_LISTS for name in own.get(key, [])):
         if name not in merged["checks"]:
             raise SpecError(unknown("check", name, merged["checks"]), name.place)
     return merged
@@ -122,7 +124,8 @@ def _drop(merged: dict[str, Any], entry: Text) -> None:
     merged["rules"] = kept
     merged["checks"].pop(entry, None)
     # A check that is defined anew under this name is another risk.
-    merged["unproved"] = [name for name in merged["unproved"] if name != entry]
+    for key in _CHECK_LISTS:
+        merged[key] = [name for name in merged[key] if name != entry]
 
 
 def _words(text: str) -> list[str]:

@@ -19,13 +19,14 @@ _DESCRIBED = {
     "COMPARE": "a comparison",
     "DIVIDE": "'//'",
     "_EXCEPT_VIA": "'except via'",
+    "_REACHES_EVERY": "'reaches every'",
     "$END": "the end",
 }
 _HINTS = {
     "/": "integer division is '//'",
     "=": "equality is '=='",
-    "&": "write 'and'",
-    "|": "write 'or'",
+    "&": "narrow a selector with a tag, as in image.late, an index, 'except' or a 'where'",
+    "|": "selectors are joined with a comma, conditions with 'or'",
     ":": "a rule has no colon",
 }
 
@@ -37,12 +38,12 @@ def _parser() -> Lark:
         rel_to=__file__,
         parser="lalr",
         lexer="basic",
-        start=["rule", "check", "selector", "expression"],
+        start=["rule", "check", "group", "expression"],
         propagate_positions=True,
     )
 
 
-def parse(text: Text, start: Literal["rule", "check", "selector", "expression"]) -> Syntax:
+def parse(text: Text, start: Literal["rule", "check", "group", "expression"]) -> Syntax:
     try:
         tree = _parser().parse(str(text), start=start)
     except UnexpectedCharacters as error:
@@ -76,4 +77,4 @@ def _unexpected(text: Text, error: UnexpectedToken, advice: str | None) -> SpecE
     words = [choice.strip("'") for choice in choices if choice.startswith("'")]
     if not advice and (spelling := did_you_mean(error.token, words)):
         hint = spelling
-    return SpecError(f"unexpected '{error.token}'{hint}", place_of(text, error.token))
+    return SpecError(f"unexpected '{error.token.strip()}'{hint}", place_of(text, error.token))

@@ -1,15 +1,17 @@
 """From the text of a rule to its clauses."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from itertools import islice
 
 from perceive_graph.compiler.ir.definition import (
     CAUSALLY,
+    LAST_FIELDS,
     Clause,
     Comparison,
     Rule,
     Selection,
     as_side,
+    index_field,
     narrowed,
     select_given,
 )
@@ -19,63 +21,55 @@ from perceive_graph.compiler.ir.expr import (
     Expr,
     Op,
     Var,
+    condition,
     make,
     scopes,
     variables,
 )
-from perceive_graph.compiler.language.conditions import read_guard, read_where
-from perceive_graph.compiler.language.expressions import named_variables
-from perceive_graph.compiler.language.parser import Syntax, parse, place_of
+from perceive_graph.compiler.language.index_names import IndexNames
+from perceive_graph.compiler.language.parser import parse
+from perceive_graph.compiler.language.rearranging import reads_both
 from perceive_graph.compiler.language.selectors import Selectors
+from perceive_graph.compiler.language.where import read_where
 from perceive_graph.compiler.language.yaml_text import Text
 from perceive_graph.compiler.support import limits
 from perceive_graph.compiler.support.errors import SpecError
 
-_QUERY_INDEX = Var("query", "index")
-
 
 def read_rule(
-    selectors: Selectors, layer_kinds: Iterable[str], text: Text
+    selectors: Selectors, kinds: Mapping[str, Expr], text: Text
 ) -> tuple[Rule, list[Clause]]:
-    left, right, causally, where, guard = parse(text, "rule").children
+    """`kinds` holds the flag of each kind of layer and of head."""
+    tree = parse(text, "rule")
+    left, right, causally, where, guard = tree.children
+    names = IndexNames(text, tree, selectors.scope.names, kinds)
+    depths = {"i": 0, **names.depths}
+    for name in depths:
+        names.require_one_meaning(name, name in names.used)
+    indices = {name: Var("query", index_field(depth)) for name, depth in depths.items()}
+    selectors = selectors.with_names(indices)
     queries = as_side(selectors.resolve(text, left), "query")
     keys = selectors.resolve(text, right)
-    relation = read_where(selectors, text, where, queries, keys, _QUERY_INDEX)
-    layers = named_variables(dict.fromkeys(layer_kinds, True), "layer")
-    enabled = read_guard(selectors, text, guard, layers)
+    relation = read_where(selectors, text, where, queries, keys)
+    enabled = condition(selectors.scope.with_names(kinds).resolve(text, guard)) if guard else True
 
-    used = variables(*queries.values(), *keys.values(), enabled)
+    used = variables(*queries.values(), *keys.values())
     for var in used:
-        if var.scope == "last":
+        if var.scope == "last" or var.name in LAST_FIELDS:
+            subject = f"'{var.name}'" if var.scope == "last" else "this inner round"
             message = (
-                f"a rule may use 'last' only where params fix the count, and '{var.name}' "
+                f"a rule may use 'last' only where params fix the count, and {subject} "
                 "comes any number of times: a later span would change earlier rows"
             )
             raise SpecError(message, text.place)
-    if CHECK_INDEX in used or (where and _names_i(where)):
-        _require_bare_index(text, left)
+    if CHECK_INDEX in used:  # a group has brought it
+        names.require_one_meaning("i", is_used=True)
 
-    own_index = {CHECK_INDEX: _QUERY_INDEX}
+    own_index = {CHECK_INDEX: indices["i"]}
     queries = select_given(narrowed(queries, enabled), own_index)
     keys = select_given(narrowed(keys, relation), own_index)
     rule = Rule(" ".join(text.split()), text.place)
     return rule, _clauses(rule, queries, keys, causal=bool(causally))
-
-
-def _names_i(tree: Syntax) -> bool:
-    return any(node.children == ["i"] for node in tree.find_data("name"))
-
-
-def _is_plain_i(comparison: Syntax | None, bound: Syntax) -> bool:
-    return comparison is None and bound.data == "name" and _names_i(bound)
-
-
-def _require_bare_index(text: Text, selector: Syntax) -> None:
-    for term in selector.children[0].children:
-        name, index, *_ = term.children
-        if not (index and _is_plain_i(*index.children)):
-            message = f"this rule uses 'i', the query's index, so write '{name}[i]' here"
-            raise SpecError(message, place_of(text, term))
 
 
 def _clauses(rule: Rule, queries: Selection, keys: Selection, causal: bool) -> list[Clause]:
@@ -85,9 +79,9 @@ def _clauses(rule: Rule, queries: Selection, keys: Selection, causal: bool) -> l
         cases = list(islice(_cases(test), limits.CLAUSES_PER_RULE + 1))
         for case in cases:
             on_query = make("all", *(part for part in case if "key" not in scopes(part)))
-            on_key = [part for part in case if "key" in scopes(part) and not _reads_both(part)]
+            on_key = [part for part in case if "key" in scopes(part) and not reads_both(part)]
             comparisons = tuple(
-                dict.fromkeys(_comparison(part) for part in case if _reads_both(part))
+                dict.fromkeys(_comparison(part) for part in case if reads_both(part))
             )
             seen = grouped.setdefault((on_query, comparisons), {})
             seen[segment] = make("any", seen.get(segment, False), make("all", *on_key))
@@ -101,13 +95,9 @@ def _clauses(rule: Rule, queries: Selection, keys: Selection, causal: bool) -> l
     ]
 
 
-def _reads_both(test: Expr) -> bool:
-    return {"query", "key"} <= scopes(test)
-
-
 def _cases(test: Expr) -> Iterator[tuple[Expr, ...]]:
     """Conjunctions whose union is `test`. Parts that read one token stay whole."""
-    if not isinstance(test, Op) or (test.op != "all" and not _reads_both(test)):
+    if not isinstance(test, Op) or (test.op != "all" and not reads_both(test)):
         yield (test,)
     elif test.op == "any":
         for part in test.args:

@@ -1,10 +1,21 @@
 """From the syntax of a selector to a `Selection`."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Self
 
-from perceive_graph.compiler.ir.definition import Block, Segment, Selection, narrowed
+from perceive_graph.compiler.ir.definition import (
+    BUILT_IN_FIELDS,
+    INDEX_FIELDS,
+    Block,
+    Segment,
+    Selection,
+    blocks_around,
+    index_field,
+    last_field,
+    narrowed,
+)
 from perceive_graph.compiler.ir.expr import (
     CHECK_INDEX,
     Expr,
@@ -14,7 +25,7 @@ from perceive_graph.compiler.ir.expr import (
     number,
     substitute,
 )
-from perceive_graph.compiler.language.expressions import Scope, within_limits
+from perceive_graph.compiler.language.expressions import Scope, named_variables, within_limits
 from perceive_graph.compiler.language.parser import Syntax, place_of
 from perceive_graph.compiler.language.yaml_text import Text
 from perceive_graph.compiler.support.errors import SpecError, unknown
@@ -24,7 +35,10 @@ _LAST = Var("last", "")
 
 @dataclass(frozen=True)
 class Selectors:
-    """Resolves selectors against a layout. Conditions read the token as `key`, `i` as a check's."""
+    """Resolves selectors against a layout. Conditions read the token as `key`.
+
+    Unless the scope says otherwise, `i` is a check's.
+    """
 
     layout: tuple[Block, ...]
     groups: Mapping[str, Selection]
@@ -33,6 +47,34 @@ class Selectors:
     @cached_property
     def segments(self) -> dict[str, Segment]:
         return {segment.name: segment for block in self.layout for segment in block.segments}
+
+    @cached_property
+    def _blocks_around(self) -> dict[str, tuple[Block, ...]]:
+        return blocks_around(self.layout)
+
+    def with_names(self, names: Mapping[str, Expr]) -> Self:
+        return replace(self, scope=self.scope.with_names(names))
+
+    def fields(self, selection: Selection, side: str) -> dict[str, Expr]:
+        """The fields that all selected segments have. A selection of nothing may name any."""
+        indices = INDEX_FIELDS[: self._nesting(self.segments)]
+        is_flag = dict.fromkeys((*BUILT_IN_FIELDS, *indices), False)
+        for segment in (self.segments[name] for name in selection or self.segments):
+            for name in segment.fields:
+                if all(name in self.segments[other].fields for other in selection):
+                    is_flag[name] = name in segment.tags
+        return named_variables(is_flag, side)
+
+    def resolve_group(self, text: Text, tree: Syntax) -> Selection:
+        """A selector that may end in a condition on the token."""
+        selector, test = tree.children
+        selection = self.resolve(text, selector)
+        if not test:
+            return selection
+        fields = self.fields(selection, "key")
+        scope = replace(self.scope, fields={"token": fields}, own_fields=fields)
+        holds = condition(scope.resolve(text, test))
+        return _narrowed_by_segment(selection, text, lambda _: holds)
 
     def resolve(self, text: Text, tree: Syntax) -> Selection:
         included, excluded = (
@@ -44,33 +86,48 @@ class Selectors:
         )
 
     def _term(self, text: Text, term: Syntax) -> Selection:
-        name, index, *tags = term.children
-        blocks = {segment.name: block for block in self.layout for segment in block.segments}
+        name, indices, *tags = term.children
         selection: Selection
         if name in self.groups:
             selection = self.groups[name]
-        elif name in blocks or name == "all":
-            selection = dict.fromkeys(blocks if name == "all" else [str(name)], True)
+        elif name in self.segments or name == "all":
+            selection = dict.fromkeys(self.segments if name == "all" else [str(name)], True)
         else:
-            message = unknown("segment or group", name, [*blocks, *self.groups, "all"])
+            message = unknown("segment or group", name, [*self.segments, *self.groups, "all"])
             raise SpecError(message, place_of(text, name))
-        if index:
-            test = self._index(text, index)
-            selection = _narrowed_by_segment(
-                selection, text, lambda s: substitute(test, {_LAST: _last(s, blocks[s])})
-            )
+        most = self._nesting(selection or self.segments)
+        for depth, index in enumerate(indices.children if indices else []):
+            if depth == most:
+                count = "1 index" if most == 1 else f"{most} indices"
+                message = f"'{name}' has {count}: one for each repeat or mix around it"
+                raise SpecError(message, place_of(text, index))
+            if index.data != "free":
+                test = partial(self._with_last, self._index(text, index, depth), depth)
+                selection = _narrowed_by_segment(selection, text, test)
         for tag in tags:
             selection = self._tagged(selection, text, tag)
         return selection
 
-    def _index(self, text: Text, index: Syntax) -> Expr:
+    def _nesting(self, segments: Iterable[str]) -> int:
+        return max(1, *(len(self._blocks_around[name]) for name in segments))
+
+    def _with_last(self, test: Expr, depth: int, segment: str) -> Expr:
+        blocks = self._blocks_around[segment]
+        count = blocks[depth].count if depth < len(blocks) else 1
+        if count is not None:
+            return substitute(test, {_LAST: make("-", count, 1)})
+        last = Var("key", last_field(depth)) if depth else Var("last", segment)
+        return substitute(test, {_LAST: last})
+
+    def _index(self, text: Text, index: Syntax, depth: int) -> Expr:
         op, tree = index.children
-        bound = number(self.scope.with_names({"i": CHECK_INDEX, "last": _LAST}).resolve(text, tree))
+        names = {"i": CHECK_INDEX, "last": _LAST, **self.scope.names}
+        bound = number(self.scope.with_names(names).resolve(text, tree))
         if isinstance(bound, int) and bound < 0:
             spelling = "last" if bound == -1 else f"last - {-1 - bound}"
             message = f"an index is never negative; to count from the end write '{spelling}'"
             raise SpecError(message, place_of(text, tree))
-        return make(str(op or "=="), Var("key", "index"), bound)
+        return make(str(op or "=="), Var("key", index_field(depth)), bound)
 
     def _tagged(self, selection: Selection, text: Text, tag: Syntax) -> Selection:
         negated, name = tag.children
@@ -100,7 +157,3 @@ def _narrowed_by_segment(
     return narrowed(
         {name: within_limits(make("all", own, test(name)), text) for name, own in selection.items()}
     )
-
-
-def _last(segment: str, block: Block) -> Expr:
-    return Var("last", segment) if block.count is None else make("-", block.count, 1)
