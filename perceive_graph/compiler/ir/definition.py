@@ -61,7 +61,7 @@ class Fact(NamedTuple):
 
 
 class Tree(NamedTuple):
-    """The fields that make tokens a forest: [enter, exit] holds the same of each descendant."""
+    """The fields that make tokens a forest: an ancestor enters no later and exits no sooner."""
 
     enter: str  # an attr, `pos` or `index`
     exit: str

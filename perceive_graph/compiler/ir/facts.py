@@ -25,22 +25,20 @@ def token_facts(segment: Segment) -> Expr:
             tests.append(make(">=", Var("key", fact.field), fact.minimum))
         if fact.maximum is not None:
             tests.append(make("<=", Var("key", fact.field), fact.maximum))
-    if segment.tree:
-        tests.append(make("<=", Var("key", segment.tree.enter), Var("key", segment.tree.exit)))
     return make("all", *tests)
 
 
 def pair_facts(segments: Collection[Segment]) -> list[PairFact]:
-    in_other_span = make("any", *(_compare(index, "!=", index) for index in INDEX_FIELDS))
+    in_other_span = make("any", *(_compare(index, "!=") for index in INDEX_FIELDS))
     found = [
-        PairFact((segment.name,), make("any", in_other_span, _compare(name, "==", name)))
+        PairFact((segment.name,), make("any", in_other_span, _compare(name, "==")))
         for segment in segments
         for name in (fact.field for fact in segment.facts if fact.per_span)
     ]
     for name, among in rising_fields(segments).items():
-        found.append(PairFact(among, _compare(name, "<=", name)))
+        found.append(PairFact(among, _compare(name, "<=")))
     for tree, among in forests(segments).items():
-        found.append(PairFact(among, _is_ancestor_or_apart(tree)))
+        found.append(PairFact(among, _ancestors_come_first(tree)))
     return found
 
 
@@ -63,13 +61,15 @@ def forests(segments: Iterable[Segment]) -> dict[Tree, tuple[str, ...]]:
     return found
 
 
-def _is_ancestor_or_apart(tree: Tree) -> Expr:
-    is_ancestor = [_compare(tree.enter, "<=", tree.enter), _compare(tree.exit, ">=", tree.exit)]
+def _ancestors_come_first(tree: Tree) -> Expr:
+    """Binding also tests that a token's ancestors form one path. No proof needs that."""
+    key_is_above = make("all", _compare(tree.enter, "<="), _compare(tree.exit, ">="))
+    query_is_above = make("all", _compare(tree.enter, ">="), _compare(tree.exit, "<="))
+    tests = [make("any", key_is_above, make("not", query_is_above))]
     if tree.depth:
-        is_ancestor.append(_compare(tree.depth, "<", tree.depth))
-    apart = _compare(tree.exit, "<", tree.enter), _compare(tree.enter, ">", tree.exit)
-    return make("any", make("all", *is_ancestor), *apart)
+        tests.append(make("any", make("not", key_is_above), _compare(tree.depth, "<")))
+    return make("all", *tests)
 
 
-def _compare(key_field: str, op: str, query_field: str) -> Expr:
-    return make(op, Var("key", key_field), Var("query", query_field))
+def _compare(field: str, op: str) -> Expr:
+    return make(op, Var("key", field), Var("query", field))

@@ -101,8 +101,8 @@ class AttrFacts(Range, TagFacts):
 
 @_closed
 class Tree(TypedDict):
-    enter: Annotated[str, Field(description="Where a subtree begins: an attr, pos or index.")]
-    exit: Annotated[str, Field(description="The attr that says where it ends, inclusive.")]
+    enter: Annotated[str, Field(description="Its depth-first entry: an attr, pos or index.")]
+    exit: Annotated[str, Field(description="The attr that holds its depth-first exit.")]
     depth: NotRequired[Annotated[str, Field(description="An attr that grows down each path.")]]
 
 
