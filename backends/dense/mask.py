@@ -1,4 +1,4 @@
-"""The mask as a [B, 1, queries, keys] tensor, boolean or additive."""
+"""The mask as a [B, heads or 1, queries, keys] tensor, boolean or additive."""
 
 import math
 
@@ -15,19 +15,34 @@ _FEW_ROWS = 8  # the other writers gain only where rows share their work
 _CELLS_PER_RUN = 40_000  # so many are unpacked from bits in the time that one run takes
 
 
-def dense(batch: Batch, *, dtype: torch.dtype | None = None) -> torch.Tensor:
+def dense(
+    batch: Batch, *, dtype: torch.dtype | None = None, heads: int | None = None
+) -> torch.Tensor:
     dtype = dtype or torch.bool
     if not isinstance(dtype, torch.dtype) or not (dtype == torch.bool or dtype.is_floating_point):
         raise BindError(f"a dense mask is torch.bool or floating, not {dtype!r}")
     if dtype != torch.bool and dtype.itemsize == 1 and not dtype.is_signed:
         raise BindError(f"{dtype} has no negative values, so it cannot hide a key")
-    visibility = batch.visibility
-    size, queries, keys = visibility.shape
-    if (needed := size * queries * keys * dtype.itemsize) > limits.DENSE_BYTES:
+    by_head = batch.heads(heads)
+    size, queries, keys = by_head[0].visibility.shape
+    shape = size, len(by_head), queries, keys
+    if (needed := math.prod(shape) * dtype.itemsize) > limits.DENSE_BYTES:
+        sides = " x ".join(
+            f"{side:,}" for side in (shape if len(by_head) > 1 else (size, queries, keys))
+        )
         raise BindError(
-            f"a dense mask of {size:,} x {queries:,} x {keys:,} takes {needed / 2**30:,.0f} GiB, "
+            f"a dense mask of {sides} takes {needed / 2**30:,.0f} GiB, "
             f"past the limit of {limits.DENSE_BYTES // 2**30}; use block_mask or sparsity_map"
         )
+    masks = {each: _of_one_kind(each, dtype) for each in dict.fromkeys(by_head)}
+    if len(by_head) == 1:
+        return masks[by_head[0]]
+    return torch.cat([masks[each] for each in by_head], dim=1)
+
+
+def _of_one_kind(batch: Batch, dtype: torch.dtype) -> torch.Tensor:
+    visibility = batch.visibility
+    size, queries, keys = visibility.shape
     is_small = size * queries * keys <= _FEW_CELLS or queries <= _FEW_ROWS
     if batch.device.type == "cpu" and not is_small:
         mask = torch.from_numpy(write_on_host(visibility))[:, None]

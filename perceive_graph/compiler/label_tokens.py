@@ -9,11 +9,17 @@ import torch
 
 from perceive_graph.compiler.binding.collate import like, same_shape
 from perceive_graph.compiler.binding.inputs import Inputs
-from perceive_graph.compiler.binding.runs import find_runs, lowest_indices, split_runs
+from perceive_graph.compiler.binding.runs import (
+    find_runs,
+    hides_a_round,
+    lowest_indices,
+    split_runs,
+    steps_into,
+)
 from perceive_graph.compiler.layout.automaton import automaton_of
 from perceive_graph.compiler.spec import Spec
 from perceive_graph.compiler.support.arguments import require_spec
-from perceive_graph.compiler.support.arrays import Array, changes
+from perceive_graph.compiler.support.arrays import Array, changes, first_true
 from perceive_graph.compiler.support.errors import BindError, unknown
 
 TokenIds: TypeAlias = Mapping[str, int | Set[int] | Sequence[Sequence[int]]]
@@ -81,20 +87,32 @@ def label_tokens(
     segment = np.where(held >= 0, held, segment)
 
     def per_token(values: Array) -> torch.Tensor:
-        labels = np.full(mask.shape, -1)
+        labels = np.full((*mask.shape, *values.shape[1:]), -1)
         labels[mask] = values
         return like(input_ids, labels)
 
     automaton = automaton_of(spec.instance)
     named = [*(starts_at or {}), *(starts_after or {})]
-    if all(automaton.count[_number(spec, name)] == 1 for name in named):
+    if all(automaton.most_spans[_number(spec, name)] == 1 for name in named):
         return Labels(per_token(segment), None, valid, document)
     # A delimiter parts two spans of one segment, which only an index can show.
-    delimited &= automaton.count[segment] != 1
+    delimited &= automaton.most_spans[segment] != 1
     runs = find_runs(segment, opens, changes(segment, heads=opens | delimited))
     runs = split_runs(automaton, runs)
-    index = lowest_indices(automaton, runs.segment, runs.opens).repeat(runs.length)
-    return Labels(per_token(segment), per_token(index), valid, document)
+    indices = lowest_indices(automaton, runs.segment, runs.opens)
+    if automaton.depth == 1:
+        return Labels(
+            per_token(segment), per_token(indices[0].repeat(runs.length)), valid, document
+        )
+    steps = steps_into(automaton, runs.segment, indices, runs.opens)
+    if at := first_true(hides_a_round(automaton, steps)):
+        item, token = np.argwhere(mask)[runs.first[at]]
+        raise BindError(
+            f"item {item}, token {token}: nothing shows where an outer round of "
+            f"'{automaton.names[runs.segment[at]]}' ends; begin each with a segment of its own, "
+            "or give `index` to bind_tokens"
+        )
+    return Labels(per_token(segment), per_token(indices.T.repeat(runs.length, 0)), valid, document)
 
 
 def markers(spec: Spec, tokens: TokenIds | None) -> dict[tuple[int, ...], str]:

@@ -76,14 +76,12 @@ def written_spans(
     instance: Instance, latents: Collection[str], counts: Mapping[str, int]
 ) -> list[tuple[str, int]]:
     """The segment and index of the spans given, with the latents up to the first that is not."""
-    units: list[int] = []
+    rounds: dict[str, int] = {}
     automaton = automaton_of(instance)
-    for block, count, numbers in zip(
-        instance.layout, instance.counts, automaton.blocks, strict=True
-    ):
+    for block, count in zip(instance.layout, instance.counts, strict=True):
         names = [segment.name for segment in block.segments]
         most = max(counts.get(name, 0) for name in names)
-        if len(numbers) > 1 and most:
+        if len(block.units) > 1 and most:
             raise BindError(
                 f"the order of {', '.join(names)} differs per item, so {_BY_ROWS}, each a list of "
                 "(segment, token ids) pairs"
@@ -91,10 +89,10 @@ def written_spans(
         if count is not None and most > count:
             name = next(name for name in names if counts.get(name) == most)
             raise BindError(f"'{name}' has {count} span(s), but {most} are given")
-        units += [numbers[0]] * (most if count is None else count)
+        rounds[names[0]] = most
     places: list[tuple[str, int]] = []
     missing = None
-    for name, index in automaton.spans(units):
+    for name, (index, *_) in automaton.spans(lambda block, _: [0] * rounds[block.segments[0].name]):
         if index >= counts.get(name, 0) and name not in latents:
             if missing is None:
                 missing = instance.definition.span_name(name, index)

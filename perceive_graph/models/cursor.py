@@ -32,7 +32,7 @@ class Cursor:
 
     @property
     def index(self) -> int:
-        return self._automaton.index_of(self.state)
+        return self._automaton.indices_of(self.state)[0]
 
     @property
     def room(self) -> int:
@@ -52,7 +52,7 @@ class Cursor:
         if entered is None or self.length < automaton.shortest[self.state.segment]:
             return None
         rows: list[Row] = []
-        for segment, index in automaton.between(self.state, entered):
+        for segment, (index, *_) in automaton.between(self.state, entered):
             length = self.latents.get(automaton.names[segment], 0)
             if length < automaton.shortest[segment]:
                 return None
@@ -71,8 +71,12 @@ class Cursor:
         def distance(name: str) -> tuple[bool, bool, bool]:
             """This block comes first; in it, the segment to resume, and then those ahead."""
             segment = self.instance.definition.segment_ids[name]
-            resumes = automaton.is_mixed[here] and name == resume
-            return automaton.block[segment] != automaton.block[here], not resumes, segment <= here
+            resumes = automaton.is_mixed[0, here] and name == resume
+            return (
+                automaton.block[0, segment] != automaton.block[0, here],
+                not resumes,
+                segment <= here,
+            )
 
         moves = (self.enter(name) for name in sorted(self._generated, key=distance))
         return next(filter(None, moves), (self, []))

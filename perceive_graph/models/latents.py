@@ -25,7 +25,7 @@ class Latents(nn.Module):
         self.tables = nn.ParameterList()
         if not self.lengths:
             return
-        counts = automaton_of(instance).count
+        counts = automaton_of(instance).most_spans
         weight = next(embedding.parameters())
         step = math.ceil(len(weight) / _SAMPLED_TOKENS)
         ids = torch.arange(0, len(weight), step, device=weight.device)

@@ -67,7 +67,9 @@ def _spans(spec: Spec, latents: Mapping[str, int], row: Any) -> Iterator[_SpanOf
             raise BindError(f"'{name}' is latent, so it takes no token ids")
     if is_listed:
         numbers = np.array([spec.definition.segment_ids[name] for name, _ in entries], np.int64)
-        indices = lowest_indices(automaton_of(spec.instance), numbers, np.arange(len(numbers)) == 0)
+        indices = lowest_indices(
+            automaton_of(spec.instance), numbers, np.arange(len(numbers)) == 0
+        )[0]
         spans = [(name, at, value) for (name, value), at in zip(entries, indices, strict=True)]
     else:
         blocks = spec.definition.block_of

@@ -50,7 +50,7 @@ class Axis:
         self.tags = {n: own(tokens.fields[n]) != 0 for n in definition.tags if n in tokens.fields}
         document = own(tokens.document)
         self._by_span = _starts(document, self._segment, self._index)
-        self._by_block = _starts(document, automaton_of(instance).block[self._segment])
+        self._by_block = _starts(document, automaton_of(instance).block[0][self._segment])
         self.by_document = _starts(document)
 
         finest = np.union1d(self._by_span, _starts(self.padding, *self.tags.values()))

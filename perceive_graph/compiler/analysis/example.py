@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from perceive_graph.compiler.ir.definition import Block
 from perceive_graph.compiler.ir.instance import Instance
 from perceive_graph.compiler.layout.automaton import UNLIMITED, automaton_of
 from perceive_graph.compiler.proof.document import Document, by_position
@@ -70,7 +71,10 @@ def example(instance: Instance, words: Sequence[str], usual_length: int | None =
             raise BindError(f"'{name}' is given twice; list all its values in one word")
         else:
             values[name] = value
-    spans = automaton_of(instance).spans(_rounds(instance, lengths, usual_length is not None))
+    every = automaton_of(instance).spans(
+        lambda block, _: _rounds(block, lengths, usual_length is not None)
+    )
+    spans = [(name, indices[0]) for name, indices in every]
     planned = _lengths(instance, spans, lengths, usual_length)
     sizes = {len(each) for each in planned} - {1}
     if len(sizes) > 1:
@@ -88,22 +92,15 @@ def example(instance: Instance, words: Sequence[str], usual_length: int | None =
     return Example(instance, spans, table, fields)
 
 
-def _rounds(instance: Instance, words: list[_Word], may_make_up: bool) -> list[int]:
+def _rounds(block: Block, words: list[_Word], may_make_up: bool) -> list[int]:
     """The unit of each round. Where the layout leaves the rounds open, the words show them."""
-    automaton, ids = automaton_of(instance), instance.definition.segment_ids
-    units: list[int] = []
-    for block, count in zip(automaton.blocks, instance.counts, strict=True):
-        named = [ids[name] for name, _ in words if automaton.unit[ids[name]] in block]
-        if count is not None:
-            units += list(block) * count
-        elif not named:
-            if may_make_up:
-                units += list(block) * _OPEN_REPEATS
-        elif len(block) > 1:
-            units += automaton.unit[named].tolist()
-        else:
-            units += list(block) * max(Counter(named).values())
-    return units
+    units = {s.name: at for at, unit in enumerate(block.units) for s in unit}  # type: ignore[union-attr]
+    named = [name for name, _ in words if name in units]
+    if not named:
+        return list(range(len(block.units))) * _OPEN_REPEATS if may_make_up else []
+    if len(block.units) > 1:
+        return [units[name] for name in named]
+    return [0] * max(Counter(named).values())
 
 
 def _lengths(

@@ -61,18 +61,17 @@ def frontiers(instance: Instance, tokens: Tokens) -> list[Frontier | None]:
         return found
 
     automaton = automaton_of(instance)
-    segment, index = at_last(tokens.segment), at_last(tokens.index)
-    # The rounds of earlier blocks no longer matter, and later ones have begun none.
-    rounds = np.zeros((size, len(automaton.units) + 1), np.int64)
-    rounds[np.arange(size), automaton.unit[segment]] = index + 1
-    for unit in np.unique(automaton.unit[automaton.is_mixed]):
-        is_own = in_last_document(tokens) & (automaton.unit[tokens.segment] == unit)
-        rounds[:, unit] = np.where(is_own, tokens.index + 1, 0).max(axis=1)
-    columns = segment, rounds[:, :-1], at_last(tokens.offset) + 1, at_last(tokens.pos) + 1
+    segment = np.broadcast_to(tokens.segment, tokens.shape)
+    indices = np.broadcast_to(tokens.indices, (automaton.depth, *tokens.shape))
+    states = (
+        automaton.state_after(segment[item, own], indices[:, item, own])
+        for item, own in enumerate(in_last_document(tokens))
+    )
+    columns = at_last(tokens.valid), at_last(tokens.offset) + 1, at_last(tokens.pos) + 1
     return [
-        Frontier(State(number, tuple(begun)), length, pos) if any_valid else None
-        for any_valid, number, begun, length, pos in zip(
-            at_last(tokens.valid), *(column.tolist() for column in columns), strict=True
+        Frontier(state, length, pos) if any_valid else None
+        for state, any_valid, length, pos in zip(
+            states, *(c.tolist() for c in columns), strict=True
         )
     ]
 
@@ -137,7 +136,7 @@ def _clauses(instance: Instance, layer: str | None) -> list[tuple[Clause, Select
 
 def _after(instance: Instance, end: Frontier) -> Iterator[_LaterTokens]:
     automaton = automaton_of(instance)
-    name, index = automaton.names[end.state.segment], automaton.index_of(end.state)
+    name, index = automaton.names[end.state.segment], automaton.indices_of(end.state)[0]
     longest = instance.lengths[name][1]
     if longest is None or end.length < longest:
         offset = Bounds(end.length, inf if longest is None else longest - 1)
@@ -146,7 +145,7 @@ def _after(instance: Instance, end: Frontier) -> Iterator[_LaterTokens]:
         )
     for segment, name in enumerate(automaton.names):
         if entered := automaton.enter(end.state, segment):
-            yield from _spans(instance, name, automaton.index_of(entered), end.pos)
+            yield from _spans(instance, name, automaton.indices_of(entered)[0], end.pos)
 
 
 def _spans(instance: Instance, name: str, first: int, pos: int) -> Iterator[_LaterTokens]:

@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import NoReturn
 
 import numpy as np
 
+from perceive_graph.compiler.binding.runs import hides_a_round, steps_into
 from perceive_graph.compiler.ir.instance import Instance
-from perceive_graph.compiler.layout.automaton import UNLIMITED, automaton_of
+from perceive_graph.compiler.layout.automaton import UNLIMITED, Steps, automaton_of
 from perceive_graph.compiler.lowering.tokens import Tokens
 from perceive_graph.compiler.support import limits
 from perceive_graph.compiler.support.arrays import Array, changes, first_true
@@ -33,99 +35,109 @@ def admitted(
 
 def require_order(instance: Instance, tokens: Tokens, unfinished: bool, inferred: bool) -> None:
     """For spans that were read from labels: each step from one to the next must be a move."""
-    steps = _Steps(instance, tokens)
-    steps.require_possible()
-    may_stop = steps.ends_item if unfinished else np.zeros(len(steps.span), bool)
+    order = _Order(instance, tokens, unfinished)
+    order.require_possible()
     if inferred:
-        steps.require_unambiguous(may_stop)
-    steps.require_none_missing(may_stop)
+        order.require_unambiguous()
+    order.require_none_missing()
 
 
-class _Steps:
-    """The spans that have valid tokens, each with the one before it in its document."""
+class _Order:
+    """The spans that have valid tokens, with the steps into them."""
 
-    def __init__(self, instance: Instance, tokens: Tokens) -> None:
-        self.instance, self.tokens = instance, tokens
-        self.automaton = automaton = automaton_of(instance)
+    def __init__(self, instance: Instance, tokens: Tokens, unfinished: bool) -> None:
+        self.instance, self.tokens, self.unfinished = instance, tokens, unfinished
+        self.automaton = automaton_of(instance)
         spans = tokens.spans
         (self.span,) = spans.real.nonzero()
-        self.segment, self.index = spans.segment[self.span], spans.index[self.span]
-        document = spans.document[self.span]
-        opens = changes(document, heads=np.arange(len(document)) == 0)
-        self.ends_document = _next(opens, True)
-        item = (tokens.starts == 0).cumsum()[self.span]
-        self.ends_item = item != _next(item, -1)
-        self.previous = np.where(opens, automaton.start, _previous(self.segment))
-        self.previous_index = np.where(opens, 0, _previous(self.index))
-
-        # A unit has begun one round more than the index of its latest span in the document.
-        unit = automaton.unit[self.segment]
-        order = unit.argsort(kind="stable")
-        is_first = changes(unit[order], document[order], heads=np.arange(len(order)) == 0)
-        self.rounds = np.empty_like(self.index)
-        self.rounds[order] = np.where(is_first, 0, _previous(self.index[order]) + 1)
+        self.segment, self.indices = spans.segment[self.span], spans.indices.take(self.span, 1)
+        self.opens = changes(spans.document[self.span], heads=np.arange(len(self.span)) == 0)
+        self.steps = steps_into(self.automaton, self.segment, self.indices, self.opens)
 
     def require_possible(self) -> None:
-        automaton, segment, index = self.automaton, self.segment, self.index
-        if at := first_true(automaton.comes_too_late(self.previous, segment)):
-            name, earlier = (automaton.names[each[at]] for each in (segment, self.previous))
+        automaton, steps, segment, indices = self.automaton, self.steps, self.segment, self.indices
+        may_keep = automaton.may_keep[steps.previous, segment]
+        if at := first_true(may_keep < 0):
+            name, earlier = (automaton.names[each[at]] for each in (segment, steps.previous))
             hint = "mark packing with `document`, and padding with `valid`"
-            self._fail(at, f"'{name}' cannot follow '{earlier}'; {hint}")
-        if at := first_true((index < 0) | (index > limits.INTEGER)):
-            self._fail(at, f"an index must lie between 0 and {limits.INTEGER:,}, not {index[at]}")
-        if at := first_true(index < automaton.next_index(self.previous, segment, self.rounds)):
-            earlier = _name(self.instance, segment[at], self.rounds[at] - 1)
-            if not automaton.is_mixed[segment[at]]:
-                earlier = _name(self.instance, self.previous[at], self.previous_index[at])
-            self._fail(at, f"{self._name(at)} cannot follow {earlier}")
-        if at := first_true(index >= automaton.count[segment]):
-            name, count = automaton.names[segment[at]], automaton.count[segment[at]]
-            self._fail(at, f"there is no '{name}[{index[at]}]': the layout has {count} of '{name}'")
+            self._fail(at[0], f"'{name}' cannot follow '{earlier}'; {hint}")
+        if at := first_true(((indices < 0) | (indices > limits.INTEGER)).T):
+            cause = f"an index must lie between 0 and {limits.INTEGER:,}, not {indices.T[at]}"
+            self._fail(at[0], cause)
+        changes_round = steps.kept <= np.arange(automaton.depth)[:, None]
+        goes_back = (changes_round & (indices < steps.begun)).any(axis=0)
+        if at := first_true(goes_back | (steps.kept > may_keep)):
+            self._fail(at[0], f"{self._name(at[0])} cannot follow {self._name(self._rival(at[0]))}")
+        if at := first_true((indices >= automaton.count.take(segment, 1)).T):
+            span, depth = at
+            name, count = automaton.names[segment[span]], automaton.count[depth, segment[span]]
+            cause = f"there is no {self._name(span)}: the layout has {count} of '{name}'"
+            self._fail(span, f"{cause} in each round" if depth else cause)
 
-    def require_unambiguous(self, may_stop: Array) -> None:
+    def require_unambiguous(self) -> None:
         automaton, segment = self.automaton, self.segment
-        count, block = automaton.count[segment], automaton.block[segment]
-        stands_alone = np.bincount(automaton.block[: automaton.end])[block] == 1
-        is_open = (automaton.shortest != automaton.longest)[segment]
-        could_be_two = (
-            self.tokens.lengths[0, self.span] >= 2 * np.maximum(automaton.shortest, 1)[segment]
-        )
-        if at := first_true(stands_alone & is_open & could_be_two & (count > 1)):
-            self._fail(at, f"nothing shows where one '{automaton.names[segment[at]]}' ends; {_ASK}")
-        leaves_block = self.ends_document | (block != _next(block, -1))
-        has_more_rounds = (self.index + 1 < count) & (count < UNLIMITED)
-        if at := first_true(leaves_block & has_more_rounds & ~may_stop):
-            shown = f"the labels show {self.index[at] + 1} of the {count[at]} rounds"
+        may_be_several = automaton.fills_a_round[-1] & (automaton.shortest != automaton.longest)
+        if may_be_several.any():
+            lengths, shortest = self.tokens.lengths[0, self.span], automaton.shortest.clip(1)
+            if at := first_true(may_be_several[segment] & (lengths >= 2 * shortest[segment])):
+                name = automaton.names[segment[at]]
+                self._fail(at[0], f"nothing shows where one '{name}' ends; {_ASK}")
+        if at := first_true(hides_a_round(automaton, self.steps)):
             name = automaton.names[segment[at]]
-            self._fail(at, f"{shown} of '{name}'; if some spans are empty or touch, {_ASK}")
+            self._fail(at[0], f"nothing shows where an outer round of '{name}' ends; {_ASK}")
+        if not ((automaton.count > 1) & (automaton.count < UNLIMITED)).any():
+            return
+        if at := first_true((automaton.leaves_early(self._steps_out) & self._must_go_on).T):
+            span, depth = at
+            rounds, count = self.indices[depth, span] + 1, automaton.count[depth, segment[span]]
+            shown = f"the labels show {rounds} of the {count} rounds"
+            name = automaton.names[segment[span]]
+            self._fail(span, f"{shown} of '{name}'; if some spans are empty or touch, {_ASK}")
 
-    def require_none_missing(self, may_stop: Array) -> None:
-        automaton, segment, index = self.automaton, self.segment, self.index
+    def require_none_missing(self) -> None:
+        automaton = self.automaton
         if not automaton.shortest.any():
             return
-        missing = automaton.first_missing(
-            self.previous, self.previous_index, segment, index, self.rounds
-        )
+        missing = automaton.first_missing(self.steps)
         if at := first_true(missing != automaton.end):
             name = automaton.names[missing[at]]
-            self._fail(at, f"a span of '{name}' is missing before {self._name(at)}")
-        (last,) = (self.ends_document & ~may_stop).nonzero()
-        end, zero = np.full(len(last), automaton.end), np.zeros(len(last), np.int64)
-        missing = automaton.first_missing(segment[last], index[last], end, zero, zero)
+            self._fail(at[0], f"a span of '{name}' is missing before {self._name(at[0])}")
+        (last,) = (_next(self.opens, True) & self._must_go_on).nonzero()
+        missing = automaton.first_missing(Steps(*(each.take(last, -1) for each in self._steps_out)))
         if at := first_true(missing != automaton.end):
             place = _place(self.tokens, 0, self.span[last[at]], token=-1)
             cause = f"a span of '{automaton.names[missing[at]]}' is missing after this token"
             raise BindError(f"{place}: {cause}, where the document ends")
 
-    def _name(self, at: tuple[int, ...]) -> str:
-        return _name(self.instance, self.segment[at], self.index[at])
+    @cached_property
+    def _steps_out(self) -> Steps:
+        """The step from each span to the next one, or to the end of its document."""
+        steps, ends_document = self.steps, _next(self.opens, True)
+        segment = np.where(ends_document, self.automaton.end, _next(self.segment, 0))
+        indices, begun = (np.roll(each, -1, axis=1) for each in (self.indices, steps.begun))
+        return Steps(self.segment, self.indices, segment, indices, _next(steps.kept, 0), begun)
 
-    def _fail(self, at: tuple[int, ...], cause: str) -> NoReturn:
-        raise BindError(f"{_place(self.tokens, 0, self.span[at])}: {cause}")
+    @cached_property
+    def _must_go_on(self) -> Array | bool:
+        """Whether the layout must be followed on from each span. An unfinished item may stop."""
+        if not self.unfinished:
+            return True
+        item = (self.tokens.starts == 0).cumsum()[self.span]
+        return np.asarray(item == _next(item, -1))
 
+    def _rival(self, span: int) -> int:
+        """The earlier span that this one cannot follow: in a mix the latest of its unit."""
+        depth = min(self.steps.kept[span], self.automaton.depth - 1)
+        unit = self.automaton.unit[depth][self.segment]
+        if self.indices[depth, span] < self.steps.begun[depth, span]:
+            return int(np.flatnonzero(unit[:span] == unit[span])[-1])
+        return span - 1
 
-def _previous(values: Array) -> Array:
-    return np.concatenate((values[-1:], values[:-1]))
+    def _name(self, span: int) -> str:
+        return _name(self.instance, self.segment[span], self.indices[:, span])
+
+    def _fail(self, span: int, cause: str) -> NoReturn:
+        raise BindError(f"{_place(self.tokens, 0, self.span[span])}: {cause}")
 
 
 def _next(values: Array, after_last: int) -> Array:
@@ -144,13 +156,14 @@ def _require_lengths(instance: Instance, tokens: Tokens, unfinished: bool, infer
         return
     row, span = at
     segment, length = spans.segment[span], tokens.lengths[at]
+    allowed = _describe_length(shortest[span], longest[span])
     message = (
-        f"{_place(tokens, row, span)}: {_name(instance, segment, spans.index[span])} must have "
-        f"{_describe_length(shortest[span], longest[span])} valid tokens, but has {length}"
+        f"{_place(tokens, row, span)}: {_name(instance, segment, spans.indices[:, span])} "
+        f"must have {allowed} valid tokens, but has {length}"
     )
-    if too_long[at] and inferred and automaton.count[segment] > 1:
+    if too_long[at] and inferred and automaton.most_spans[segment] > 1:
         message += f"; if it is several spans, {_ASK}"
-    if not length and automaton.count[segment] == UNLIMITED:
+    if not length and automaton.most_spans[segment] == UNLIMITED:
         message += "; where items differ in their number of rounds, use bind_tokens"
     raise BindError(message)
 
@@ -189,9 +202,13 @@ def _place(tokens: Tokens, row: int, span: int, token: int = 0) -> str:
     return f"item {item}, token {start + offsets[token] if len(offsets) else start}"
 
 
-def _name(instance: Instance, segment: int, index: int) -> str:
+def _name(instance: Instance, segment: int, indices: Array) -> str:
     name = list(instance.segments)[segment]
-    return f"'{name}[{index}]'" if index else f"'{instance.definition.span_name(name, 0)}'"
+    if indices[
+        len(instance.blocks_around[name]) :
+    ].any():  # an index that the segment does not have
+        return f"'{name}{indices.tolist()}'"
+    return f"'{instance.definition.span_name(name, indices.tolist())}'"
 
 
 def _describe_length(shortest: int, longest: int) -> str:

@@ -12,8 +12,8 @@ import torch
 from perceive_graph.compiler.binding.handle import handle_to
 from perceive_graph.compiler.binding.inputs import as_device, to_host
 from perceive_graph.compiler.binding.keeping import for_keeping
-from perceive_graph.compiler.ir.definition import Selection, select_given
-from perceive_graph.compiler.ir.expr import scopes
+from perceive_graph.compiler.ir.definition import LAST_FIELDS, MaskKind, Selection, select_given
+from perceive_graph.compiler.ir.expr import scopes, variables
 from perceive_graph.compiler.ir.instance import Instance
 from perceive_graph.compiler.language.loader import read_selector
 from perceive_graph.compiler.lowering.lowering import lower
@@ -28,6 +28,7 @@ from perceive_graph.compiler.support.errors import BindError
 Columns: TypeAlias = str | slice | torch.Tensor
 """A selector, a slice, or column numbers as [n] or [B, n] with -1 for a filler."""
 _Kept = TypeVar("_Kept")
+_MOST_HEADS = 2**16
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +45,8 @@ class Batch:
     layer_kind: str | None = None
     query_columns: Array | None = None  # None: all
     key_columns: Array | None = None
-    _by_layer: dict[str | None, Visibility] = field(default_factory=dict)
+    head_kind: str | None = None
+    _by_kind: dict[MaskKind, Visibility] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         # Made now, since a graph that is being traced cannot make it. It leads to a twin of this
@@ -86,13 +88,21 @@ class Batch:
 
     @cached_property
     def visibility(self) -> Visibility:
-        kinds = self.instance.definition.mask_kinds
-        if self.layer_kind is None and len(kinds) > 1:
+        definition = self.instance.definition
+        if self.layer_kind is None and len(kinds := definition.layer_kinds) > 1:
             raise BindError(
-                f"this spec has a mask for each kind of layer ({', '.join(map(str, kinds))}); "
+                f"this spec has a mask for each kind of layer ({', '.join(kinds)}); "
                 "choose one with layer= (--layer on the command line)"
             )
-        visibility = self._whole(self.layer_kind or kinds[0])
+        if self._has_several_heads:
+            raise BindError(
+                f"this spec has a mask for each kind of head ({', '.join(definition.head_kinds)}); "
+                "give heads=COUNT, or choose one with batch.head(...)"
+            )
+        first = definition.kinds[0]
+        visibility = self._whole(
+            MaskKind(self.layer_kind or first.layer, self.head_kind or first.head)
+        )
         if self.query_columns is not None:
             visibility = visibility.of_queries(self.query_columns)
         if self.key_columns is not None:
@@ -116,15 +126,54 @@ class Batch:
         >>> pg.load("bidirectional_images").bind_tokens(torch.tensor([[0]])).layer(5).layer_kind
         'global'
         """
-        pattern = self.instance.definition.layers
+        definition = self.instance.definition
         if isinstance(layer, str):
-            self.instance.definition.require_layer(layer, BindError)
-        if layer is None or not pattern:
+            definition.require_layer(layer, BindError)
+        if layer is None or not definition.layers:
             return self
-        if not isinstance(layer, str) and layer < 0:
-            raise BindError(f"layers count from 0, so there is no layer {layer}")
-        kind = layer if isinstance(layer, str) else pattern[layer % len(pattern)]
+        kind = layer if isinstance(layer, str) else definition.kind_of_layer(layer, BindError)
         return self.kept(("layer", kind), lambda: replace(self, layer_kind=kind))
+
+    def head(self, head: int | str | None) -> "Batch":
+        """The batch as one query head sees it, given the head's number or kind.
+
+        >>> pg.loads("{layout: [text], heads: [far: 1, near: 3]}").bind(text=2).head(5).head_kind
+        'near'
+        """
+        pattern = self.instance.definition.heads
+        if isinstance(head, str):
+            self.instance.definition.require_head(head, BindError)
+        if head is None or not pattern:
+            return self
+        if not isinstance(head, str) and head < 0:
+            raise BindError(f"heads count from 0, so there is no head {head}")
+        kind = head if isinstance(head, str) else pattern[head % len(pattern)]
+        return self.kept(("head", kind), lambda: replace(self, head_kind=kind))
+
+    def heads(self, count: int | None) -> tuple["Batch", ...]:
+        """The batch as each of `count` query heads sees it. Heads of one kind get one object.
+
+        Where one mask serves all heads, this is the batch alone, and `count` may be None.
+
+        >>> batch = pg.loads("{layout: [text], heads: [far: 1, near: 1]}").bind(text=2)
+        >>> [each.head_kind for each in batch.heads(3)]
+        ['far', 'near', 'far']
+        """
+        if count is not None:
+            is_integer = isinstance(count, int | np.integer) and not isinstance(count, bool)
+            if not is_integer or not 1 <= count <= _MOST_HEADS:
+                raise BindError(
+                    f"heads must be an integer from 1 to {_MOST_HEADS:,}, not {count!r}"
+                )
+        if not self._has_several_heads:
+            return (self,)
+        definition = self.instance.definition
+        if count is None:
+            raise BindError(
+                f"this spec has a mask for each kind of head ({', '.join(definition.head_kinds)}); "
+                "give the number of query heads as heads=COUNT"
+            )
+        return tuple(map(self.head, definition.kinds_of_heads(count, BindError)))
 
     def select(self, queries: Columns | None = None, keys: Columns | None = None) -> "Batch":
         """The batch cut to a rectangle. Columns are always those of the whole sequence.
@@ -170,7 +219,7 @@ class Batch:
 
     def __getstate__(self) -> dict[str, Any]:
         # A loader's workers should do the lowering, and leave none of it to the training process.
-        for kind in self.instance.definition.mask_kinds:
+        for kind in self.instance.definition.kinds:
             self._whole(kind)
         state = {name: value for name, value in vars(self).items() if name != "memo"}
         return state | {"instance": _pickled(self.instance)}
@@ -179,10 +228,14 @@ class Batch:
         vars(self).update(state, instance=_unpickled(state["instance"]))
         self.__post_init__()
 
-    def _whole(self, kind: str | None) -> Visibility:
-        if kind not in self._by_layer:
-            self._by_layer[kind] = lower(plan_for(self.instance, kind), self.tokens)
-        return self._by_layer[kind]
+    @property
+    def _has_several_heads(self) -> bool:
+        return self.head_kind is None and len(self.instance.definition.head_kinds) > 1
+
+    def _whole(self, kind: MaskKind) -> Visibility:
+        if kind not in self._by_kind:
+            self._by_kind[kind] = lower(plan_for(self.instance, *kind), self.tokens)
+        return self._by_kind[kind]
 
     def _selected(self, selector: str) -> Array:
         ids = self.instance.definition.segment_ids
@@ -221,6 +274,7 @@ def _selection(instance: Instance, selector: str) -> Selection:
     selection = select_given(
         read_selector(instance.definition, selector, "selector", instance.params), instance.values
     )
-    if scopes(*selection.values()) - {"key"}:
+    reads_last = any(var.name in LAST_FIELDS for var in variables(*selection.values()))
+    if reads_last or scopes(*selection.values()) - {"key"}:
         raise BindError(f"'{selector}' cannot use 'i' here, nor 'last' unless params fix the count")
     return selection

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from perceive_graph.compiler.binding.inputs import as_integers, to_host
+from perceive_graph.compiler.binding.inputs import as_integers, flattened, to_host
 from perceive_graph.compiler.lowering.tokens import Tokens
 from perceive_graph.compiler.support.arrays import Array
 from perceive_graph.compiler.support.errors import BindError
@@ -19,8 +19,8 @@ def read_given(name: str, value: Any, tokens: Tokens, columns: Array) -> Array:
         if len(columns):
             raise BindError(f"missing position ids: '{name}' has `positions: given`")
         return np.zeros(0, np.int64)
-    if isinstance(value, list | tuple) and value:
-        pieces = [_read(f"{name}[{index}]", each) for index, each in enumerate(value)]
+    if isinstance(value, list | tuple) and (by_span := flattened(value)):
+        pieces = [_read(f"{name}[{index}]", each) for index, each in enumerate(by_span)]
         if len({piece.shape[:-1] for piece in pieces}) > 1:
             raise BindError(f"the position ids of the spans of '{name}' differ in axes or items")
         ids = np.concatenate(pieces, axis=-1)

@@ -49,6 +49,19 @@ class Inputs:
         """Integers as int64. They may share memory with the caller's tensor."""
         return as_integers(name, self.array(name, value))
 
+    def indices(self, name: str, value: Any, depth: int) -> Array:
+        """[B, L, depth] integers, whose last axis may be left out for a depth of 1."""
+        shape = getattr(value, "shape", None)
+        if shape is None or (depth == 1 and len(shape) != 3):
+            return self.integers(name, value)[..., None]
+        if len(shape) != 3 or shape[2] != depth:
+            raise BindError(
+                f"'{name}' must have shape [B, L, {depth}], with an index for each depth of the "
+                f"layout from the outermost, not {list(shape)}"
+            )
+        flat = self.integers(name, value.reshape(shape[0], shape[1] * depth))
+        return flat.reshape(shape)
+
     def array(self, name: str, value: Any, advice: str = "") -> Array:
         if not isinstance(value, torch.Tensor | np.ndarray):
             hint = "; unpack it, as in bind_tokens(*labels)" if hasattr(value, "segment") else ""
@@ -72,6 +85,13 @@ class Inputs:
             raise BindError(
                 f"devices differ: '{other}' is on {device}, '{name}' on {tensor.device}"
             )
+
+
+def flattened(value: Any) -> list[Any]:
+    """The entries of lists that nest, in order."""
+    if not isinstance(value, list | tuple):
+        return [value]
+    return [entry for each in value for entry in flattened(each)]
 
 
 def as_device(device: torch.device | str | int) -> torch.device:

@@ -7,7 +7,13 @@ import numpy as np
 
 from perceive_graph.compiler.binding.admission import admitted, require_order
 from perceive_graph.compiler.binding.inputs import Inputs, require_batch_fits, require_known
-from perceive_graph.compiler.binding.runs import Runs, find_runs, lowest_indices, split_runs
+from perceive_graph.compiler.binding.runs import (
+    Runs,
+    find_runs,
+    lowest_indices,
+    padding_index,
+    split_runs,
+)
 from perceive_graph.compiler.ir.instance import Instance
 from perceive_graph.compiler.layout.automaton import Automaton, automaton_of
 from perceive_graph.compiler.lowering.tokens import Spans, Tokens
@@ -22,9 +28,21 @@ class _Labels(NamedTuple):
     """Flat arrays, in which `heads` marks the first token of each item."""
 
     segment: Array
-    indices: Array | None
+    indices: Array | None  # [depth, tokens]
     document: Array | None
     heads: Array
+
+    def of_tokens(self, chosen: Array, length: int) -> "_Labels":
+        """The labels of some tokens, from items of this length."""
+        heads = np.zeros(len(chosen) + 1, bool)
+        heads[chosen.searchsorted(np.arange(0, len(self.heads), length))] = True
+        indices = None if self.indices is None else self.indices.take(chosen, 1)
+        document = None if self.document is None else self.document[chosen]
+        return _Labels(self.segment[chosen], indices, document, heads[:-1])
+
+    def span_starts(self, heads: Array) -> Array:
+        """Where the segment or an index changes, or `heads` is set."""
+        return changes(self.segment, *(() if self.indices is None else self.indices), heads=heads)
 
 
 def bind_labelled(
@@ -34,22 +52,24 @@ def bind_labelled(
     arrays = _read(instance, given, inputs)
     size, length = shape = arrays["segment"].shape
     valid = arrays["valid"].copy() if "valid" in arrays else np.ones(shape, bool)
-    flat = {name: arrays[name].ravel() for name in _LABELS if name in arrays}
+    automaton = automaton_of(instance)
+    indices = arrays["index"].reshape(-1, automaton.depth).T if "index" in arrays else None
+    document = arrays["document"].ravel() if "document" in arrays else None
     heads = np.zeros(size * length, bool)
     heads[:: max(1, length)] = True
-    labels = _Labels(flat["segment"], flat.get("index"), flat.get("document"), heads)
-    automaton = automaton_of(instance)
+    labels = _Labels(arrays["segment"].ravel(), indices, document, heads)
     must_have_tokens = automaton.needs_tokens and labels.document is None and not unfinished
     if must_have_tokens and (at := first_true(valid.sum(axis=1) == 0)):
         raise BindError(f"item {at[0]} has no valid tokens, but the layout needs some")
 
     at_valid = None if valid.all() else np.flatnonzero(valid)
-    runs, index = _valid_spans(automaton, labels, at_valid, length)
+    runs, indices = _valid_spans(automaton, labels, at_valid, length)
     if at_valid is None:
         starts = runs.first
-        spans = Spans(runs.segment, index, runs.opens.cumsum() - 1, np.ones(len(index), bool), size)
+        real = np.ones(len(starts), bool)
+        spans = Spans(runs.segment, indices, runs.opens.cumsum() - 1, real, size)
     else:
-        starts, spans = _with_padding(automaton, labels, at_valid, runs, index, size)
+        starts, spans = _with_padding(automaton, labels, at_valid, runs, indices, size)
     columns = starts % max(1, length)
     fields = {name: values for name, values in arrays.items() if name not in _LABELS}
     tokens = Tokens(spans, columns, columns + widths_from(starts, size * length), valid, fields)
@@ -63,15 +83,17 @@ def _read(instance: Instance, given: Mapping[str, Any], inputs: Inputs) -> dict[
     arrays: dict[str, Array] = {}
     for name, value in given.items():
         if value is not None or name == "segment":
-            if len(shape := getattr(value, "shape", ())) == 2:
-                require_batch_fits(*shape)
-            read = inputs.mask if name == "valid" or name in tags else inputs.integers
-            arrays[name] = read(name, value)
+            if len(shape := getattr(value, "shape", ())) >= 2:
+                require_batch_fits(*shape[:2])
+            if name == "index":
+                arrays[name] = inputs.indices(name, value, instance.definition.nesting)
+            elif name == "valid" or name in tags:
+                arrays[name] = inputs.mask(name, value)
+            else:
+                arrays[name] = inputs.integers(name, value)
     for name, array in arrays.items():
-        if array.shape != (shape := arrays["segment"].shape):
-            raise BindError(
-                f"'{name}' must have shape {list(shape)}, like 'segment', not {list(array.shape)}"
-            )
+        if (own := list(array.shape[:2])) != (wanted := list(arrays["segment"].shape)):
+            raise BindError(f"'{name}' must have shape {wanted}, like 'segment', not {own}")
     return arrays
 
 
@@ -84,15 +106,11 @@ def _valid_spans(
         item, column = divmod(token if at_valid is None else at_valid[token], length)
         return f"item {item}, token {column}"
 
-    segment, index, document, heads = labels
     if at_valid is not None:
-        segment = segment[at_valid]
-        index, document = (None if each is None else each[at_valid] for each in (index, document))
-        heads = np.zeros(len(at_valid) + 1, bool)
-        heads[at_valid.searchsorted(np.arange(0, len(labels.heads), length))] = True
-        heads = heads[:-1]
+        labels = labels.of_tokens(at_valid, length)
+    segment, indices, document, heads = labels
     opens = changes(document, heads=heads)
-    runs = find_runs(segment, opens, changes(segment, index, heads=opens))
+    runs = find_runs(segment, opens, labels.span_starts(opens))
     if run := first_true((runs.segment < 0) | (runs.segment >= automaton.end)):
         raise BindError(
             f"{place(runs.first[run])}: the label {runs.segment[run]} is not one of the spec's "
@@ -103,8 +121,8 @@ def _valid_spans(
         if resumed := first_true(_resumes(document[firsts], heads[firsts])):
             token = firsts[resumed]
             raise BindError(f"{place(token)}: document {document[token]} resumes after another")
-    if index is not None:
-        return runs, index[runs.first]
+    if indices is not None:
+        return runs, indices[:, runs.first]
     runs = split_runs(automaton, runs)
     return runs, lowest_indices(automaton, runs.segment, runs.opens)
 
@@ -119,15 +137,15 @@ def _resumes(labels: Array, heads: Array) -> Array:
 
 
 def _with_padding(
-    automaton: Automaton, labels: _Labels, at_valid: Array, runs: Runs, index: Array, size: int
+    automaton: Automaton, labels: _Labels, at_valid: Array, runs: Runs, of_runs: Array, size: int
 ) -> tuple[Array, Spans]:
     """Where each span starts once padding is put back, and the spans.
 
     Padding joins a span that surrounds it, or that it touches and whose labels it has. Any other
-    stretch of padding is a span of its own that is not `real`.
+    stretch of padding is a span of its own that is not `real`. `of_runs` has the runs' indices.
     """
     first, last = at_valid[runs.first], at_valid[runs.first + runs.length - 1]
-    is_start = changes(labels.segment, labels.indices, labels.document, heads=labels.heads)
+    is_start = labels.span_starts(changes(labels.document, heads=labels.heads))
     (cuts,) = is_start.nonzero()
     runs_before = first.searchsorted(cuts)
     is_inside_a_run = cuts <= np.append(-1, last)[runs_before]
@@ -147,14 +165,15 @@ def _with_padding(
     if labels.document is not None:
         opens, belongs = _documents(labels.document[starts], opens, real)
         usable &= belongs
+    indices = np.zeros((automaton.depth, len(starts)), np.int64)
     if labels.indices is not None:
-        indices = labels.indices[starts]
-        usable &= real | ((indices >= 0) & (indices <= limits.INTEGER))
+        indices[:] = labels.indices[:, starts]
+        usable &= real | ((indices >= 0) & (indices <= limits.INTEGER)).all(axis=0)
+    elif automaton.depth > 1:
+        usable &= real
     elif (usable & ~real).any():
-        indices = lowest_indices(automaton, segment * usable, opens, real)
-    else:
-        indices = np.zeros(len(starts), np.int64)
-        indices[span_of_run] = index
+        indices[0] = padding_index(automaton, segment * usable, opens, real)
+    indices[:, span_of_run] = of_runs
     segment = np.where(usable, segment, automaton.end)
     return starts, Spans(segment, indices * usable, opens.cumsum() - 1, real, size)
 

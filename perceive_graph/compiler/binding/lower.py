@@ -24,16 +24,18 @@ def lower(
     /,
     *,
     layer: int | str | None = None,
+    head: int | str | None = None,
     queries: "Columns | None" = None,
     keys: "Columns | None" = None,
     **options: Any,
 ) -> Any:
-    """What a registered back end makes of a batch, or of one layer or rectangle of it.
+    """What a registered back end makes of a batch, or of one layer, head or rectangle of it.
 
     Args:
         batch: What `bind` or `bind_tokens` gave.
         backend: One of `backend_names()`.
         layer: A layer's number or kind, for a spec with `layers`.
+        head: A query head's number or kind, for a spec with `heads`.
         queries: The rows to keep: a selector, a slice, or column numbers with -1 for a filler.
         keys: The keys to keep, in the same forms and in rising order.
         **options: They go to the back end.
@@ -42,5 +44,5 @@ def lower(
     torch.Size([1, 1, 2, 4])
     """
     require_batch(batch)
-    view = batch.layer(layer).select(queries, keys)
+    view = batch.layer(layer).head(head).select(queries, keys)
     return load_entry(BACKENDS, backend)(view, **options)

@@ -2,15 +2,21 @@
 
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
-from typing import Any, NamedTuple
+from itertools import islice
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from perceive_graph.compiler.binding.admission import admitted
-from perceive_graph.compiler.binding.inputs import Inputs, require_batch_fits, require_known
-from perceive_graph.compiler.ir.definition import Block
+from perceive_graph.compiler.binding.inputs import (
+    Inputs,
+    flattened,
+    require_batch_fits,
+    require_known,
+)
+from perceive_graph.compiler.ir.definition import Block, Segment
 from perceive_graph.compiler.ir.instance import Instance
-from perceive_graph.compiler.layout.automaton import automaton_of
+from perceive_graph.compiler.layout.automaton import Indices, automaton_of
 from perceive_graph.compiler.lowering.tokens import Spans, Tokens
 from perceive_graph.compiler.support import limits
 from perceive_graph.compiler.support.arrays import Array, first_true, offsets_within
@@ -19,12 +25,18 @@ from perceive_graph.compiler.support.errors import BindError
 _INTEGERS = (int, np.integer)
 _MISSING = -1  # the width of a span that no input has settled
 
+_Outline: TypeAlias = "tuple[_Outline, ...] | None"
+"""How an input's lists nest, with None for a mask or a length."""
+_Slots: TypeAlias = "list[_Slots] | int"
+"""The numbers of a segment's spans, in a list for each block around it."""
+
 
 class _Row(NamedTuple):
     """The spans that all items share."""
 
     spans: Spans
     numbers: dict[str, Array]  # of each segment's spans
+    slots: dict[str, _Slots]
     fixed_widths: Array
 
 
@@ -43,12 +55,13 @@ def bind_side_by_side(
     definition = instance.definition
     require_known(instance, given, [*instance.segments, *definition.tags, *definition.attrs])
     given = {name: value for name, value in given.items() if value is not None}
-    counts = tuple(
-        _count(block, given, unfinished) if count is None else count
-        for block, count in zip(instance.layout, instance.counts, strict=True)
+    outlines = tuple(
+        (name, _outline(value, definition.nesting))
+        for name, value in given.items()
+        if name in instance.segments
     )
-    row = _row(instance, counts)
-    widths, masks = _read_spans(row, given, inputs, unfinished)
+    row = _row(instance, outlines, unfinished)
+    widths, masks = _read_spans(instance, row, given, inputs, unfinished)
     pieces = {
         name: list(_read_field(instance, row, name, value, inputs, widths))
         for name, value in given.items()
@@ -66,52 +79,105 @@ def bind_side_by_side(
     return admitted(instance, Tokens(row.spans, starts, stops, valid, fields), unfinished)
 
 
-def _count(block: Block, given: Mapping[str, Any], unfinished: bool) -> int:
-    """The rounds of a block whose count is open, from the lists that its segments are given."""
+def _outline(value: Any, depth: int) -> _Outline:
+    if not isinstance(value, list | tuple):
+        return None
+    if depth == 1:
+        return (None,) * len(value)
+    return tuple(_outline(each, depth - 1) for each in value)
+
+
+@lru_cache(maxsize=256)
+def _row(instance: Instance, outlines: tuple[tuple[str, _Outline], ...], unfinished: bool) -> _Row:
+    automaton, by_name = automaton_of(instance), dict(outlines)
+    total = sum(map(_fixed_spans, instance.layout))
+    require_batch_fits(1, total)
+
+    def count_of(block: Block, outer: Indices) -> int:
+        if block.count is not None:
+            return instance.value(block.count)
+        return _open_count(block, outer, by_name, unfinished)
+
+    def rounds(block: Block, outer: Indices) -> list[int]:
+        nonlocal total
+        count = count_of(block, outer)
+        total += count * sum(map(_fixed_spans, block.parts))
+        require_batch_fits(1, total)
+        return [0] * count
+
+    def nested(blocks: list[Block], outer: Indices, numbers: Iterator[int]) -> _Slots:
+        count = count_of(blocks[len(outer)], outer)
+        if len(outer) + 1 == len(blocks):
+            return list(islice(numbers, count))
+        return [nested(blocks, (*outer, index), numbers) for index in range(count)]
+
+    segment, indices = automaton.unroll(rounds)
+    spans = Spans(segment, indices, np.zeros_like(segment), np.ones(len(segment), bool))
+    by_segment = np.split(
+        segment.argsort(kind="stable"), np.bincount(segment, minlength=automaton.end).cumsum()
+    )
+    numbers = dict(zip(automaton.names, by_segment, strict=False))
+    slots = {
+        name: nested(automaton.blocks_around(at), (), iter(own.tolist()))
+        for at, (name, own) in enumerate(numbers.items())
+    }
+    fixed = np.where(automaton.shortest == automaton.longest, automaton.shortest, _MISSING)
+    return _Row(spans, numbers, slots, fixed[segment])
+
+
+def _fixed_spans(part: Segment | Block) -> int:
+    """How many spans it has if no open block has a round."""
+    if isinstance(part, Segment):
+        return 1
+    return part.count * sum(map(_fixed_spans, part.parts)) if isinstance(part.count, int) else 0
+
+
+def _open_count(
+    block: Block, outer: Indices, outlines: Mapping[str, _Outline], unfinished: bool
+) -> int:
+    """The rounds of a block whose count is open: the longest list that its segments have there."""
     names = [segment.name for segment in block.segments]
     if len(block.units) > 1:
         raise BindError(f"the order of {', '.join(names)} differs per item, so use bind_tokens")
-    lists = [len(given[name]) for name in names if isinstance(given.get(name), list | tuple)]
-    if lists or (unfinished and given.keys().isdisjoint(names)):
+    entries = [outlines[name] for name in names if name in outlines]
+    for index in outer:  # a length stands for all that lies under it
+        entries = [each and each[index] for each in entries if each is None or index < len(each)]
+    lists = [len(each) for each in entries if each is not None]
+    if lists or (unfinished and not entries):
         return max(lists, default=0)
+    label = names[0] + "".join(f"[{index}]" for index in outer)
     raise BindError(
-        f"'{names[0]}' repeats any number of times, so give a list with a mask or a length for "
+        f"'{label}' repeats any number of times, so give a list with a mask or a length for "
         "each of its spans"
     )
 
 
-@lru_cache(maxsize=256)
-def _row(instance: Instance, counts: tuple[int, ...]) -> _Row:
-    automaton = automaton_of(instance)
-    require_batch_fits(1, int(np.array(counts)[automaton.block[: automaton.end]].sum()))
-    segment, index = automaton.unroll(np.arange(len(counts)).repeat(counts))
-    spans = Spans(segment, index, np.zeros_like(segment), np.ones(len(segment), bool))
-    by_segment = np.split(
-        segment.argsort(kind="stable"), np.bincount(segment, minlength=automaton.end).cumsum()
-    )
-    fixed = np.where(automaton.shortest == automaton.longest, automaton.shortest, _MISSING)
-    return _Row(spans, dict(zip(automaton.names, by_segment, strict=False)), fixed[segment])
-
-
 def _read_spans(
-    row: _Row, given: Mapping[str, Any], inputs: Inputs, unfinished: bool
+    instance: Instance, row: _Row, given: Mapping[str, Any], inputs: Inputs, unfinished: bool
 ) -> tuple[Array, dict[int, Array]]:
     """The width of each span, and the masks of those that were given one."""
     widths = row.fixed_widths.copy()
     masks: dict[int, Array] = {}
+
+    def read(label: str, value: Any, slots: _Slots) -> None:
+        if isinstance(value, _INTEGERS):
+            widths[slots if isinstance(slots, int) else flattened(slots)] = _length(label, value)
+        elif isinstance(slots, int):
+            masks[slots] = inputs.mask(label, value)
+            widths[slots] = masks[slots].shape[1]
+        else:
+            entries = _per_span(label, value, len(slots), unfinished)
+            for (inner_label, each), own in zip(entries, slots, strict=False):
+                read(inner_label, each, own)
+            if len(entries) < len(slots):
+                widths[flattened(slots[len(entries) :])] = _MISSING
+
     for name, numbers in row.numbers.items():
         value = given.get(name)
         if isinstance(value, _INTEGERS):
             widths[numbers] = _length(name, value)
         elif value is not None:
-            parts = _per_span(name, value, len(numbers), unfinished)
-            for number, (label, each) in zip(numbers.tolist(), parts, strict=False):
-                if isinstance(each, _INTEGERS):
-                    widths[number] = _length(label, each)
-                else:
-                    masks[number] = inputs.mask(label, each)
-                    widths[number] = masks[number].shape[1]
-            widths[numbers[len(parts) :]] = _MISSING
+            read(name, value, row.slots[name])
 
     # An unfinished sequence ends before its first missing span, unless a later one is given.
     if at := first_true(widths == _MISSING):
@@ -119,7 +185,8 @@ def _read_spans(
         is_given = np.array([name in given for name in names])[row.spans.segment[end:]]
         if not unfinished or (is_given & (widths[end:] > 0)).any():
             name = names[row.spans.segment[end]]
-            span = f"{name}[{row.spans.index[end]}]" if name in given else name
+            indices = row.spans.indices[:, end].tolist()
+            span = instance.definition.span_name(name, indices) if name in given else name
             raise BindError(f"missing input '{span}': give a [B, n] validity mask or a length")
         widths[end:] = 0
     return widths, masks
@@ -149,7 +216,7 @@ def _length(name: str, value: Any) -> int:
 def _read_field(
     instance: Instance, row: _Row, name: str, value: Any, inputs: Inputs, widths: Array
 ) -> Iterator[_Piece]:
-    """A tag or attr comes as one tensor for all of its spans, a list, or a dict by segment."""
+    """A tag or attr comes as one tensor for all of its spans, in lists, or as a dict by segment."""
     read = inputs.mask if name in instance.definition.tags else inputs.integers
     carriers = {s: row.numbers[s] for s, each in instance.segments.items() if name in each.fields}
     if not isinstance(value, Mapping):
@@ -160,7 +227,9 @@ def _read_field(
         raise BindError(f"'{name}' must have one entry for each of: {', '.join(carriers)}")
     for label, numbers, each in groups:
         if isinstance(each, list | tuple):
-            parts = _per_span(label, each, len(numbers), not widths[numbers[len(each) :]].any())
+            by_span = flattened(each)
+            rest_is_empty = not widths[numbers[len(by_span) :]].any()
+            parts = _per_span(label, by_span, len(numbers), rest_is_empty)
             for at, (part, tensor) in enumerate(parts):
                 yield _Piece(part, numbers[at : at + 1], read(part, tensor))
         else:

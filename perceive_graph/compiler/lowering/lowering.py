@@ -78,14 +78,19 @@ def _key_spans(
     form: IntervalForm, queries: Array, keys: Array, spans: Spans
 ) -> tuple[Array, Array, Array]:
     """Those of the spans `queries` that may see some of `keys`, and the first and last of these."""
-    document = spans.document[queries]
-    if form.on_index:
-        low, high = value_range(form.on_index, partial(on_spans, index=spans.index[queries]))
-        ordered = OrderedKeys(spans.document[keys], spans.index[keys])
-        begin = ordered.count_before(document, -UNBOUNDED if low is None else low)
-        end = ordered.count_before(document, UNBOUNDED if high is None else high)
-    else:
-        begin, end = spans.document[keys].searchsorted([document, document + 1])
+    # Each query looks in one group of keys: its document, and then ever smaller rounds in that.
+    query_group, key_group = spans.document[queries], spans.document[keys]
+    if not form.on_indices:
+        begin, end = key_group.searchsorted([query_group, query_group + 1])
+    for depth, comparisons in enumerate(form.on_indices):
+        low, high = value_range(comparisons, partial(on_spans, spans=spans, chosen=queries))
+        index = spans.indices[depth][keys]
+        ordered = OrderedKeys(key_group, index)
+        begin = ordered.count_before(query_group, -UNBOUNDED if low is None else low)
+        end = ordered.count_before(query_group, UNBOUNDED if high is None else high)
+        if depth + 1 < len(form.on_indices):  # a round goes by the number of its first key
+            query_group = np.where(begin < end, begin, len(keys))
+            key_group = ordered.count_before(key_group, index)
     some = begin < end
     return queries[some], keys[begin[some]], keys[end[some] - 1]
 

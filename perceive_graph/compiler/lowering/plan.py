@@ -8,24 +8,29 @@ from typing import NamedTuple
 
 import numpy as np
 
-from perceive_graph.compiler.ir.definition import CAUSALLY, Clause, Comparison, Selection
+from perceive_graph.compiler.ir.definition import (
+    CAUSALLY,
+    INDEX_FIELDS,
+    Clause,
+    Comparison,
+    Selection,
+)
 from perceive_graph.compiler.ir.expr import Expr, Var
 from perceive_graph.compiler.ir.instance import Instance
 from perceive_graph.compiler.layout.automaton import automaton_of
-from perceive_graph.compiler.lowering.selector_bits import SelectorBits, reads_only_index
+from perceive_graph.compiler.lowering.selector_bits import SelectorBits, reads_only_indices
 from perceive_graph.compiler.support.arrays import Array
 
 BITS_PER_WORD = 31
-_KEY_INDEX = Var("key", "index")
 
 
 class IntervalForm(NamedTuple):
     """What clauses must share for one interval per row to serve them all."""
 
     causal: bool
-    on_index: frozenset[Comparison]  # settled once per span
+    on_indices: tuple[frozenset[Comparison], ...]  # by depth; they are settled once per span
     on_tokens: tuple[Comparison, ...]
-    unit: int | None  # with `on_index`: the unit of the layout that holds all the keys
+    unit: int | None  # with `on_indices`: the unit at their last depth that holds all the keys
     word: int  # which column of key bits
 
 
@@ -53,14 +58,15 @@ class MaskPlan:
         words: dict[int, list[tuple[Selection, int]]] = defaultdict(list)
         by_form: dict[IntervalForm, list[PlannedClause]] = defaultdict(list)
         for clause in clauses:
-            on_index = frozenset(filter(_is_on_index, clause.comparisons))
-            on_tokens = tuple(c for c in clause.comparisons if c not in on_index and c != CAUSALLY)
+            on_indices = _on_indices(clause, instance.definition.nesting)
+            settled = {CAUSALLY}.union(*on_indices)
+            on_tokens = tuple(each for each in clause.comparisons if each not in settled)
             is_query = np.array([name in clause.queries for name in ids] + [False])
-            for unit, keys in _keys_by_unit(clause, instance).items():
+            for unit, keys in _keys_by_unit(clause, len(on_indices), instance).items():
                 number = key_sets.setdefault(frozenset(keys.items()), len(key_sets))
                 word, bit = number // BITS_PER_WORD, 1 << number % BITS_PER_WORD
                 words[word].append((keys, bit))
-                form = IntervalForm(clause.causal, on_index, on_tokens, unit, word)
+                form = IntervalForm(clause.causal, on_indices, on_tokens, unit, word)
                 by_form[form].append(PlannedClause(clause.queries, is_query, bit, form))
         self.self_edges = self_edges
         self.lanes = _pack(by_form)
@@ -72,19 +78,36 @@ class MaskPlan:
 
 
 @lru_cache(maxsize=256)
-def plan_for(instance: Instance, layer: str | None) -> MaskPlan:
-    return MaskPlan(instance.clauses(layer), instance, instance.definition.self_edges)
+def plan_for(instance: Instance, layer: str | None, head: str | None = None) -> MaskPlan:
+    return MaskPlan(instance.clauses(layer, head), instance, instance.definition.self_edges)
 
 
-def _is_on_index(comparison: Comparison) -> bool:
-    return comparison.key == _KEY_INDEX and reads_only_index(comparison.query)
+def _on_indices(clause: Clause, depth: int) -> tuple[frozenset[Comparison], ...]:
+    """The comparisons of indices that leave a run of spans, from the outermost depth inwards.
+
+    An inner index rises only within one outer round, so each depth but the last must be pinned.
+    """
+    by_depth = []
+    for field_name in INDEX_FIELDS[:depth]:
+        found = frozenset(
+            each
+            for each in clause.comparisons
+            if each.key == Var("key", field_name) and reads_only_indices(each.query)
+        )
+        if found:
+            by_depth.append(found)
+        if not any(each.op == "==" for each in found):
+            break
+    return tuple(by_depth)
 
 
-def _keys_by_unit(clause: Clause, instance: Instance) -> Mapping[int | None, Selection]:
-    """The index rises only within a unit, so only there is a range of indices a run of spans."""
-    if not any(map(_is_on_index, clause.comparisons)):
+def _keys_by_unit(
+    clause: Clause, depths: int, instance: Instance
+) -> Mapping[int | None, Selection]:
+    """An index rises only within a unit, so only there is a range of indices a run of spans."""
+    if not depths:
         return {None: clause.keys}
-    units, ids = automaton_of(instance).unit, instance.definition.segment_ids
+    units, ids = automaton_of(instance).unit[depths - 1], instance.definition.segment_ids
     by_unit: dict[int | None, dict[str, Expr]] = defaultdict(dict)
     for name, test in clause.keys.items():
         by_unit[int(units[ids[name]])][name] = test

@@ -4,19 +4,19 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from perceive_graph.compiler.ir.definition import Selection
+from perceive_graph.compiler.ir.definition import INDEX_FIELDS, Selection
 from perceive_graph.compiler.ir.expr import Expr, variables
 from perceive_graph.compiler.lowering.tokens import Spans, Tokens, evaluate_exactly
 from perceive_graph.compiler.support.arrays import Array
 
 
-def reads_only_index(*exprs: Expr) -> bool:
-    return all(var.name == "index" for var in variables(*exprs))
+def reads_only_indices(expr: Expr) -> bool:
+    return all(var.name in INDEX_FIELDS for var in variables(expr))
 
 
-def on_spans(expr: Expr, index: Array) -> Array:
-    """An expression that reads only the index, for spans that have these."""
-    values: Array = evaluate_exactly(expr, lambda _: index)
+def on_spans(expr: Expr, spans: Spans, chosen: Array | slice = slice(None)) -> Array:
+    """An expression that reads only indices, for the chosen spans."""
+    values: Array = evaluate_exactly(expr, lambda var: spans.column(var.name)[chosen])
     return values
 
 
@@ -30,14 +30,14 @@ class SelectorBits:
             for name, test in selection.items():
                 tables.setdefault(test, np.zeros(len(ids) + 1, np.int32))[ids[name]] |= bit
         self._always = tables.pop(True, np.zeros(len(ids) + 1, np.int32))
-        self._by_span = {test: table for test, table in tables.items() if reads_only_index(test)}
+        self._by_span = {test: table for test, table in tables.items() if reads_only_indices(test)}
         self._by_token = {test: tables[test] for test in tables if test not in self._by_span}
 
     def certain(self, spans: Spans) -> Array:
         """The bits that every token of each span has."""
         bits: Array = self._always[spans.segment]
         for test, table in self._by_span.items():
-            bits |= table[spans.segment] * on_spans(test, spans.index)
+            bits |= table[spans.segment] * on_spans(test, spans)
         return bits
 
     def possible(self, certain: Array, spans: Spans) -> Array:

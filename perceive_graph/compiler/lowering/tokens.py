@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from perceive_graph.compiler.ir.definition import BUILT_IN_FIELDS, COLUMN
+from perceive_graph.compiler.ir.definition import COLUMN, INDEX_FIELDS, is_built_in
 from perceive_graph.compiler.ir.expr import Expr, Var, evaluate, magnitude
 from perceive_graph.compiler.support import limits
 from perceive_graph.compiler.support.arrays import Array
@@ -25,7 +25,7 @@ class Spans:
     """
 
     segment: Array  # one past the last segment for padding that belongs to none
-    index: Array
+    indices: Array  # [depth, spans], outermost first
     document: Array  # never decreases, and differs between rows
     real: Array  # False for a stretch of padding that is no span of the layout
     rows: int = 1
@@ -33,6 +33,17 @@ class Spans:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "lowered": {}}
+
+    @property
+    def index(self) -> Array:
+        """The outermost index."""
+        outermost: Array = self.indices[0]
+        return outermost
+
+    def column(self, name: str) -> Array:
+        """One of the index fields. It is 0 at a depth that the layout does not have."""
+        depth = INDEX_FIELDS.index(name)
+        return self.indices[depth] if depth < len(self.indices) else np.zeros_like(self.segment)
 
     @cached_property
     def document_head(self) -> Array:
@@ -71,14 +82,15 @@ class Tokens:
         if size == 1:
             return self
         spans, copies = self.spans, size if self.spans.rows == 1 else 1
-        segment, index, real, widths = (
-            np.tile(each, copies) for each in (spans.segment, spans.index, spans.real, self.widths)
+        segment, indices, real, widths = (
+            np.tile(each, copies)
+            for each in (spans.segment, spans.indices, spans.real, self.widths)
         )
         documents = spans.document.max(initial=0) + 1
         document = (spans.document + np.arange(copies)[:, None] * documents).ravel()
         fields = {name: values.reshape(1, size * length) for name, values in self.fields.items()}
         stops, valid = widths.cumsum(), self.valid.reshape(1, size * length)
-        return Tokens(Spans(segment, index, document, real), stops - widths, stops, valid, fields)
+        return Tokens(Spans(segment, indices, document, real), stops - widths, stops, valid, fields)
 
     @cached_property
     def lengths(self) -> Array:
@@ -97,8 +109,13 @@ class Tokens:
         return self.spread(self.spans.segment)
 
     @cached_property
+    def indices(self) -> Array:
+        """[depth, B or 1, L], outermost first."""
+        return self.spread(self.spans.indices)
+
+    @property
     def index(self) -> Array:
-        return self.spread(self.spans.index)
+        return self.column("index")
 
     @cached_property
     def document(self) -> Array:
@@ -155,10 +172,12 @@ class Tokens:
         return np.asarray(columns.take(number + np.arange(size)[:, None] * (length + 1)))
 
     def column(self, name: str) -> Array:
-        """A field of every token: `index`, `pos`, `offset`, a tag or an attr."""
+        """A field of every token: an index, `pos`, `offset`, a tag or an attr."""
         if name == COLUMN:
             return np.arange(self.shape[1])[None]
-        if name in BUILT_IN_FIELDS:
+        if name in INDEX_FIELDS:
+            return self.spread(self.spans.column(name))
+        if is_built_in(name):
             built_in: Array = getattr(self, name)
             return built_in
         if name not in self.fields:
@@ -174,7 +193,7 @@ def evaluate_exactly(expr: Expr, column_of: Callable[[Var], Any]) -> Any:
     """An expression over arrays, refused where 64 bits might give another result than Python."""
 
     def largest_possible(var: Var) -> int:
-        return limits.INTEGER if var.name in BUILT_IN_FIELDS else UNBOUNDED - 1
+        return limits.INTEGER if is_built_in(var.name) else UNBOUNDED - 1
 
     def largest(var: Var) -> int:
         values = np.asarray(column_of(var))

@@ -149,5 +149,5 @@ def _tokens(
     columns = {name: np.zeros(shape, np.int64) for name in (*definition.tags, *definition.attrs)}
     for name, values in fields.items():
         columns[name][0, list(values)] = list(values.values())
-    layout = Spans(segment, index, np.zeros_like(index), np.ones(len(index), bool))
+    layout = Spans(segment, index[None], np.zeros_like(index), np.ones(len(index), bool))
     return Tokens(layout, stops - widths, stops, np.ones(shape, bool), columns)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from perceive_graph.compiler.ir.definition import Block
 from perceive_graph.compiler.ir.expr import CHECK_INDEX, Expr, Var
 from perceive_graph.compiler.ir.instance import Instance, instantiate
 from perceive_graph.compiler.layout.automaton import Automaton
@@ -219,10 +220,10 @@ def _order(
     instance: Instance, counts: Mapping[str, int], pins: Mapping[tuple[str, int], _PinnedSpan]
 ) -> list[tuple[str, int]]:
     """The spans in an order that puts as many rounds before each pin as the solution has."""
-    automaton = Automaton(instance)
-    units: list[int] = []
-    for block in automaton.blocks:
-        names = {automaton.names[automaton.units[unit].start]: unit for unit in block}
+
+    def rounds(block: Block, _: object) -> list[int]:
+        units: list[int] = []
+        names = {unit[0].name: at for at, unit in enumerate(block.units)}  # type: ignore[union-attr]
         in_mix = [(name, pin.mixed) for (name, _), pin in pins.items() if name in pin.mixed]
         pinned = [(name, before) for name, before in in_mix if name in names]
         pinned.sort(key=lambda entry: sum(entry[1][name] for name in names))
@@ -234,7 +235,9 @@ def _order(
             if own:
                 units.append(names[own])
                 placed[own] += 1
-    return automaton.spans(units)
+        return units
+
+    return [(name, indices[0]) for name, indices in Automaton(instance).spans(rounds)]
 
 
 def _fill(
