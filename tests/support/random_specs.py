@@ -1,4 +1,4 @@
-"""Seeded random specs, claims and data, over the whole language."""
+"""Seeded random specs, claims and data, with flat layouts. `rich_specs.py` has the rest."""
 
 import random
 
@@ -6,7 +6,9 @@ import torch
 import yaml
 
 import perceive_graph as pg
+from tests.support.labelled import inputs_of
 from tests.support.oracle import Oracle
+from tests.support.oracle_facts import fit_facts
 
 PARAMS = {"n": {"default": 2, "min": 0}, "w": {"default": 2, "min": 1}, "f": True, "g": False}
 _LENGTHS = [{}, {}, 1, 1, 2, {"min": 1}, {"max": 2}, {"min": 1, "max": 3}, "w"]
@@ -57,6 +59,10 @@ class RandomSpec:
 
     def text(self, checks=None):
         return yaml.safe_dump({**self.spec, "checks": checks or {}}, sort_keys=False)
+
+    def forms(self, claim=""):
+        """The forms that the spec or a claim has, of those that a long run counts."""
+        return set()
 
     def _block(self, kind):
         segments = [
@@ -137,19 +143,14 @@ class RandomSpec:
 
 def side_by_side(oracle: Oracle, rng, size=2, longest=3, spare=1):
     """Ragged items with padding anywhere, as token lists and as the keywords of `bind`."""
-    items = [[] for _ in range(size)]
-    inputs = {name: [] for name in oracle.options}
-    for segment, index in oracle.random_spans(rng):
+    spans, parts = oracle.random_spans(rng), []
+    for segment, index in spans:
         width = oracle.length_range(segment)[0] + longest + rng.randint(0, spare)
-        spans = [oracle.random_span(rng, segment, index, longest, width) for _ in items]
-        inputs[segment].append(torch.tensor([[token.valid for token in span] for span in spans]))
-        options = oracle.options[segment]
-        for name in options.get("tags", []) + options.get("attrs", []):
-            values = [[int(token.fields.get(name, 0)) for token in span] for span in spans]
-            inputs.setdefault(name, []).append(torch.tensor(values))
-        for item, span in zip(items, spans, strict=True):
-            item += span
-    return items, inputs
+        parts.append([oracle.random_span(rng, segment, index, longest, width) for _ in range(size)])
+    items = [[token for part in parts for token in part[item]] for item in range(size)]
+    for item in items:
+        fit_facts(oracle, rng, item)
+    return items, inputs_of(oracle, spans, parts)
 
 
 def random_batch(seed, size=2, longest=3):

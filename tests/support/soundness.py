@@ -3,20 +3,36 @@
 For a long run: python -m tests.support.soundness FIRST_SEED SPECS
 """
 
-import sys
-from collections import Counter
+import argparse
+import time
+import traceback
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+import yaml
 
 import perceive_graph as pg
 from tests.support.oracle import Oracle, Token
+from tests.support.oracle_facts import fit_facts, vary_within_facts
+from tests.support.oracle_layout import index_of
 from tests.support.random_specs import RandomSpec, random_params
+from tests.support.rich_specs import RichSpec
 
 CLAIMS_PER_SPEC = 8
 DOCUMENTS_PER_SPEC = 40
+_MOST_SPANS = 24  # where blocks nest, a few documents would take most of the time
+_COLUMNS = "claims", "proved", "refuted", "bounded", "false"
+
+
+class Outcome(NamedTuple):
+    verdict: str
+    forms: set
+    contradiction: str | None  # what the oracle has against the verdict
 
 
 def witness_document(witness):
-    spans = [(span.segment, span.number) for span in witness.sequence]
-    labels = [(s.segment, s.number) for s in witness.sequence for _ in range(s.length)]
+    spans = [(span.segment, _index(span)) for span in witness.sequence]
+    labels = [(s.segment, _index(s)) for s in witness.sequence for _ in range(s.length)]
     tokens = [
         Token(segment, index, fields={n: at[pos] for n, at in witness.fields.items() if pos in at})
         for pos, (segment, index) in enumerate(labels)
@@ -24,80 +40,134 @@ def witness_document(witness):
     return dict(witness.params), tokens, spans
 
 
+def _index(span):
+    return index_of(span.indices) if hasattr(span, "indices") else span.number
+
+
 def random_document(generator):
-    params = random_params(generator.rng)
-    oracle = Oracle(generator.spec, **params)
-    spans = oracle.random_spans(generator.rng, most_repeats=generator.rng.choice([1, 2, 4]))
-    longest = generator.rng.choice([1, 1, 2, 3])
-    tokens = [
-        token for span in spans for token in oracle.random_span(generator.rng, *span, longest)
-    ]
+    rng = generator.rng
+    while True:
+        params = random_params(rng)
+        oracle = Oracle(generator.spec, **params)
+        spans = oracle.random_spans(rng, most_repeats=rng.choice([1, 2, 4]))
+        if oracle.nesting == 1 or len(spans) <= _MOST_SPANS or rng.random() < 0.02:
+            break
+    longest = rng.choice([1, 1, 2, 3])
+    tokens = [token for span in spans for token in oracle.random_span(rng, *span, longest)]
+    fit_facts(oracle, rng, tokens)
+    vary_within_facts(oracle, rng, tokens)
     return params, tokens, spans
 
 
-def admitted(oracle, spans, tokens):
-    rest = list(spans)
-    for kind, count, names in oracle.blocks:
-        own = [span for span in rest if span[0] in names]
-        order = [name for name, _ in own]
-        if own != rest[: len(own)] or own != [(s, order[:n].count(s)) for n, s in enumerate(order)]:
-            return False
-        turns = len(own) // len(names) if count is None else count
-        if kind != "mix" and order != names * turns:
-            return False
-        rest = rest[len(own) :]
-    lengths = Counter((token.segment, token.index) for token in tokens)
-    ranges = {span: oracle.length_range(span[0]) for span in spans}
-    return all(
-        low <= lengths[span] and (high is None or lengths[span] <= high)
-        for span, (low, high) in ranges.items()
-    )
-
-
-def load_with_claims(generator):
+def load_with_claims(generator, breaks=()):
     """The spec with those of its random claims that have something to speak of."""
+
+    def load(claims):
+        listed = [name for name in breaks if name in claims]
+        return pg.loads(
+            generator.text(claims) + (yaml.safe_dump({"breaks": listed}) if listed else "")
+        )
+
     claims = {f"claim{number}": generator.claim() for number in range(CLAIMS_PER_SPEC)}
     try:
-        return generator.load(claims), claims
+        return load(claims), claims
     except pg.SpecError as error:
         if not all("nothing to speak of" in problem.message for problem in error.problems):
             raise
         claims = {name: text for name, text in claims.items() if f"'{name}'" not in str(error)}
-        return generator.load(claims), claims
+        return load(claims), claims
 
 
-def trial(seed):
-    """The verdicts on one random spec, and a description of each that the oracle contradicts."""
-    generator = RandomSpec(seed, layered=True)
-    spec, claims = load_with_claims(generator)
+def outcomes(generator, breaks=()):
+    """An `Outcome` for each of a spec's random claims. `breaks` names some of them."""
+    spec, claims = load_with_claims(generator, breaks)
     report = spec.check(warnings=False)
     documents = [random_document(generator) for _ in range(DOCUMENTS_PER_SPEC)]
-    false = []
+    against = {}
     for name, result in report.items():
+        if name in breaks and bool(result) != (result.verdict == "refuted"):
+            against[name] = f"{result}\nunder 'breaks', only a refuted check passes"
         if result.verdict == "refuted":
-            params, tokens, spans = document = witness_document(result.witness)
-            oracle = Oracle(generator.spec, **params)
-            documents.append(document)
-            broken = oracle.violations({name: claims[name]}, tokens, spans)
-            if not (broken and admitted(oracle, spans, tokens)):
-                false.append(f"seed {seed}: {result}")
+            document = witness_document(result.witness)
+            if flaw := _flaw_of_witness(generator.spec, claims[name], *document):
+                against[name] = f"{result}\n{flaw}"
+            else:
+                documents.append(document)
     held = {name: claims[name] for name in report if report[name].verdict != "refuted"}
-    for params, tokens, spans in documents:
-        for name in Oracle(generator.spec, **params).violations(held, tokens, spans):
+    for number, (params, tokens, spans) in enumerate(documents):
+        if not held or len(tokens) < 2:
+            continue
+        unseen_rounds = number % 4 // 3
+        for name in Oracle(generator.spec, **params).violations(held, tokens, spans, unseen_rounds):
             result = report[name]
             if result.verdict == "proved" or len(tokens) <= result.holds_up_to:
-                false.append(f"seed {seed}: {result} fails with {params} on {tokens}")
+                against[name] = f"{result} fails with {params} on {tokens}"
                 del held[name]
-    return [result.verdict for result in report.values()], false
+    forms = {name: generator.forms(claim) for name, claim in claims.items()}
+    for name in forms.keys() & breaks:
+        forms[name].add("breaks")
+    return [Outcome(report[name].verdict, forms[name], against.get(name)) for name in claims]
+
+
+def _flaw_of_witness(spec, claim, params, tokens, spans):
+    oracle = Oracle(spec, **params)
+    if not oracle.admits(tokens, spans):
+        return "the spec does not admit this witness"
+    if not any(oracle.violations({"claim": claim}, tokens, spans, unseen) for unseen in range(3)):
+        return "this witness does not break the claim"
+    return None
+
+
+def flat_outcomes(seed):
+    return outcomes(RandomSpec(seed, layered=True))
+
+
+def rich_outcomes(seed):
+    return outcomes(RichSpec(seed), breaks=["claim0"] if seed % 4 == 0 else [])
+
+
+def trial(seed, outcomes_of=flat_outcomes):
+    """The verdicts on one random spec, and a description of each that the oracle contradicts."""
+    found = outcomes_of(seed)
+    false = [f"seed {seed}: {each.contradiction}" for each in found if each.contradiction]
+    return [each.verdict for each in found], false
+
+
+def _print_table(counts):
+    print(f"{'form':22}", *(f"{column:>8}" for column in _COLUMNS), f"{'decided':>8}")
+    for form, count in sorted(counts.items(), key=lambda entry: -entry[1]["claims"]):
+        decided = 1 - count["bounded"] / count["claims"]
+        print(f"{form:22}", *(f"{count[column]:8,}" for column in _COLUMNS), f"{decided:8.1%}")
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m tests.support.soundness")
+    parser.add_argument("first", type=int, help="the first seed")
+    parser.add_argument("specs", type=int, help=f"each has up to {CLAIMS_PER_SPEC} claims")
+    parser.add_argument("--flat", action="store_true", help="draw specs with none of the forms")
+    parser.add_argument("--show", action="store_true", help="print each spec and its claims")
+    given = parser.parse_args()
+    counts, crashed = defaultdict(Counter), []
+    for seed in range(given.first, given.first + given.specs):
+        if given.show:
+            generator = RandomSpec(seed, layered=True) if given.flat else RichSpec(seed)
+            print(generator.text(load_with_claims(generator)[1]))
+        try:
+            found = flat_outcomes(seed) if given.flat else rich_outcomes(seed)
+        except Exception:  # so that one fault does not cost the rest of a long run
+            print(f"seed {seed}: {traceback.format_exc()}")
+            crashed.append(seed)
+            continue
+        for verdict, forms, contradiction in found:
+            if contradiction:
+                print(f"seed {seed}: {contradiction}")
+            for form in ["all", *forms, *(["any of these forms"] if forms else [])]:
+                counts[form].update({"claims": 1, verdict: 1, "false": int(bool(contradiction))})
+    _print_table(counts)
+    print(f"{given.specs:,} specs in {time.process_time():.0f} s of processor time")
+    if crashed or counts["all"]["false"]:
+        raise SystemExit(f"{counts['all']['false']} false verdicts; seeds that raised: {crashed}")
 
 
 if __name__ == "__main__":
-    first, specs = map(int, sys.argv[1:])
-    totals = Counter()
-    for seed in range(first, first + specs):
-        verdicts, false = trial(seed)
-        totals.update(verdicts + ["false"] * len(false))
-        for line in false:
-            print(line)
-    print(dict(totals))
-    sys.exit(totals["false"] > 0)
+    main()
