@@ -52,14 +52,15 @@ def build(
     report = loaded.check_at_params()
     for result in report.values():
         say_result(result)
-    if any(result.verdict == "refuted" for result in report.values()):
+    binding = [result for result in report.values() if not result.check.broken_on_purpose]
+    if any(result.verdict == "refuted" for result in binding):
         raise typer.Exit(1)
     try:  # a check with no proof may still hold on this batch
         batch = loaded.bind_tokens(**labels)  # type: ignore[arg-type]
     except FailedCheck as error:
         say(error, "red", err=True)
         raise typer.Exit(1) from None
-    for result in report.values():
+    for result in binding:
         if result.fails():
             say(f"holds   {result.name}: on this batch")
 

@@ -53,9 +53,9 @@ def say(text: object, colour: str | None = None, indent: int = 0, err: bool = Fa
 
 
 def say_result(result: Result, indent: int = 0, strict: bool = False) -> None:
-    colour = "green"
-    if result.verdict != "proved":
-        colour = "red" if result.fails(strict) else "yellow"
+    colour = "green" if result.verdict == "proved" else "yellow"
+    if result.fails(strict):
+        colour = "red"
     verdict = typer.style(f"{result.verdict:<8}", fg=colour, bold=True)
     typer.echo(" " * indent + verdict + printable(f"{result.name}: {result.check.text}"))
     say(result.detail, indent=indent + 8)

@@ -55,9 +55,13 @@ def print_junit(outcomes: Sequence[Outcome], strict: bool) -> None:
         for name, result in outcome.report.items():
             place = _at(result.check.place)
             case = add(suite, "testcase", classname=outcome.label, name=name, **place)
-            if result.verdict != "proved":
-                tag = "failure" if result.fails(strict) else "skipped"
-                add(case, tag, result.detail, message=f"{result.verdict}: {result.check.text}")
+            message = f"{result.verdict}: {result.check.text}"
+            if result.fails(strict):
+                add(case, "failure", result.detail, message=message)
+            elif result.verdict == "bounded":
+                add(case, "skipped", result.detail, message=message)
+            elif result.verdict == "refuted":  # on purpose
+                add(case, "system-out", result.detail)
         if outcome.report.warnings:
             add(suite, "system-out", "\n".join(map(str, outcome.report.warnings)))
     counted = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
@@ -81,8 +85,9 @@ def print_github(outcomes: Sequence[Outcome], strict: bool) -> None:
         for error in outcome.errors:
             annotate("error", outcome.label, error.message, error.place)
         for name, result in outcome.report.items():
-            if result.verdict != "proved":
-                level = "error" if result.fails(strict) else "warning"
+            if result.fails(strict) or result.verdict != "proved":
+                level = "notice" if result.verdict == "refuted" else "warning"
+                level = "error" if result.fails(strict) else level
                 title = f"{outcome.label}: {name} is {result.verdict}"
                 annotate(level, title, f"{result.check.text}\n{result.detail}", result.check.place)
             hops = result.witness.hops if result.witness else ()
@@ -102,10 +107,16 @@ PRINTERS: dict[str, Callable[[Sequence[Outcome], bool], None]] = {
 
 
 def _summary(outcomes: Sequence[Outcome]) -> str:
-    counts: Counter[str] = Counter(r.verdict for each in outcomes for r in each.report.values())
+    counts: Counter[str] = Counter(_tally(r) for each in outcomes for r in each.report.values())
     counts["error(s)"] = sum(len(each.errors) for each in outcomes)
     counts["warning(s)"] = sum(len(each.report.warnings) for each in outcomes)
     return ", ".join(f"{count} {kind}" for kind, count in counts.items() if count) or "no checks"
+
+
+def _tally(result: Result) -> str:
+    if not result.check.broken_on_purpose:
+        return result.verdict
+    return "broken on purpose" if result.verdict == "refuted" else "not broken as listed"
 
 
 def _at(place: Place | None) -> dict[str, Any]:
@@ -124,6 +135,7 @@ def _result(result: Result, strict: bool) -> dict[str, Any]:
         "verdict": result.verdict,
         "passes": not result.fails(strict),
         "unproved": result.check.may_stay_unproved,
+        "breaks": result.check.broken_on_purpose,
         "holds_up_to": result.holds_up_to,
         "witness": _witness(result.witness) if result.witness else None,
     }

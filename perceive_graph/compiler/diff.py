@@ -1,14 +1,22 @@
 """How two specs differ in what they mean."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, product
 from math import lcm
 
 from perceive_graph.compiler.checks.decide import decide
 from perceive_graph.compiler.checks.verdicts import Result, describe_params, indented
-from perceive_graph.compiler.ir.definition import Check, Definition
+from perceive_graph.compiler.ir.definition import (
+    Block,
+    Check,
+    Definition,
+    MaskKind,
+    Segment,
+    select_given,
+)
+from perceive_graph.compiler.ir.expr import Var, substitute
 from perceive_graph.compiler.language.loader import read_claim
 from perceive_graph.compiler.proof.flow import Flow
 from perceive_graph.compiler.proof.graph import clauses_by_rule
@@ -45,7 +53,7 @@ class Edge:
 
 @dataclass(frozen=True)
 class ChangedVerdict:
-    """A claim whose verdict or listing under `unproved` changed, or that only one spec makes."""
+    """A claim that only one spec makes, or whose verdict or listing changed."""
 
     name: str
     old: Result | None  # None where the claim has no meaning in that spec
@@ -98,20 +106,21 @@ def _only_in(spec: Spec, other: Spec) -> tuple[Edge, ...]:
     sequence = SymbolicSequence(definition, spec.fixed)
     query, key = sequence.some_token(), sequence.some_token()
 
-    def causes(source: Definition, params: Mapping[str, int], kind: str | None) -> dict[str, Term]:
-        """What gives edges in a kind of layer, each with the fact that it joins the two tokens."""
+    def causes(source: Definition, params: Mapping[str, int], kind: MaskKind) -> dict[str, Term]:
+        """What gives edges in a kind of mask, each with the fact that it joins the two tokens."""
         found = {"its self edges": query.same(key)} if source.self_edges else {}
-        for rule, clauses in clauses_by_rule(source.clauses_given(params, kind)).items():
+        for rule, clauses in clauses_by_rule(source.clauses_given(params, *kind)).items():
             cause = f"'{rule.text}' at {rule.place.file}:{rule.place.line}"
             found[cause] = any_of([found.get(cause, "false"), sequence.sees(clauses, query, key)])
         return found
 
     edges: list[Edge] = []
     questions = _WORK // (max(len(definition.segments), 32) + len(other.definition.clauses) // 4)
-    layers = _layer_pairs(definition, other.definition)
-    for mine, their_kind in layers:
+    pairs = _kind_pairs(definition, other.definition)
+    for mine, their_kind in pairs:
         they_have = dict.fromkeys(causes(other.definition, theirs, their_kind).values())
-        where = f" in {mine or their_kind} layers" if len(layers) > 1 else ""
+        named = MaskKind(mine.layer or their_kind.layer, mine.head or their_kind.head)
+        where = f" in {named}" if len(pairs) > 1 else ""
         with sequence.assuming(*map(negated, they_have)):
             for cause, joins in causes(definition, spec.fixed, mine).items():
                 if joins in they_have:
@@ -155,11 +164,25 @@ def _unknown(cause: str) -> Edge:
     return Edge("some token", "another", cause, None, {})
 
 
-def _layer_pairs(*definitions: Definition) -> list[tuple[str | None, ...]]:
-    """The kinds that the two specs give to one and the same layer."""
-    patterns = [definition.layers or (None,) for definition in definitions]
-    layers = range(lcm(*map(len, patterns)))
-    return list(dict.fromkeys(tuple(p[layer % len(p)] for p in patterns) for layer in layers))
+def _kind_pairs(mine: Definition, theirs: Definition) -> list[tuple[MaskKind, MaskKind]]:
+    """The kinds of mask that the two specs give to one and the same head of one layer."""
+    depths = [each.depth for each in (mine, theirs) if each.depth]
+    layers = _aligned(mine.layers, theirs.layers, min(depths, default=None))
+    return [
+        (MaskKind(my_layer, my_head), MaskKind(their_layer, their_head))
+        for (my_layer, their_layer), (my_head, their_head) in product(
+            layers, _aligned(mine.heads, theirs.heads)
+        )
+    ]
+
+
+def _aligned(
+    mine: Sequence[str], theirs: Sequence[str], length: int | None = None
+) -> list[tuple[str | None, ...]]:
+    """The pairs of kinds that two repeating patterns have at one place, up to `length`."""
+    patterns: list[Sequence[str | None]] = [mine or [None], theirs or [None]]
+    places = range(length or lcm(*map(len, patterns)))
+    return list(dict.fromkeys(tuple(each[n % len(each)] for each in patterns) for n in places))
 
 
 def _verdicts(old: Spec, new: Spec) -> Iterator[ChangedVerdict]:
@@ -170,11 +193,12 @@ def _verdicts(old: Spec, new: Spec) -> Iterator[ChangedVerdict]:
             earlier = before.pop(name if name in twins else twins[0])
             if earlier.verdict != result.verdict:
                 yield ChangedVerdict(name, earlier, result)
-            if earlier.check.may_stay_unproved != result.check.may_stay_unproved:
-                when = "now" if result.check.may_stay_unproved else "no longer"
-                yield ChangedVerdict(name, earlier, result, f" ({when} listed under 'unproved')")
+            was, now = _listings(earlier.check), _listings(result.check)
+            for key in sorted(was ^ now):
+                when = "now" if key in now else "no longer"
+                yield ChangedVerdict(name, earlier, result, f" ({when} listed under '{key}')")
         else:
-            listed = ", listed under 'unproved'" if result.check.may_stay_unproved else ""
+            listed = "".join(f", listed under '{key}'" for key in sorted(_listings(result.check)))
             yield ChangedVerdict(
                 name, _verdict_in(old, result.check), result, f" (a new claim{listed})"
             )
@@ -182,15 +206,21 @@ def _verdicts(old: Spec, new: Spec) -> Iterator[ChangedVerdict]:
         yield ChangedVerdict(name, result, _verdict_in(new, result.check), " (no longer claimed)")
 
 
+def _listings(check: Check) -> set[str]:
+    listed = {"unproved": check.may_stay_unproved, "breaks": check.broken_on_purpose}
+    return {key for key, is_listed in listed.items() if is_listed}
+
+
 def _meaning(check: Check) -> tuple[object, ...]:
+    """Index names are numbered, since to rename one changes nothing."""
+    numbered = {var: Var("check", str(number)) for number, var in enumerate(check.indices)}
+    selections = check.sources, check.targets, check.via
+    tests = check.where, check.condition, check.within
     return (
         check.claim,
-        check.sources,
-        check.targets,
-        check.via,
-        check.where,
-        check.condition,
-        check.within,
+        check.every,
+        [None if each is None else select_given(each, numbered) for each in selections],
+        [None if each is None else substitute(each, numbered) for each in tests],
     )
 
 
@@ -203,7 +233,7 @@ def _verdict_in(spec: Spec, check: Check) -> Result | None:
 
 
 def _settings(old: Spec, new: Spec) -> Iterator[str]:
-    before, after = _facts(old), _facts(new)
+    before, after = _aspects(old), _aspects(new)
     for subject in {**before, **after}:
         if subject not in before or subject not in after:
             yield f"{subject} {'added' if subject in after else 'removed'}"
@@ -216,24 +246,30 @@ def _settings(old: Spec, new: Spec) -> Iterator[str]:
                 yield f"{subject}: {aspect} {change}"
 
 
-def _facts(spec: Spec) -> dict[str, dict[str, object]]:
+def _aspects(spec: Spec) -> dict[str, dict[str, object]]:
     definition = spec.definition
-    facts: dict[str, dict[str, object]] = {}
+    found: dict[str, dict[str, object]] = {}
     for name, param in definition.params.items():
-        facts[f"param {name}"] = {
+        found[f"param {name}"] = {
             "value": spec.params[name],
             "range": (param.minimum, param.maximum),
         }
     for name, segment in definition.segments.items():
-        facts[f"segment {name}"] = {
-            "count": definition.block_of[name].count,
+        counts = [block.count for block in definition.blocks_around[name]] or [1]
+        found[f"segment {name}"] = {
+            "count": counts[0] if len(counts) == 1 else counts,
             "length": (segment.min_length, segment.max_length),
             "generated": segment.generated,
             "tags and attrs": (set(segment.tags), set(segment.attrs)),
-            "positions": (segment.positions, segment.advances),
+            "facts": (set(segment.facts), segment.tree),
+            "positions": (segment.positions, segment.advances, segment.together),
         }
-    order = [
-        (block.is_lone, {tuple(segment.name for segment in unit) for unit in block.units})
-        for block in definition.layout
-    ]
-    return {**facts, "layout": {"order": order}}
+    found["layout"] = {"order": list(map(_order, definition.layout))}
+    found["layers"] = {"depth": definition.depth or "any"}
+    return found
+
+
+def _order(part: Segment | Block) -> object:
+    if isinstance(part, Segment):
+        return part.name
+    return part.is_lone, frozenset(tuple(map(_order, unit)) for unit in part.units)

@@ -26,9 +26,9 @@ def report_html(report: Report) -> str:
 
 
 def _colour(result: Result) -> str:
-    if result.verdict == "proved":
-        return _GREEN
-    return _RED if result.fails() else _AMBER
+    if result.fails():
+        return _RED
+    return _GREEN if result.verdict == "proved" else _AMBER
 
 
 def _block(text: str) -> str:

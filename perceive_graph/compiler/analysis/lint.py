@@ -47,9 +47,9 @@ def _idle_rules(flow: Flow) -> Iterator[Problem]:
     sequence = flow.symbolic_sequence()
     query, key = sequence.some_token(), sequence.some_token()
     not_own = negated(query.same(key)) if definition.self_edges else "true"
-    layers = [definition.clauses_given({}, kind) for kind in definition.mask_kinds]
-    kept = [clauses_by_rule(clauses) for clauses in layers]
-    most = max(1, _COMPARED_CLAUSES // max(1, sum(map(len, layers))))
+    masks = [definition.clauses_given({}, *kind) for kind in definition.kinds]
+    kept = [clauses_by_rule(clauses) for clauses in masks]
+    most = max(1, _COMPARED_CLAUSES // max(1, sum(map(len, masks))))
     problems = []
     # From the last rule back, so that of two rules that say the same, only the later is named.
     for rule in reversed(definition.rules):
@@ -144,9 +144,9 @@ def _idle_guards(flow: Flow, results: Sequence[Result]) -> Iterator[Problem]:
 
 def _missing_vias(flow: Flow, results: Sequence[Result]) -> Iterator[Problem]:
     """A plain `except` takes tokens out of the targets, and guards no chain."""
-    for check in (result.check for result in results if result.verdict == "refuted"):
+    for check in (each.check for each in results if each.verdict == "refuted" and each.fails()):
         head, found, tail = check.text.rpartition(" except ")
-        if found and check.sampling and check.via is None and " never " in head:
+        if found and check.claim == "never reaches" and check.via is None and " never " in head:
             with suppress(SpecError):
                 guarded = read_claim(flow.definition, f"{head} except via {tail}")
                 if decide(flow, guarded, wants_witness=False).verdict == "proved":

@@ -5,14 +5,13 @@ from perceive_graph.compiler.binding.batch import Batch
 from perceive_graph.compiler.checks.search import searches
 from perceive_graph.compiler.checks.verdicts import FailedCheck, Result, Witness
 from perceive_graph.compiler.ir.definition import Check
-from perceive_graph.compiler.ir.expr import scopes
 from perceive_graph.compiler.solver.solver import Undecided
 from perceive_graph.compiler.support import limits
 from perceive_graph.compiler.support.errors import BindError
 
 
 def require_holds(check: Check, batch: Batch) -> None:
-    """Follows every chain of a `never` check through every document, for every `i`."""
+    """Follows every chain of a `never` check through every document, for every index."""
     name = batch.instance.definition.name
     try:
         witness = _first_failure(check, batch)
@@ -28,7 +27,7 @@ def require_holds(check: Check, batch: Batch) -> None:
 
 
 def _first_failure(check: Check, batch: Batch) -> Witness | None:
-    if "last" in scopes(*check.tests):
+    if check.reads_open_last:
         raise Undecided("it speaks of the 'last' span, which may be empty or still to come")
     too_large = Undecided("the batch is too large to search")
     places = list(documents_with(batch, batch.tokens.valid))
