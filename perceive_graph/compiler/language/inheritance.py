@@ -11,7 +11,6 @@ from perceive_graph.compiler.language.yaml_text import (
     COMMA_HINT,
     Items,
     Source,
-    Table,
     Text,
     read_document,
 )
@@ -75,7 +74,7 @@ def read_merged(source: Source, path: Path | None, chain: tuple[Path, ...] = ())
             message = f"the check '{name}' is inherited; list it under 'drop' to redefine it"
             raise SpecError(message, name.place)
     for key, value in own.items():
-        if isinstance(value, Table):
+        if key in ("params", "groups", "checks"):
             # A dict would keep the parent's key, and with it the parent's place.
             keys = {name: name for name in value}
             merged[key] = {keys.get(name, name): v for name, v in (merged[key] | value).items()}
