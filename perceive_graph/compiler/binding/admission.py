@@ -7,6 +7,7 @@ from typing import NoReturn
 
 import numpy as np
 
+from perceive_graph.compiler.binding.facts import require_facts
 from perceive_graph.compiler.binding.runs import hides_a_round, steps_into
 from perceive_graph.compiler.ir.instance import Instance
 from perceive_graph.compiler.layout.automaton import UNLIMITED, Steps, automaton_of
@@ -30,7 +31,9 @@ def admitted(
     if not names:
         return tokens
     fields = {name: _field(instance, tokens, name, tokens.fields) for name in sorted(names)}
-    return replace(tokens, fields=fields)
+    tokens = replace(tokens, fields=fields)
+    require_facts(instance, tokens)
+    return tokens
 
 
 def require_order(instance: Instance, tokens: Tokens, unfinished: bool, inferred: bool) -> None:
@@ -182,7 +185,9 @@ def _field(instance: Instance, tokens: Tokens, name: str, given: Mapping[str, Ar
     if name not in given:
         if at := first_true(carries & spans.real & (tokens.widths > 0)):
             carrier = names[spans.segment[at]]
-            raise BindError(f"missing input '{name}': a rule reads it for each token of {carrier}")
+            raise BindError(
+                f"missing input '{name}': a rule or a fact reads it for each token of {carrier}"
+            )
         return np.zeros(tokens.shape, np.int64)
     kept: Array = given[name] * tokens.spread(carries)
     if name in instance.definition.tags:

@@ -86,8 +86,8 @@ def position_ids(instance: Instance, tokens: Tokens, given: Mapping[str, Any]) -
         described = ", ".join(f"'{name}' has {count}" for name, count in axes.items())
         raise BindError(f"position ids differ in their number of axes: {described}")
 
-    if span_by_span:
-        start = _starts_span_by_span(row, step, floor, span_by_span).repeat(row.widths)
+    if span_by_span or any(each.together for each in segments):
+        start = _starts_span_by_span(instance, row, step, floor, span_by_span).repeat(row.widths)
     else:
         start = _starts(row, step, floor).repeat(row.widths)
     for number, segment in span_by_span.items():
@@ -166,19 +166,40 @@ def _starts(row: Tokens, step: Array, floor: Array) -> Array:
 
 
 def _starts_span_by_span(
-    row: Tokens, step: Array, floor: Array, segments: Mapping[int, Segment]
+    instance: Instance, row: Tokens, step: Array, floor: Array, formulas: Mapping[int, Segment]
 ) -> Array:
-    """The same, for formulas that do more with `span.start` than add it."""
-    starts = np.zeros_like(step)
-    document = row.spans.document
-    for span in np.flatnonzero(document[:-1] == document[1:]).tolist():
-        beyond = max(starts[span] + step[span], floor[span])
-        segment = segments.get(int(row.spans.segment[span]))
-        if segment and segment.advances and row.widths[span]:
-            columns = np.arange(row.starts[span], row.stops[span])
-            for ids in _evaluated(segment, row, columns, starts[span]):
-                beyond = max(beyond, _beyond(ids, row, row.widths[span : span + 1])[0])
-        if beyond >= UNBOUNDED:
+    """The same, for spans that share a start, and formulas that do more with it than add it."""
+    spans, past = row.spans, 0
+    starts: list[int] = []
+    columns = spans.segment, spans.document_head, _beside(instance, row), step, floor
+    for span, (number, head, beside, own_step, own_floor) in enumerate(
+        np.transpose(columns).tolist()
+    ):
+        if span == head:
+            past = 0
+        if past >= UNBOUNDED:
             raise BindError(_OVERFLOW)
-        starts[span + 1] = beyond
-    return starts
+        start = past if beside < 0 else starts[beside]
+        starts.append(start)
+        past = max(past, start + own_step, own_floor)
+        segment = formulas.get(number)
+        if segment and segment.advances and row.widths[span]:
+            own = np.arange(row.starts[span], row.stops[span])
+            for ids in _evaluated(segment, row, own, np.int64(start)):
+                past = max(past, int(_beyond(ids, row, row.widths[span : span + 1])[0]))
+    return np.array(starts, np.int64)
+
+
+def _beside(instance: Instance, row: Tokens) -> Array:
+    """For each span the earlier one whose start it shares by `advances: together`, or -1."""
+    spans = row.spans
+    filled = np.where(row.lengths[0] > 0, np.arange(len(spans.segment)), -1)
+    earlier = np.maximum.accumulate(np.append(-1, filled)[:-1])
+    is_alike = (earlier >= spans.document_head) & (spans.segment[earlier] == spans.segment)
+    beside = np.full(len(earlier), -1)
+    for number, (name, segment) in enumerate(instance.segments.items()):
+        if segment.together:
+            outer = spans.indices[: len(instance.blocks_around[name]) - 1]
+            shares = is_alike & (spans.segment == number) & (outer[:, earlier] == outer).all(axis=0)
+            beside[shares] = earlier[shares]
+    return beside
