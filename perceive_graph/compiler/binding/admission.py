@@ -7,10 +7,10 @@ from typing import NoReturn
 
 import numpy as np
 
-from perceive_graph.compiler.binding.facts import require_facts
 from perceive_graph.compiler.binding.runs import hides_a_round, steps_into
 from perceive_graph.compiler.ir.instance import Instance
 from perceive_graph.compiler.layout.automaton import UNLIMITED, Steps, automaton_of
+from perceive_graph.compiler.lowering.facts import require_facts
 from perceive_graph.compiler.lowering.tokens import Tokens
 from perceive_graph.compiler.support import limits
 from perceive_graph.compiler.support.arrays import Array, changes, first_true
@@ -90,8 +90,10 @@ class _Order:
             self._fail(at[0], f"nothing shows where an outer round of '{name}' ends; {_ASK}")
         if not ((automaton.count > 1) & (automaton.count < UNLIMITED)).any():
             return
-        if at := first_true((automaton.leaves_early(self._steps_out) & self._must_go_on).T):
-            span, depth = at
+        steps = self._steps_and_endings
+        if at := first_true(automaton.leaves_early(steps).T):
+            step, depth = at
+            span = step - 1 if step < len(segment) else self._last[step - len(segment)]
             rounds, count = self.indices[depth, span] + 1, automaton.count[depth, segment[span]]
             shown = f"the labels show {rounds} of the {count} rounds"
             name = automaton.names[segment[span]]
@@ -101,32 +103,31 @@ class _Order:
         automaton = self.automaton
         if not automaton.shortest.any():
             return
-        missing = automaton.first_missing(self.steps)
-        if at := first_true(missing != automaton.end):
-            name = automaton.names[missing[at]]
-            self._fail(at[0], f"a span of '{name}' is missing before {self._name(at[0])}")
-        (last,) = (_next(self.opens, True) & self._must_go_on).nonzero()
-        missing = automaton.first_missing(Steps(*(each.take(last, -1) for each in self._steps_out)))
-        if at := first_true(missing != automaton.end):
-            place = _place(self.tokens, 0, self.span[last[at]], token=-1)
-            cause = f"a span of '{automaton.names[missing[at]]}' is missing after this token"
-            raise BindError(f"{place}: {cause}, where the document ends")
+        missing = automaton.first_missing(self._steps_and_endings)
+        if not (at := first_true(missing != automaton.end)):
+            return
+        (step,), cause = at, f"a span of '{automaton.names[missing[at]]}' is missing"
+        if step < len(self.span):
+            self._fail(step, f"{cause} before {self._name(step)}")
+        place = _place(self.tokens, 0, self.span[self._last[step - len(self.span)]], token=-1)
+        raise BindError(f"{place}: {cause} after this token, where the document ends")
 
     @cached_property
-    def _steps_out(self) -> Steps:
-        """The step from each span to the next one, or to the end of its document."""
-        steps, ends_document = self.steps, _next(self.opens, True)
-        segment = np.where(ends_document, self.automaton.end, _next(self.segment, 0))
-        indices, begun = (np.roll(each, -1, axis=1) for each in (self.indices, steps.begun))
-        return Steps(self.segment, self.indices, segment, indices, _next(steps.kept, 0), begun)
+    def _last(self) -> Array:
+        """The last span of each document that must be whole. An unfinished item's last need not."""
+        is_last = _next(self.opens, True)
+        if self.unfinished:
+            item = (self.tokens.starts == 0).cumsum()[self.span]
+            is_last &= item == _next(item, -1)
+        return is_last.nonzero()[0]
 
     @cached_property
-    def _must_go_on(self) -> Array | bool:
-        """Whether the layout must be followed on from each span. An unfinished item may stop."""
-        if not self.unfinished:
-            return True
-        item = (self.tokens.starts == 0).cumsum()[self.span]
-        return np.asarray(item == _next(item, -1))
+    def _steps_and_endings(self) -> Steps:
+        """The steps into the spans, and then those from `_last` to the end of their documents."""
+        segment, indices = self.segment[self._last], self.indices.take(self._last, 1)
+        zeros = np.zeros(indices.shape, np.int64)
+        endings = Steps(segment, indices, zeros[0] + self.automaton.end, zeros, zeros[0], zeros)
+        return Steps(*(np.concatenate(both, -1) for both in zip(self.steps, endings, strict=True)))
 
     def _rival(self, span: int) -> int:
         """The earlier span that this one cannot follow: in a mix the latest of its unit."""
