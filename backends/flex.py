@@ -11,12 +11,16 @@ from torch.nn.attention.flex_attention import BlockMask
 
 from perceive_graph.backends.blocks import block_counts, block_shape, classify, require_lists_fit
 from perceive_graph.backends.columns import HEADER, OWN, Columns, pack
+from perceive_graph.backends.stacking import stacked
 from perceive_graph.plugins import Array, Batch, Lane
 
 # The buffer starts with its last index. Then come three numbers for the query columns and three
 # for the key columns: where they start, and the steps to the next slot and to the next item.
 # Sizes travel as data, so that one compiled kernel serves every batch of a spec.
 LAST_INDEX, QUERY_STEPS, KEY_STEPS = 0, 1, 4
+# Where heads differ, the columns hold each item once for each kind of head, and the buffer ends
+# with each head's kind. These two say how many kinds there are, and where that table starts.
+KINDS, HEAD_TABLE = 7, 8
 
 
 class MovableBlockMask(BlockMask):
@@ -26,28 +30,36 @@ class MovableBlockMask(BlockMask):
         moved = MovableBlockMask(**vars(super().to(device)))
         if columns := columns_behind(self.mask_mod):
             buffer, lanes = columns
-            moved.mask_mod = mask_mod_over(buffer.to(device), lanes)
+            moved.mask_mod = mask_mod_over(buffer.to(device), lanes, self.kv_indices.shape[1])
         return moved
 
 
-def block_mask(batch: Batch, *, block_size: int | tuple[int, int] = 128) -> BlockMask:
-    block = block_shape(block_size)
-    size, queries, keys = shape = batch.visibility.shape
+def block_mask(
+    batch: Batch, *, block_size: int | tuple[int, int] = 128, heads: int | None = None
+) -> BlockMask:
+    block, by_head = block_shape(block_size), batch.heads(heads)
+    kinds = list(dict.fromkeys(by_head))
+    kind_of_head = [kinds.index(each) for each in by_head]
+    size, queries, keys = shape = kinds[0].visibility.shape
     height, width = block_counts(shape, block)
-    require_lists_fit(16 * size * height * width, "use larger blocks, or sparsity_map")
-    columns = pack(batch.visibility)
+    needed_bytes = 16 * size * len(by_head) * height * width
+    require_lists_fit(needed_bytes, "use larger blocks, or sparsity_map")
+    columns = pack(stacked([kind.visibility for kind in kinds]))
 
     # Which blocks are full, and which partial: a line for each query block, and for each key block.
-    # One head stands for all.
-    by_query = np.zeros((2, size, 1, height, width), bool)
-    by_key = np.zeros((2, size, 1, width, height), bool)
-    for rows, key_blocks, kinds in classify(columns, block):
+    by_query = np.zeros((2, size * len(kinds), height, width), bool)
+    by_key = np.zeros((2, size * len(kinds), width, height), bool)
+    for rows, key_blocks, found in classify(columns, block):
         at = slice(None) if len(key_blocks) == width else key_blocks  # a slice copies faster
-        by_query[..., rows, at] = kinds[:, :, None]
-        by_key[..., at, rows] = kinds.swapaxes(2, 3)[:, :, None]
+        by_query[..., rows, at] = found
+        by_key[..., at, rows] = found.swapaxes(2, 3)
 
     def on_device(array: Array) -> Tensor:
         return torch.from_numpy(array).to(batch.device)
+
+    def with_head_axis(array: Array) -> Tensor:
+        by_kind = on_device(array).unflatten(0, (size, len(kinds)))
+        return by_kind if len(kinds) == len(by_head) else by_kind[:, kind_of_head]
 
     # Allocated apart, long lists go back to the system after each call, which doubles its time.
     storage = np.zeros((2, by_query.size), np.int32)
@@ -55,20 +67,21 @@ def block_mask(batch: Batch, *, block_size: int | tuple[int, int] = 128) -> Bloc
     for side, grids, room in ("kv", by_query, storage[0]), ("q", by_key, storage[1]):
         indices = room.reshape(grids.shape)
         counts = _list_blocks(grids, indices)
-        for kind, name in enumerate((f"full_{side}", side)):
-            lists[f"{name}_num_blocks"] = on_device(counts[kind])
-            lists[f"{name}_indices"] = on_device(indices[kind])
-    mask_mod = mask_mod_over(on_device(_with_header(columns)), columns.lanes)
+        for number, name in enumerate((f"full_{side}", side)):
+            lists[f"{name}_num_blocks"] = with_head_axis(counts[number])
+            lists[f"{name}_indices"] = with_head_axis(indices[number])
+    buffer = on_device(_with_header(columns, kind_of_head))
+    mask_mod = mask_mod_over(buffer, columns.lanes, len(by_head))
     return MovableBlockMask((queries, keys), BLOCK_SIZE=block, mask_mod=mask_mod, **lists)
 
 
-def mask_mod_over(buffer: Tensor, lanes: tuple[Lane, ...]) -> Callable[..., Tensor]:
-    return partial(_sees, buffer, lanes)
+def mask_mod_over(buffer: Tensor, lanes: tuple[Lane, ...], heads: int) -> Callable[..., Tensor]:
+    return partial(_sees if heads == 1 else _head_sees, buffer, lanes)
 
 
 def columns_behind(mask_mod: object) -> tuple[Tensor, tuple[Lane, ...]] | None:
-    """What `mask_mod_over` was given, or None for a function from elsewhere."""
-    if isinstance(mask_mod, partial) and mask_mod.func is _sees:
+    """The buffer and lanes that `mask_mod_over` was given, or None for another function."""
+    if isinstance(mask_mod, partial) and mask_mod.func in (_sees, _head_sees):
         buffer, lanes = mask_mod.args
         return buffer, lanes
     return None
@@ -83,9 +96,12 @@ def _list_blocks(grids: Array, indices: Array) -> Array:
     return np.asarray(counts, np.int32)
 
 
-def _with_header(columns: Columns) -> Array:
+def _with_header(columns: Columns, kind_of_head: list[int]) -> Array:
     """All of these numbers fit in int32, since `pack` refuses a longer buffer."""
     buffer = columns.buffer
+    if len(kind_of_head) > 1:
+        buffer[KINDS], buffer[HEAD_TABLE] = max(kind_of_head) + 1, len(buffer)
+        buffer = np.concatenate([buffer, kind_of_head], dtype=np.int32)
     buffer[LAST_INDEX] = len(buffer) - 1
     origin = HEADER
     for at, table in (QUERY_STEPS, columns.queries), (KEY_STEPS, columns.keys):
@@ -95,17 +111,28 @@ def _with_header(columns: Columns) -> Array:
     return buffer
 
 
+def _read(buffer: Tensor, index: Tensor) -> Tensor:
+    # Indices are clamped, not checked: a check would name the buffer's size in the kernel,
+    # and torch's CPU template can fail to compile once such a size is dynamic.
+    entry: Tensor = torch.ops.aten._unsafe_index(buffer, [index.clamp(min=0)])
+    return entry
+
+
+def _head_sees(
+    buffer: Tensor, lanes: tuple[Lane, ...], item: Tensor, head: Tensor, query: Tensor, key: Tensor
+) -> Tensor:
+    """The `mask_mod` where heads differ."""
+    zero = torch.zeros_like(item)
+    last, kinds, table = (_read(buffer, zero + at) for at in (LAST_INDEX, KINDS, HEAD_TABLE))
+    kind = _read(buffer, torch.minimum(table + head, last))
+    return _sees(buffer, lanes, item * kinds + kind, head, query, key)
+
+
 def _sees(
     buffer: Tensor, lanes: tuple[Lane, ...], item: Tensor, head: Tensor, query: Tensor, key: Tensor
 ) -> Tensor:
     """The `mask_mod`. Kernels also call it past the last token, and discard what it says there."""
-
-    def read(index: Tensor) -> Tensor:
-        # Indices are clamped, not checked: a check would name the buffer's size in the kernel,
-        # and torch's CPU template can fail to compile once such a size is dynamic.
-        entry: Tensor = torch.ops.aten._unsafe_index(buffer, [index.clamp(min=0)])
-        return entry
-
+    read = partial(_read, buffer)
     zero = torch.zeros_like(item)
     last = read(zero + LAST_INDEX)
 

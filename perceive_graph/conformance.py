@@ -33,6 +33,8 @@ _SPECS = {
     "no rules": "rules: []",
     "many key sets": f"rules: [{', '.join(_MANY_SETS)}]",
     "layers": "layers: [near: 2, far: 1]\nrules: [tail sees all if far, all sees head if near]",
+    "heads": "heads: [few: 1, many: 2]\nrules: [tail sees all if many, all sees head causally, "
+    "part sees part where key.rank < query.rank if few]",
 }
 _LONG = 150  # tokens to a span: more than a block of the usual size
 _DROPOUT_CASE = "causal, long"  # it has enough weights to show what share is dropped
@@ -45,6 +47,7 @@ def check_backend(
     /,
     *,
     blind_padding: bool = False,
+    heads: int | None = None,
     **options: Any,
 ) -> int:
     """Raise an `AssertionError` at the first wrong cell, or return the number of cases passed.
@@ -54,27 +57,33 @@ def check_backend(
         read: Turns the back end's result and the batch into bool [B, queries, keys].
         blind_padding: Whether a padding query must see nothing, as in `attend`. Otherwise it keeps
             its segment's edges, as in `dense`.
+        heads: For a back end with such an argument, a number of query heads from 2 on. Where kinds
+            of head differ, `read` must then give [B, heads, queries, keys].
         options: They go to the back end.
 
     >>> from perceive_graph.conformance import check_backend
     >>> check_backend(lambda batch: batch.visibility.tile(slice(None), slice(None)))
-    80
+    96
     """
     build = load_entry(BACKENDS, backend) if isinstance(backend, str) else backend
+    if heads is not None:
+        options["heads"] = heads
     passed = 0
-    for name, batch in cases():
-        before = lower(batch, "dense")[:, 0].numpy()
-        expected = before & batch.visibility.valid[:, :, None] if blind_padding else before
+    for name, batch in cases(whole_heads=heads is not None):
+        before = lower(batch, "dense", heads=heads).numpy()
+        valid = batch.heads(heads)[0].visibility.valid[:, None, :, None]
+        expected = before & valid if blind_padding else before
         with _failing_case(name):
             found = _as_mask(read(build(batch, **options), batch), expected.shape)
         if (found != expected).any():
-            item, row, column = np.argwhere(found != expected)[0]
-            fault = "sees a hidden key" if found[item, row, column] else "misses a visible key"
+            item, head, row, column = cell = tuple(np.argwhere(found != expected)[0])
+            fault = "sees a hidden key" if found[cell] else "misses a visible key"
+            place = f"item {item}, head {head}" if found.shape[1] > 1 else f"item {item}"
             raise AssertionError(
-                f"{name}: item {item}, row {row} {fault} in column {column}; "
+                f"{name}: {place}, row {row} {fault} in column {column}; "
                 f"{np.count_nonzero(found != expected):,} cell(s) differ from the dense mask"
             )
-        if not np.array_equal(lower(batch, "dense")[:, 0].numpy(), before):
+        if not np.array_equal(lower(batch, "dense", heads=heads).numpy(), before):
             raise AssertionError(f"{name}: the back end changed the batch, which others share")
         passed += 1
     return passed
@@ -103,7 +112,7 @@ def check_attention(
 
     >>> from perceive_graph.conformance import check_attention
     >>> check_attention("dense", dtype=torch.bfloat16, sinks=True)
-    80
+    96
     """
     attend = attention_path(path) if isinstance(path, str) else path
     features = {"softcap": softcap, "bias": bias, "sinks": sinks, "dropout": dropout}
@@ -241,8 +250,11 @@ def attended_keys(attention: Callable[..., Any], batch: Batch) -> Array:
     return seen
 
 
-def cases() -> Iterator[tuple[str, Batch]]:
-    """Fresh batches, the same ones each time, with a name that says what each is about."""
+def cases(whole_heads: bool = False) -> Iterator[tuple[str, Batch]]:
+    """Fresh batches, the same ones each time, with a name that says what each is about.
+
+    Each is narrowed to one kind of layer, and to one kind of head unless `whole_heads` is set.
+    """
     for name in _SPECS:
         spec, random = _spec(name), np.random.default_rng(0)
         parts = 36 if name == "many key sets" else 4
@@ -257,9 +269,11 @@ def cases() -> Iterator[tuple[str, Batch]]:
             "last row": packed.select(slice(-1, None)),
             "no keys": packed.select(keys=slice(0, 0)),
         }
+        kinds = [(layer, None if whole_heads else head) for layer, head in spec.definition.kinds]
         for shape, batch in batches.items():
-            for kind in spec.definition.mask_kinds:
-                yield ", ".join(filter(None, [name, shape, kind])), batch.layer(kind)
+            for layer, head in dict.fromkeys(kinds):
+                label = ", ".join(filter(None, [name, shape, layer, head]))
+                yield label, batch.layer(layer).head(head)
 
 
 @cache
@@ -302,6 +316,8 @@ def _on_host(array: Any) -> Array:
 
 def _as_mask(result: Any, shape: tuple[int, ...]) -> Array:
     mask = _on_host(result)
-    if mask.dtype != bool or mask.shape not in (shape, (shape[0], 1, *shape[1:])):
-        raise TypeError(f"expected bool {list(shape)}, not {mask.dtype} {list(mask.shape)}")
+    size, heads, queries, keys = shape
+    plainest = (size, queries, keys) if heads == 1 else shape
+    if mask.dtype != bool or mask.shape not in (shape, plainest):
+        raise TypeError(f"expected bool {list(plainest)}, not {mask.dtype} {list(mask.shape)}")
     return mask.reshape(shape)

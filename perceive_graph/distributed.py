@@ -3,6 +3,7 @@
 import heapq
 import math
 import zlib
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -167,7 +168,7 @@ def split_rows(batch: Batch, ranks: int) -> Tensor:
     batch.require_whole("splitting over ranks")
     if not isinstance(ranks, int) or ranks < 1:
         raise BindError(f"the number of ranks must be at least 1, not {ranks!r}")
-    work = sum(share * _visible_keys(each) for each, share in _by_layer(batch))
+    work = sum(share * _visible_keys(each) for each, share in _by_kind(batch))
     length = batch.shape[1]
     width = math.ceil(length / ranks)
     work = np.pad(work, (0, ranks * width - length))  # fillers are last rows that cost nothing
@@ -210,11 +211,16 @@ def _deal_runs(work_before: Array, ranks: int, runs: int) -> tuple[int, Array]:
     return int(loads.max()), np.argsort(owner.repeat(lengths), kind="stable").reshape(ranks, width)
 
 
-def _by_layer(batch: Batch) -> list[tuple[Visibility, int]]:
-    """Each kind of layer's mask, and how often the pattern of layers has it."""
-    if batch.layer_kind or not (pattern := batch.instance.definition.layers):
-        return [(batch.visibility, 1)]
-    return [(batch.layer(kind).visibility, pattern.count(kind)) for kind in dict.fromkeys(pattern)]
+def _by_kind(batch: Batch) -> list[tuple[Visibility, int]]:
+    """The mask of each kind of layer and head, and how often the spec's patterns have it."""
+    definition = batch.instance.definition
+    layers = [batch.layer_kind] if batch.layer_kind else definition.layers or [None]
+    heads = [batch.head_kind] if batch.head_kind else definition.heads or [None]
+    return [
+        (batch.layer(layer).head(head).visibility, layer_count * head_count)
+        for layer, layer_count in Counter(layers).items()
+        for head, head_count in Counter(heads).items()
+    ]
 
 
 def _visible_keys(visibility: Visibility) -> Array:
@@ -240,7 +246,7 @@ def _visible_keys(visibility: Visibility) -> Array:
 
 
 def _mask_arrays(batch: Batch) -> Iterator[Array]:
-    for visibility, share in _by_layer(batch):
+    for visibility, share in _by_kind(batch):
         yield from (np.array([*visibility.shape, share]), visibility.valid, visibility.own)
         for lane in visibility.lanes:
             yield from (lane.start, lane.stop, lane.wants, lane.bits)

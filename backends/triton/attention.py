@@ -37,6 +37,7 @@ def attention(
 
     `q` is [B, H, queries, D]. `k` and `v` are [B, G, keys, D], where G divides H, and `v` may have
     another head size. `scale` multiplies the scores, and is `D ** -0.5` by default.
+    A map with `heads` takes just so many.
 
     >>> from perceive_graph.backends.triton.attention import attention
     >>> device = "cuda" if torch.cuda.is_available() else "cpu"  # with TRITON_INTERPRET=1
@@ -47,7 +48,14 @@ def attention(
     """
     q, k, v = autocast(q), autocast(k), autocast(v)
     _require_matching(q, k, v, sparsity)
-    return _run(q, k, v, sparsity, Scores(q.shape[3] ** -0.5 if scale is None else scale))
+    scores = Scores(q.shape[3] ** -0.5 if scale is None else scale)
+    if sparsity.heads == 1:
+        return _run(q, k, v, sparsity, scores)
+    # Each head is an item of the map, and so needs keys of its own.
+    k, v = (each.repeat_interleave(q.shape[1] // each.shape[1], dim=1) for each in (k, v))
+    shape = *q.shape[:3], v.shape[3]
+    q, k, v = (each.flatten(0, 1).unsqueeze(1) for each in (q, k, v))
+    return _run(q, k, v, sparsity, scores).reshape(shape)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, batch: Batch, scores: Scores) -> Tensor:
@@ -94,7 +102,8 @@ def _require_supported(q: Tensor, v: Tensor) -> None:
 
 
 def _require_matching(q: Tensor, k: Tensor, v: Tensor, sparsity: SparsityMap) -> None:
-    size, queries, keys = sparsity.shape
+    items, queries, keys = sparsity.shape
+    size = items // sparsity.heads
     if (
         not q.ndim == k.ndim == v.ndim == 4
         or (q.shape[0], q.shape[2]) != (size, queries)
@@ -105,6 +114,8 @@ def _require_matching(q: Tensor, k: Tensor, v: Tensor, sparsity: SparsityMap) ->
             f"this map needs q as [{size}, H, {queries}, D], and k and v as "
             f"[{size}, G, {keys}, D], not {list(q.shape)}, {list(k.shape)} and {list(v.shape)}"
         )
+    if sparsity.heads not in (1, q.shape[1]):
+        raise BindError(f"this map is for {sparsity.heads} query heads, not {q.shape[1]}")
     if k.shape[1] == 0 or q.shape[1] % k.shape[1]:
         raise BindError(f"{q.shape[1]} query heads do not split among {k.shape[1]} key heads")
     if not q.dtype == k.dtype == v.dtype:

@@ -7,6 +7,7 @@ import torch
 
 from perceive_graph.backends.blocks import block_counts, block_shape, classify
 from perceive_graph.backends.columns import pack
+from perceive_graph.backends.stacking import stacked
 from perceive_graph.backends.triton.upload import upload
 from perceive_graph.plugins import Array, Batch, Lane, Visibility
 
@@ -34,10 +35,15 @@ class SparsityMap(NamedTuple):
     key_columns: torch.Tensor  # int32 [slots, B, keys]
     lanes: tuple[Lane, ...]  # with a slot number in the place of each column
     valid_keys: torch.Tensor | None = None  # int32 [B, keys], 0 for padding; older files lack it
+    heads: int = 1  # if they have masks of their own, head h of item b is item `b * heads + h`
 
 
-def sparsity_map(batch: Batch, *, block_size: int | tuple[int, int] = 128) -> SparsityMap:
-    return map_of(batch.visibility, block_shape(block_size), batch.device)
+def sparsity_map(
+    batch: Batch, *, block_size: int | tuple[int, int] = 128, heads: int | None = None
+) -> SparsityMap:
+    masks = [each.visibility for each in batch.heads(heads)]
+    sparsity = map_of(stacked(masks), block_shape(block_size), batch.device)
+    return sparsity._replace(heads=len(masks))
 
 
 def map_of(visibility: Visibility, block: tuple[int, int], device: torch.device) -> SparsityMap:

@@ -30,7 +30,8 @@ def attend(
 
     Args:
         q, k, v: [B, H, L, D]. `k` and `v` may have fewer heads, and `v` another head size.
-        batch: From `bind` or `bind_tokens`.
+        batch: From `bind` or `bind_tokens`. If its spec has `heads`, each head of `q` gets the
+            mask of its kind.
         backend: "auto", or the name of an attention path.
         scale: Multiplies the scores; `D ** -0.5` by default.
         softcap: Turns the scaled scores into `softcap * tanh(scores / softcap)`.

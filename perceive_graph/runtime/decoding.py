@@ -18,6 +18,7 @@ def decode_mask(
     steps: int = 1,
     dtype: torch.dtype | None = None,
     layer: int | str | None = None,
+    heads: int | None = None,
 ) -> torch.Tensor:
     """[B, 1, steps, L]: the last rows of the sequence so far, as the final mask will have them.
 
@@ -26,11 +27,12 @@ def decode_mask(
         steps: How many of its last tokens are new.
         dtype: A floating dtype gives the additive form, as in `dense`.
         layer: A layer's number or kind, for a spec with `layers`.
+        heads: The number of query heads, for a spec with `heads`. They then take the place of 1.
 
     >>> pg.decode_mask(pg.load("sliding_window", window=2).bind(text=4)).int().tolist()
     [[[[0, 0, 1, 1]]]]
     """
-    return dense(batch, dtype=dtype, layer=layer, queries=_newest(batch, steps))
+    return dense(batch, dtype=dtype, layer=layer, heads=heads, queries=_newest(batch, steps))
 
 
 def decode_positions(batch: Batch, /, steps: int = 1, **given: Any) -> torch.Tensor:

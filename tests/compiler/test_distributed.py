@@ -105,7 +105,8 @@ def test_a_shard_needs_a_process_group():
 
 def imbalance(batch, rows):
     pattern = batch.instance.definition.layers or [None]
-    seen = sum(pg.dense(batch, layer=kind)[:, 0].sum(dim=2) for kind in pattern)
+    heads = len(batch.instance.definition.heads) or None
+    seen = sum(pg.dense(batch, layer=kind, heads=heads).sum(dim=(1, 3)) for kind in pattern)
     work = ((seen * batch.valid).sum(dim=0)[rows] * (rows >= 0)).sum(dim=1)
     return work.max() / work.double().mean()
 
@@ -128,6 +129,12 @@ def test_a_few_heavy_rows_are_spread_and_padding_costs_nothing():
     batch = spec.bind(a=pg.from_lengths([1000, 700]))
     assert imbalance(batch, split_rows(batch, 4)) < 1.05
     batch = pg.load("causal").bind(text=pg.from_lengths([400], 1600))
+    assert imbalance(batch, split_rows(batch, 4)) < 1.05
+
+
+def test_the_work_of_every_kind_of_head_counts():
+    spec = pg.loads("{layout: [a, b], heads: [x: 1, y: 3], rules: [a sees a if x, b sees b if y]}")
+    batch = spec.bind(a=500, b=100)
     assert imbalance(batch, split_rows(batch, 4)) < 1.05
 
 

@@ -63,7 +63,21 @@ def packed():
     return pg.load("chunked", chunk=4).bind_tokens(document * 0, document=document)
 
 
+def nested_heads():
+    spec = pg.loads("""
+    layout: [{repeat: any, of: [image, {repeat: 2, of: [look: 1, think: 2]}]}]
+    heads: [near, far]
+    rules:
+      - image[t] sees image[t]
+      - look[t, i] sees image[t], think[t, i-1]
+      - think[t, i] sees look[t, i] if near
+      - think sees look, think causally if far
+    """)
+    return spec.bind(image=[pg.from_lengths([5, 2]), pg.from_lengths([3, 4])])
+
+
 BATCHES = {
+    "nested, with heads": nested_heads,
     "ragged": look_think,
     "packed layers": packed,
     "bands": lambda: pg.load("neighbourhood", kernel=3, height=5, width=5).bind(),
@@ -94,7 +108,7 @@ def trained(model, loss):
 def alone(name):
     """One process, with SDPA on the dense mask."""
     batch = BATCHES[name]()
-    x, masks = states(batch), lambda layer: (pg.dense(batch, layer=layer), batch.valid)
+    x, masks = states(batch), lambda layer: (pg.dense(batch, layer=layer, heads=2), batch.valid)
     return Model()(x, masks).detach(), trained(Model(), lambda m: m(x, masks).square().mean())
 
 

@@ -1,5 +1,6 @@
 """Hands a batch to a back end."""
 
+from inspect import signature
 from typing import TYPE_CHECKING, Any
 
 from perceive_graph.compiler.registry import BACKENDS, load_entry, names_in
@@ -25,6 +26,7 @@ def lower(
     *,
     layer: int | str | None = None,
     head: int | str | None = None,
+    heads: int | None = None,
     queries: "Columns | None" = None,
     keys: "Columns | None" = None,
     **options: Any,
@@ -36,6 +38,8 @@ def lower(
         backend: One of `backend_names()`.
         layer: A layer's number or kind, for a spec with `layers`.
         head: A query head's number or kind, for a spec with `heads`.
+        heads: The number of query heads. A back end that has no such argument runs once for each
+            kind of head, and the result is a tuple with an entry for each head.
         queries: The rows to keep: a selector, a slice, or column numbers with -1 for a filler.
         keys: The keys to keep, in the same forms and in rising order.
         **options: They go to the back end.
@@ -45,4 +49,11 @@ def lower(
     """
     require_batch(batch)
     view = batch.layer(layer).head(head).select(queries, keys)
-    return load_entry(BACKENDS, backend)(view, **options)
+    build = load_entry(BACKENDS, backend)
+    if heads is None:
+        return build(view, **options)
+    by_head = view.heads(heads)
+    if "heads" in signature(build).parameters:
+        return build(view, heads=heads, **options)
+    built = {kind: build(kind, **options) for kind in dict.fromkeys(by_head)}
+    return tuple(built[by_head[number % len(by_head)]] for number in range(heads))

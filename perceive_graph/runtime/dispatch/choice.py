@@ -1,5 +1,6 @@
 """Attention under one batch's mask, by the path that the caller names or that `auto` chooses."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +9,8 @@ from torch import Tensor
 from perceive_graph.backends.autocast import autocast, without_autocast
 from perceive_graph.backends.cpu.attention import worthwhile
 from perceive_graph.backends.planner.calls import Plan, plan_of
-from perceive_graph.plugins import Batch, Scores, attention_path
+from perceive_graph.plugins import Batch, BindError, attention_path
+from perceive_graph.runtime.dispatch.heads import Call, attend_by_kind, calls_by_kind
 from perceive_graph.runtime.dispatch.inputs import (
     read_scores,
     require_fit,
@@ -37,13 +39,15 @@ class Choice(NamedTuple):
 class Attention:
     """What `pg.lower(batch, "attention")` gives. Call it as `pg.attend`, less the batch.
 
+    It reads the number of heads from `q`. If `heads` is given, `q` must have so many.
+
     >>> q, k, v = torch.randn(3, 1, 2, 6, 8)
     >>> pg.lower(pg.load("causal").bind(text=6), "attention")(q, k, v).shape
     torch.Size([1, 2, 6, 8])
     """
 
-    def __init__(self, batch: Batch) -> None:
-        self.batch = batch
+    def __init__(self, batch: Batch, *, heads: int | None = None) -> None:
+        self.batch, self.heads = batch, heads
 
     def __call__(
         self, q: Tensor, k: Tensor, v: Tensor, backend: str = "auto", **options: Any
@@ -53,16 +57,19 @@ class Attention:
     def explain(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Choice:
         """The path that `auto` takes for `q`, `k`, `v` and these `options` of `attend`, and why.
 
+        Where kinds of head take different paths, it names them all.
+
         >>> x = torch.randn(1, 2, 6, 8)
         >>> pg.lower(pg.load("causal").bind(text=6), "attention").explain(x, x, x).path
         'dense'
         """
-        q, k, v, batch, scores = self._read(q, k, v, options | {"seed": 0})
+        calls = calls_by_kind(self._read(q, k, v, options | {"seed": 0}))
         with without_autocast(q):
-            return _choose(q, k, v, batch, scores)
+            paths, reasons = zip(*dict.fromkeys(map(_choose, calls)), strict=True)
+        return Choice(" and ".join(paths), "; ".join(reasons))
 
     def plan(self, q: Tensor) -> Plan:
-        """The calls that the path "sdpa" makes on the device of `q`.
+        """The calls that the path "sdpa" makes on the device of `q`, for one kind of head.
 
         >>> attention = pg.lower(pg.load("causal").bind(text=6), "attention")
         >>> len(attention.plan(torch.randn(1, 2, 6, 8)).calls)
@@ -73,26 +80,20 @@ class Attention:
     def _attend(
         self, q: Tensor, k: Tensor, v: Tensor, backend: str, options: dict[str, Any]
     ) -> Tensor:
-        q, k, v, batch, scores = self._read(q, k, v, options)
+        call = self._read(q, k, v, options)
         with without_autocast(q):
-            name = _usable(backend, q, k, v, batch, scores)
-            path = attention_path(name)
-            if not all(batch.visibility.shape):
-                return _without_pairs(q, k, v, scores)
-            out = path(q, k, v, batch, scores)
-        require_result(name, out, q, v)
-        return out
+            return attend_by_kind(partial(_run, backend), call)
 
-    def _read(
-        self, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]
-    ) -> tuple[Tensor, Tensor, Tensor, Batch, Scores]:
+    def _read(self, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Call:
         require_tensors(q, k, v)
         require_untraced(q)
         q, k, v = autocast(q), autocast(k), autocast(v)
-        require_fit(q, k, v, self.batch.visibility.shape)
+        require_fit(q, k, v, _mask_shape(self.batch))
+        if self.heads not in (None, q.shape[1]):
+            raise BindError(f"this is attention for {self.heads} head(s), but 'q' has {q.shape[1]}")
         scores = read_scores(q, k, **options)
         require_no_transform(q, k, v, scores.bias, scores.sinks)
-        return q, k, v, self._on(q.device), scores
+        return Call(q, k, v, self._on(q.device), scores)
 
     def _on(self, device: torch.device) -> Batch:
         """The mask follows the tensors, as it must when layers sit on several devices."""
@@ -101,19 +102,36 @@ class Attention:
         return self.batch.kept(("on", device), lambda: self.batch.to(device))
 
 
-def _usable(backend: str, q: Tensor, k: Tensor, v: Tensor, batch: Batch, scores: Scores) -> str:
+def _mask_shape(batch: Batch) -> tuple[int, int, int]:
+    """It is the same for all kinds of head."""
+    return batch.visibility.shape if batch.head_kind else batch.head(0).visibility.shape
+
+
+def _run(backend: str, call: Call) -> Tensor:
+    name = _usable(backend, call)
+    path = attention_path(name)
+    if not all(call.batch.visibility.shape):
+        return _without_pairs(call)
+    out = path(*call)
+    require_result(name, out, call.q, call.v)
+    return out
+
+
+def _usable(backend: str, call: Call) -> str:
     """The path to take. One that is named gives way only if it fails on an accelerator."""
     if backend == "auto":
-        return _choose(q, k, v, batch, scores).path
+        return _choose(call).path
+    q, k, v, _, scores = call
     if backend != "dense" and not q.is_cpu:
         objection = known_objection(str(backend), case_of(q, k, v, scores))
         if objection and objection.is_fault:
-            return _choose(q, k, v, batch, scores).path
+            return _choose(call).path
     return backend
 
 
-def _choose(q: Tensor, k: Tensor, v: Tensor, batch: Batch, scores: Scores) -> Choice:
+def _choose(call: Call) -> Choice:
     """It reads neither values nor clocks, so a repeated call takes the same path."""
+    q, k, v, _, scores = call
     queries, keys = q.shape[2], k.shape[2]
     is_step = queries <= _FEW_ROWS and queries < keys
     if q.is_cpu and not worthwhile(q, k):
@@ -133,8 +151,9 @@ def _choose(q: Tensor, k: Tensor, v: Tensor, batch: Batch, scores: Scores) -> Ch
     return Choice("dense", "; ".join(reasons))
 
 
-def _without_pairs(q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> Tensor:
+def _without_pairs(call: Call) -> Tensor:
     """Zeros that autograd can follow to every input: sums over a dimension of size 0."""
+    q, k, v, _, scores = call
     inputs = [each for each in (q, k, v, scores.bias, scores.sinks) if each is not None]
     zero = sum(each[..., :0].sum().to(q.dtype) for each in inputs)
     return q.new_zeros(*q.shape[:3], v.shape[3]) + zero

@@ -14,6 +14,7 @@ from perceive_graph.backends.triton.sparsity import SparsityMap
 from perceive_graph.compiler.support.errors import BindError
 from perceive_graph.runtime.saving.records import array_record, record
 
+_MASK_MODS = "_sees", "_head_sees"
 _ALLOW_LIST_LOCK = threading.Lock()  # torch has one list of allowed classes for all threads
 
 
@@ -53,7 +54,7 @@ def _as_data(value: Any) -> Any:
         case "Lane" | "Band" | "BlockLists":
             return _as_data(value.arguments)
         case "SparsityMap":
-            # Older files lack the last field.
+            # Older files lack the last fields.
             fields = zip(SparsityMap._fields, _as_data(value.arguments), strict=False)
             return record("SparsityMap", **dict(fields))
         case "BlockMask" | "MovableBlockMask":
@@ -69,7 +70,7 @@ def _as_data(value: Any) -> Any:
 
 def _block_mask(attributes: dict[str, Any]) -> Any:
     mask_mod = attributes["mask_mod"]
-    if type(mask_mod).__name__ != "partial" or mask_mod.state[0].__name__ != "_sees":
+    if type(mask_mod).__name__ != "partial" or mask_mod.state[0].__name__ not in _MASK_MODS:
         raise BindError("it holds a BlockMask whose mask_mod is code from elsewhere")
     columns, lanes = _as_data(mask_mod.state[1])
     block_size = attributes["BLOCK_SIZE"]

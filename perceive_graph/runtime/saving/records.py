@@ -108,7 +108,7 @@ def _read_array(fields: Record, device: torch.device) -> Any:
 def _read_block_mask(fields: Record, device: torch.device) -> Any:
     from perceive_graph.backends import flex  # slow to import
 
-    size = len(fields["kv_indices"])
+    size, heads = fields["kv_indices"].shape[:2]
     queries, keys = fields["seq_lengths"]
     _require_sizes("seq_lengths", queries, keys)
     block = block_shape(fields["block_size"])
@@ -117,26 +117,34 @@ def _read_block_mask(fields: Record, device: torch.device) -> Any:
     for name in _LISTS:
         lines, blocks = (height, width) if name.endswith("kv") else (width, height)
         counts, indices = f"{name}_num_blocks", f"{name}_indices"
-        _require_int32(counts, fields[counts], (size, 1, lines), below=blocks + 1)
-        _require_int32(indices, fields[indices], (size, 1, lines, blocks), below=blocks)
+        _require_int32(counts, fields[counts], (size, heads, lines), below=blocks + 1)
+        _require_int32(indices, fields[indices], (size, heads, lines, blocks), below=blocks)
         lists |= {part: fields[part].to(device) for part in (counts, indices)}
 
     buffer = fields["columns"]
     lanes, query_slots, key_slots = _read_lanes(fields["lanes"])
     _require_int32("columns", buffer, (len(buffer),))
     _require("columns", int(buffer[flex.LAST_INDEX]) == len(buffer) - 1)
+    items = size
+    if heads != 1:
+        kinds, table = buffer[[flex.KINDS, flex.HEAD_TABLE]].tolist()
+        _require_int32("columns", buffer[table:], (heads,), below=kinds)
+        _require("columns", table >= 0)
+        items *= kinds
     sides = (flex.QUERY_STEPS, query_slots, queries), (flex.KEY_STEPS, key_slots, keys)
     for at, slots, length in sides:
         origin, per_slot, per_item = buffer[at : at + 3].tolist()
-        _require("columns", (per_slot, per_item) in ((length, 0), (size * length, length)))
+        _require("columns", (per_slot, per_item) in ((length, 0), (items * length, length)))
         _require("columns", 0 <= origin <= len(buffer) - slots * per_slot)
-    mask_mod = flex.mask_mod_over(buffer.to(device), lanes)
+    mask_mod = flex.mask_mod_over(buffer.to(device), lanes, heads)
     return flex.MovableBlockMask((queries, keys), BLOCK_SIZE=block, mask_mod=mask_mod, **lists)
 
 
 def _read_map(fields: Record, device: torch.device) -> SparsityMap:
     size, queries, keys = fields["shape"]
     _require_sizes("shape", size, queries, keys)
+    heads = fields.get("heads", 1)
+    _require("heads", type(heads) is int and heads >= 1 and size % heads == 0)
     block = block_shape(fields["block_size"])
     height, width = block_counts((size, queries, keys), block)
     lanes, query_slots, key_slots = _read_lanes(fields["lanes"])
@@ -156,6 +164,7 @@ def _read_map(fields: Record, device: torch.device) -> SparsityMap:
         by_key.to(device),
         lanes,
         valid_keys,
+        heads,
     )
 
 
