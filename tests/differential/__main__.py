@@ -14,7 +14,7 @@ def main():
     import torch
 
     from tests.differential.paths import PATHS
-    from tests.differential.runner import FAILURES, Tally, run
+    from tests.differential.runner import FAILURES, FORMS, Tally, run
 
     parser = argparse.ArgumentParser("python -m tests.differential")
     parser.add_argument("first", type=int, help="the first seed")
@@ -36,9 +36,10 @@ def main():
             failed.append(seed)
         if len(failed) == _MOST_FAILURES:
             raise SystemExit(f"stopped, since these seeds failed: {failed}")
-    print(f"{'path':28}{'cases':>8}{'seconds':>9}")
+    print(f"{'path':28}{'cases':>8}{'seconds':>9}", *(f"{form:>8}" for form in FORMS))
     for name in given.only or PATHS:
-        print(f"{name:28}{tally.cases[name]:8,}{tally.seconds[name]:9.1f}")
+        by_form = (f"{tally.cases_by_form[name, form]:8,}" for form in FORMS)
+        print(f"{name:28}{tally.cases[name]:8,}{tally.seconds[name]:9.1f}", *by_form)
     print("\ncases with")
     for name, count in sorted(tally.features.items()):
         print(f"{name:28}{count:8,}")

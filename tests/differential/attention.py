@@ -26,25 +26,34 @@ class Takes(NamedTuple):
 
 
 def by_definition(q, k, v, mask, scale=None, softcap=None, bias=None, sinks=None, kept=1):
-    """`mask` is bool [B, queries, keys]. `kept` multiplies the weights, as dropout does."""
+    """`mask` is bool [B, heads or 1, queries, keys]. `kept` multiplies weights, as dropout does."""
     k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], 1) for each in (k, v))
     scores = q @ k.mT * (q.shape[3] ** -0.5 if scale is None else scale)
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)
     if bias is not None:
         scores = scores + bias
-    weights = scores.exp() * mask[:, None]  # no score here comes near the 709 that would overflow
+    weights = scores.exp() * mask  # no score here comes near the 709 that would overflow
     total = weights.sum(dim=3, keepdim=True)
     if sinks is not None:
         total = total + sinks.exp()[:, None, None]
     return (weights / total.where(total > 0, 1) * kept) @ v
 
 
-def random_call(rng, shape, takes):
+def head_counts(case, choices):
+    """Those counts of query heads and key heads that give each of the spec's kinds a head."""
+    if not case.has_all_heads:
+        return choices
+    kinds = set(case.oracle.heads)
+    return [pair for pair in (*choices, (4, 2)) if set(case.kinds_of_heads(pair[0])) == kinds]
+
+
+def random_call(rng, case, shape, takes):
     """The tensors and the other options of a call, for a mask of this shape."""
     size, queries, keys = shape
     dtype = rng.choice(takes.dtypes)
-    (heads, key_heads), (width, value_width) = rng.choice(takes.heads), rng.choice(takes.head_sizes)
+    heads, key_heads = rng.choice(head_counts(case, takes.heads))
+    width, value_width = rng.choice(takes.head_sizes)
     chosen = [name for name in takes.options if rng.random() < takes.chance]
     tensors = {
         "q": normal((size, heads, queries, width), dtype),
@@ -66,7 +75,12 @@ def random_call(rng, shape, takes):
     return tensors, options
 
 
+def _mostly_with_all_heads(case, rng):
+    return case.with_all_heads() if case.oracle.heads and rng.random() < 0.85 else case
+
+
 def check_path(name, takes, case, rng):
+    case = _mostly_with_all_heads(case, rng)
     if rng.random() < 0.5:
         attend = partial(pg.attend, batch=case.batch, backend=name, **case.view)
     else:
@@ -88,7 +102,7 @@ def check_on_accelerator(name, takes, case, rng):
 
     A case counts for "hybrid" only if FlashAttention's stand-in ran.
     """
-    device = Computing()
+    device, case = Computing(), _mostly_with_all_heads(case, rng)
 
     def attend(**arguments):
         tensors = {key: each for key, each in arguments.items() if torch.is_tensor(each)}
@@ -106,12 +120,13 @@ def check_on_accelerator(name, takes, case, rng):
 
 
 def check_attend(attend, takes, case, rng):
-    tensors, options = random_call(rng, case.mask.shape, takes)
-    mask, dtype = torch.from_numpy(case.attended), tensors["q"].dtype
+    tensors, options = random_call(rng, case, case.mask.shape, takes)
+    by_head, dtype = case.masks_by_head(tensors["q"].shape[1]), tensors["q"].dtype
+    mask = torch.from_numpy(by_head & case.valid_rows[:, None, :, None])
     attend, define = partial(attend, **options), partial(by_definition, mask=mask, **options)
     rows, keys = (torch.from_numpy(v)[:, None, :, None] for v in (case.valid_rows, case.valid_keys))
     twist = rng.choice(["dropout_p", "wild key"]) if rng.random() < takes.chance + 0.1 else None
-    can_reveal = dtype.itemsize >= 4 and 0 < mask.shape[2] <= _MOST_REVEALED_KEYS
+    can_reveal = dtype.itemsize >= 4 and 0 < mask.shape[3] <= _MOST_REVEALED_KEYS
     if twist == "dropout_p" and twist in takes.options and can_reveal:
         attend, kept = _with_dropout(attend, tensors, mask, rng)
         define = partial(define, kept=kept)
@@ -124,14 +139,14 @@ def check_attend(attend, takes, case, rng):
         tensors[name] = _strided(tensors[name].where(valid, in_padding), rng.choice(takes.strides))
     compared = torch.tensor(True)
     if twist == "wild key" and twist in takes.options and mask.numel():
-        compared = ~_spoil_a_key(tensors, mask, rng)[:, None, :, None]
+        compared = ~_spoil_a_key(tensors, mask, rng)[..., None]
         expected = {
             name: expected[name].where(compared, 0) for name in expected.keys() & {"out", "q"}
         }
     grad = _strided(grad.where(rows, in_padding), rng.choice(takes.strides))
     found = results(attend, tensors, grad, learned)
     assert found["out"].dtype == dtype
-    assert not found["out"].masked_select(~mask.any(2)[:, None, :, None]).any(), "a row is not 0"
+    assert not found["out"].masked_select(~mask.any(3, keepdim=True)).any(), "a row is not 0"
     found |= {name: found[name].where(compared, 0) for name in found.keys() & {"out", "q"}}
     assert_close(found, expected, dtype)
 
@@ -147,18 +162,18 @@ def _with_dropout(attend, tensors, mask, rng):
         return attend(**inputs, dropout_p=share)
 
     is_kept = with_dropout(**tensors)[..., -keys:] != 0
-    has_weight = mask[:, None] & (tensors.get("bias", torch.tensor(0)) > -torch.inf)
+    has_weight = mask & (tensors.get("bias", torch.tensor(0)) > -torch.inf)
     pairs = int(has_weight.expand_as(is_kept).sum())
     assert abs(is_kept.sum() - pairs * (1 - share)) <= 4 * pairs**0.5, "another share is dropped"
     return with_dropout, is_kept.double() / (1 - share)
 
 
 def _spoil_a_key(tensors, mask, rng):
-    """Puts a wild number into one token of k or v. Gives the rows that see it, as [B, queries]."""
-    item, key, name = rng.randrange(len(mask)), rng.randrange(mask.shape[2]), rng.choice("kv")
+    """Puts a wild number into one token of k or v. Gives the rows that see it, by head."""
+    item, key, name = rng.randrange(len(mask)), rng.randrange(mask.shape[3]), rng.choice("kv")
     largest = torch.finfo(tensors[name].dtype).max
     tensors[name][item, -1, key] = rng.choice([torch.nan, torch.inf, -torch.inf, largest])
-    return mask[:, :, key] & (torch.arange(len(mask)) == item)[:, None]
+    return mask[..., key] & (torch.arange(len(mask)) == item)[:, None, None]
 
 
 def _strided(tensor, form):

@@ -1,5 +1,7 @@
 """Holds the key cache, over a random split into steps, to attention over the whole sequence."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 import torch
@@ -18,10 +20,15 @@ def check_cache(case, rng):
     if not case.length:
         return False
     layers = range(case.layer_number, case.layer_number + rng.choice([1, 1, 2]))
-    tensors, options = random_call(rng, (case.size, case.length, case.length), _TAKES)
+    if case.oracle.once:
+        layers = range(layers.start, min(layers.stop, len(case.oracle.layers)))
+    case = case.with_all_heads()
+    tensors, options = random_call(rng, case, (case.size, case.length, case.length), _TAKES)
     expected = {}
     for layer in layers:
-        mask = torch.from_numpy(case.whole_mask(case.kind_of(layer)) & case.valid[:, :, None])
+        heads = case.kinds_of_heads(tensors["q"].shape[1])
+        masks = [case.whole_mask(case.kind_of(layer), head) for head in heads]
+        mask = torch.from_numpy(np.stack(masks, axis=1) & case.valid[:, None, :, None])
         expected[layer] = by_definition(**in_float64(tensors), mask=mask, **options)
     for name in "qkv":
         tensors[name] = tensors[name].where(torch.tensor(case.valid)[:, None, :, None], torch.nan)
@@ -65,8 +72,8 @@ def check_cache(case, rng):
 
 def _cuts_no_edge(case):
     """Bool [B, L + 1]: whether no valid token before a column sees one from that column on."""
-    kinds = set(case.oracle.layers) or {None}
-    seen = np.any([case.whole_mask(kind) for kind in kinds], axis=0) & case.valid[:, :, None]
+    kinds = product(set(case.oracle.layers) or {None}, set(case.oracle.heads) or {None})
+    seen = np.any([case.whole_mask(*kind) for kind in kinds], axis=0) & case.valid[:, :, None]
     reach = np.maximum.accumulate((seen * np.arange(case.length)).max(axis=2), axis=1)
     return np.pad(reach <= np.arange(case.length), ((0, 0), (1, 0)), constant_values=True)
 

@@ -20,7 +20,10 @@ def rough_length(seed):
 
 
 class Case:
-    """`mask` is bool [B, queries, keys] as in `dense`. In `attended`, padding sees nothing."""
+    """`mask` is bool [B, queries, keys] as in `dense`. In `attended`, padding sees nothing.
+
+    Where the spec has heads, both are those of one kind of head, to which `batch` is narrowed.
+    """
 
     def __init__(self, seed):
         self.seed, self.spec_number = seed, seed // CASES_PER_SPEC
@@ -34,7 +37,9 @@ class Case:
         self.valid = np.array([[token.valid for token in item] for item in self.items], bool)
         self.size, self.length = self.valid.shape
 
-        self.layer_number = rng.randrange(8)
+        self.layer_number = rng.randrange(len(oracle.layers) if oracle.once else 8)
+        self.head = rng.choice(oracle.heads) if oracle.heads else None
+        self.has_all_heads = False
         self.kind = self.kind_of(self.layer_number)
         self._masks = {}
         self._layer = rng.choice([self.layer_number, self.kind])
@@ -48,19 +53,45 @@ class Case:
     def _cut_to(self, queries, keys):
         self.view = {"layer": self._layer, "queries": queries, "keys": keys}
         self.rows, self.columns = self._numbers(queries), self._numbers(keys)
-        items, whole = np.arange(self.size)[:, None], _with_filler(self.whole_mask(self.kind))
-        self.mask = whole[items[:, None], self.rows[:, :, None], self.columns[:, None]]
+        self.mask = self._mask_of(self.head)
+        items = np.arange(self.size)[:, None]
         self.valid_rows = _with_filler(self.valid)[items, self.rows]
         self.valid_keys = _with_filler(self.valid)[items, self.columns]
         self.attended = self.mask & self.valid_rows[:, :, None]
         vars(self).pop("cut", None)
 
+    def with_all_heads(self):
+        """The case with a batch that is not narrowed to one kind of head."""
+        other = copy(self)
+        other.batch, other.has_all_heads = self.bound, bool(self.oracle.heads)
+        vars(other).pop("cut", None)
+        return other
+
+    def kinds_of_heads(self, count):
+        """The kind of each of so many heads, or a single kind where one serves them all."""
+        pattern = self.oracle.heads
+        return (
+            [pattern[h % len(pattern)] for h in range(count)] if self.has_all_heads else [self.head]
+        )
+
+    def masks_by_head(self, count):
+        """`mask` as [B, heads or 1, queries, keys]."""
+        return np.stack([self._mask_of(head) for head in self.kinds_of_heads(count)], axis=1)
+
+    def _mask_of(self, head):
+        items, whole = np.arange(self.size), _with_filler(self.whole_mask(self.kind, head))
+        return whole[items[:, None, None], self.rows[:, :, None], self.columns[:, None]]
+
     @cached_property
-    def batch(self):
+    def bound(self):
         spec = self.subject.spec
         batch = (spec.bind_tokens if self.data.labelled else spec.bind)(**self.data.inputs)
         is_from_a_worker = self.seed % 7 == 0
         return pickle.loads(pickle.dumps(batch)) if is_from_a_worker else batch
+
+    @cached_property
+    def batch(self):
+        return self.bound.head(self.head)
 
     @cached_property
     def cut(self):
@@ -71,14 +102,14 @@ class Case:
         layers = self.oracle.layers
         return layers[layer_number % len(layers)] if layers else None
 
-    def whole_mask(self, kind):
-        if kind not in self._masks:
-            rows = [self.oracle.mask(item, kind) for item in self.items]
+    def whole_mask(self, kind, head):
+        if (kind, head) not in self._masks:
+            rows = [self.oracle.mask(item, kind, head) for item in self.items]
             mask = np.array(rows, bool).reshape(self.size, self.length, self.length)
             for item, column in self.data.unlabelled:
                 mask[item, column] &= np.arange(self.length) == column
-            self._masks[kind] = mask
-        return self._masks[kind]
+            self._masks[kind, head] = mask
+        return self._masks[kind, head]
 
     def _numbers(self, chosen):
         """Queries or keys, in any form that `select` takes, as [B, n] with -1 for a filler."""
@@ -93,9 +124,9 @@ class Case:
     def _selected(self, selector, item):
         lasts = self.oracle.lasts()
         return [
-            column
-            for column, token in enumerate(self.items[item])
-            if (item, column) not in self.data.unlabelled
+            token.column
+            for token in self.oracle.views(self.items[item])
+            if (item, token.column) not in self.data.unlabelled
             and self.oracle.selects(selector, token, 0, lasts)
         ]
 
@@ -115,7 +146,9 @@ class Case:
             ends = sorted(rng.choices(range(self.length + 1), k=2))
             return slice(ends[0], ends[1] + 1, rng.choice([1, 1, 2]))
         if form == "selector":
-            return rng.choice(list(self.oracle.options)) + rng.choice(["", "", "[0]", "[>0]"])
+            segment = rng.choice(list(self.oracle.options))
+            inner = ["[*, 0]", "[1, >0]"] if len(self.oracle.around[segment]) > 1 else []
+            return segment + rng.choice(["", "", "[0]", "[>0]", *inner])
         lists, count = [], rng.randint(1, self.length + 2)
         for _ in range(1 if form == "shared" else self.size):
             share = rng.choice([0.3, 0.9])

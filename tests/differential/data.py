@@ -1,9 +1,11 @@
 """Random items for a spec, as the oracle's tokens and as the keywords that bind them."""
 
-import torch
+from itertools import groupby
 
-from tests.support.labelled import labels_of
+from tests.support.labelled import inputs_of, labels_of
 from tests.support.oracle import Token
+from tests.support.oracle_facts import fit_facts
+from tests.support.oracle_layout import index_of
 
 _HUGE = 2**61 - 1
 _ATTR_POOLS = [
@@ -26,8 +28,7 @@ class Data:
         self._padding = rng.choice(["none", "left", "right", "anywhere", "anywhere"])
         self._attr_pool, self._attrs_rise = rng.choice(_ATTR_POOLS), rng.random() < 0.5
         self.unlabelled = set()  # the item and column of padding that names no segment
-        has_mix = any(kind == "mix" for kind, _, _ in oracle.blocks)
-        self.labelled = has_mix or rng.random() < 0.5
+        self.labelled = oracle.has_mix or rng.random() < 0.5
         self.items, self.inputs = self._labelled(size) if self.labelled else self._in_spans(size)
 
     def _in_spans(self, size):
@@ -46,17 +47,13 @@ class Data:
             parts.append([self._padded(span, width, Token(segment, index)) for span in drawn])
         items = [[token for part in parts for token in part[item]] for item in range(size)]
         self._draw_attrs(items)
+        self.spans, self.parts = spans, parts
 
-        inputs = {name: [] for name in oracle.options}
-        for (segment, _), part in zip(spans, parts, strict=True):
-            valid = torch.tensor([[token.valid for token in span] for span in part])
+        def as_input(valid):
             is_length = size == 1 and valid.all() and rng.random() < 0.5
-            inputs[segment].append(valid.shape[1] if is_length else valid)
-            options = oracle.options[segment]
-            for name in options.get("tags", []) + options.get("attrs", []):
-                values = [[int(token.fields.get(name, 0)) for token in span] for span in part]
-                inputs.setdefault(name, []).append(torch.tensor(values, dtype=torch.int64))
-        return items, inputs
+            return valid.shape[1] if is_length else valid
+
+        return items, inputs_of(oracle, spans, parts, as_input)
 
     def _labelled(self, size):
         most_documents = self._rng.choice([1, 1, 2, 4])
@@ -91,9 +88,15 @@ class Data:
 
     def _mislabel(self, padding, item):
         """Labels padding as a span that the item lacks, and that is seldom in its turn there."""
-        open_ended = [name for _, n, names in self._oracle.blocks if n is None for name in names]
+        open_ended = [
+            name
+            for name, around in self._oracle.around.items()
+            if around and around[0][0].count is None
+        ]
         if open_ended:
-            segment, index = self._rng.choice(open_ended), max(each.index for each in item) + 1
+            segment = self._rng.choice(open_ended)
+            inner = [0] * (len(self._oracle.around[segment]) - 1)
+            index = index_of([max(each.indices[0] for each in item) + 1, *inner])
             for token in padding:
                 token.segment, token.index = segment, index
 
@@ -140,3 +143,5 @@ class Data:
                 for name in self._oracle.options[token.segment].get("attrs", []):
                     token.fields[name] = value
                     value = rng.choice(self._attr_pool)
+            for _, document in groupby(item, lambda token: token.document):
+                fit_facts(self._oracle, rng, document)

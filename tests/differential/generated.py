@@ -3,7 +3,14 @@
 from functools import lru_cache
 
 from tests.differential.attention import Takes, check_attend
-from tests.differential.masks import assert_block_lists, assert_same, evaluated, random_block
+from tests.differential.binding import assert_admits_as_the_oracle, assert_positions
+from tests.differential.masks import (
+    assert_block_lists,
+    assert_masks_by_head,
+    assert_same,
+    evaluated,
+    random_block,
+)
 from tests.support.standalone import for_module, generated
 
 _module = lru_cache(maxsize=2)(generated)
@@ -20,13 +27,16 @@ def check_generated(case, rng):
     # A module cuts rectangles only by slices and by the names of segments.
     sides = case.view["queries"], case.view["keys"]
     case = case.with_rectangle(*(side if _is_plain(side) else None for side in sides))
+    case = case.with_all_heads()
 
-    assert_same(module.dense(batch, **case.view), case.mask[:, None], "the dense mask")
+    if case.has_all_heads:
+        assert_masks_by_head(module, batch, case, rng)
+    else:
+        _assert_masks(module, batch, case, rng)
+    assert_positions(module.positions, batch, case)
+    if labelled:
+        assert_admits_as_the_oracle(module.bind, ValueError, case, rng)
     if case.mask.size:
-        block = random_block(rng)
-        block_mask = module.block_mask(batch, block, **case.view)
-        assert_block_lists(block_mask, case.mask, block)
-        assert_same(evaluated(block_mask.mask_mod, case.mask.shape), case.mask, "mask_mod")
         check_attend(
             lambda q, k, v, **more: module.attend(q, k, v, batch, **case.view, **more),
             _TAKES,
@@ -34,6 +44,15 @@ def check_generated(case, rng):
             rng,
         )
     return True
+
+
+def _assert_masks(module, batch, case, rng):
+    assert_same(module.dense(batch, **case.view), case.mask[:, None], "the dense mask")
+    if case.mask.size:
+        block = random_block(rng)
+        block_mask = module.block_mask(batch, block, **case.view)
+        assert_block_lists(block_mask, case.mask, block)
+        assert_same(evaluated(block_mask.mask_mod, case.mask.shape), case.mask, "mask_mod")
 
 
 def _is_plain(side):

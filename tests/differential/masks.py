@@ -89,23 +89,45 @@ def check_mask_mod(case, rng):
     assert_same(seen[:, :queries, :keys], case.mask, "mask_mod")
 
 
-def evaluated(mask_mod, shape):
+def check_masks_by_head(case, rng):
+    if not case.oracle.heads:
+        return False
+    case = case.with_all_heads()
+    assert_masks_by_head(pg, case.batch, case, rng)
+    return True
+
+
+def assert_masks_by_head(library, batch, case, rng):
+    """`library` is this package or a generated module."""
+    count, block = len(case.oracle.heads) + rng.randint(0, 3), random_block(rng)
+    masks = case.masks_by_head(count)
+    assert_same(library.dense(batch, heads=count, **case.view), masks, "the mask by head")
+    if masks.size:
+        block_mask = library.block_mask(batch, block, heads=count, **case.view)
+        assert block_mask.shape == masks.shape
+        for head in range(count):
+            assert_block_lists(block_mask, masks[:, head], block, head)
+            cells = evaluated(block_mask.mask_mod, case.mask.shape, head)
+            assert_same(cells, masks[:, head], f"mask_mod for head {head}")
+
+
+def evaluated(mask_mod, shape, head=0):
     item, query, key = map(torch.from_numpy, np.indices(shape, sparse=True))
-    return mask_mod(item, torch.tensor(0), query, key).expand(shape)
+    return mask_mod(item, torch.tensor(head), query, key).expand(shape)
 
 
-def assert_block_lists(block_mask, mask, block):
+def assert_block_lists(block_mask, mask, block, head=0):
     assert (block_mask.BLOCK_SIZE, block_mask.seq_lengths) == (block, mask.shape[1:])
-    full, partial = grid(block_mask, "full_kv"), grid(block_mask, "kv")
-    assert_same(grid(block_mask, "full_q").mT, full, "the list of full blocks by key")
-    assert_same(grid(block_mask, "q").mT, partial, "the list of partial blocks by key")
+    full, partial = grid(block_mask, "full_kv", head), grid(block_mask, "kv", head)
+    assert_same(grid(block_mask, "full_q", head).mT, full, "the list of full blocks by key")
+    assert_same(grid(block_mask, "q", head).mT, partial, "the list of partial blocks by key")
     _assert_certain(full, partial, mask, block)
 
 
-def grid(block_mask, name):
+def grid(block_mask, name, head):
     """One of a `BlockMask`'s lists as bool [B, lines, blocks]."""
-    counts = getattr(block_mask, f"{name}_num_blocks").numpy()[:, 0]
-    indices = getattr(block_mask, f"{name}_indices").numpy()[:, 0]
+    counts = getattr(block_mask, f"{name}_num_blocks").numpy()[:, head]
+    indices = getattr(block_mask, f"{name}_indices").numpy()[:, head]
     listed = np.arange(indices.shape[2]) < counts[:, :, None]
     found = np.zeros(indices.shape, bool)
     found[*listed.nonzero()[:2], indices[listed]] = True

@@ -8,7 +8,7 @@ import torch
 
 from perceive_graph.backends.attention import flex
 from perceive_graph.compiler.registry import ATTENTION_PATHS, names_in
-from tests.differential import interpreter, masks, stand_ins
+from tests.differential import binding, interpreter, masks, stand_ins
 from tests.differential.attention import (
     NARROW,
     Takes,
@@ -89,6 +89,10 @@ PATHS = {
     "block lists": Path(masks.check_block_lists, backend="flex"),
     "mask_mod": Path(masks.check_mask_mod, 0.5, "flex"),
     "sparsity map": Path(masks.check_sparsity_map, backend="triton"),
+    "masks by head": Path(masks.check_masks_by_head),
+    "positions": Path(binding.check_positions, 0.5),
+    "labels without index": Path(binding.check_without_index, 0.3),
+    "admission": Path(binding.check_admission, 0.5),
     "pool": Path(check_pool, 0.2, "pool"),
     # A path that is registered joins here, and needs a line below only to state its limits.
     **{f"attend {name}": _attention(name, 0.15, Takes()) for name in names_in(ATTENTION_PATHS)},

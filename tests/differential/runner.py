@@ -4,6 +4,7 @@ import random
 import time
 import zlib
 from collections import Counter
+from itertools import product
 
 import pytest
 import torch
@@ -18,10 +19,19 @@ FAILURES = Exception, pytest.fail.Exception
 _CHEAP = 0.15  # as a share
 _OVERFLOW = "may overflow 64 bits"
 
+FORMS = {
+    "nesting": lambda oracle: oracle.nesting > 1,
+    "heads": lambda oracle: bool(oracle.heads),
+    "facts": lambda oracle: any(oracle.facts.values()),
+    "tree": lambda oracle: any("tree" in options for options in oracle.options.values()),
+    "once": lambda oracle: oracle.once,
+}
+
 
 class Tally:
     def __init__(self):
         self.cases, self.seconds = Counter(), Counter()  # by path
+        self.cases_by_form = Counter()  # by path and form
         self.features = Counter()
 
 
@@ -58,8 +68,8 @@ def _takes(name, seed):
 def _lowers(case):
     """Only a product with a huge attr may be refused, since it would not fit 64 bits."""
     try:
-        for kind in case.oracle.layers or [None]:
-            case.batch.layer(kind).visibility  # noqa: B018
+        for layer, head in product(case.oracle.layers or [None], case.oracle.heads or [None]):
+            case.bound.layer(layer).head(head).visibility  # noqa: B018
     except pg.BindError as error:
         values = [abs(x) for item in case.items for token in item for x in token.fields.values()]
         if _OVERFLOW in str(error) and ".x * " in case.subject.text and max(values) > 2**58:
@@ -74,7 +84,12 @@ def _check(name, case, tally):
     torch.default_generator.manual_seed(seed)
     if PATHS[name].check(case, random.Random(seed)) is not False:
         tally.cases[name] += 1
+        tally.cases_by_form.update((name, form) for form in _forms(case.oracle))
     tally.seconds[name] += time.process_time() - began
+
+
+def _forms(oracle):
+    return [form for form, has in FORMS.items() if has(oracle)]
 
 
 def _features(case):

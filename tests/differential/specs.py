@@ -1,5 +1,6 @@
 """The specs that cases are drawn from: random ones, plain ones and the bundled ones."""
 
+import os
 import random
 from functools import lru_cache
 from typing import NamedTuple
@@ -9,6 +10,7 @@ import yaml
 import perceive_graph as pg
 from tests.support.oracle import LIBRARY, Oracle, bundled
 from tests.support.random_specs import PARAMS, RandomSpec, random_params
+from tests.support.rich_specs import RichSpec
 
 _BUNDLED = sorted(path.stem for path in LIBRARY.glob("*.yaml"))
 _BIG = 2**31 - 1
@@ -24,6 +26,20 @@ _CLASSICS = [
     " causally",
     "",
     " causally where key.pos > query.pos - 3",
+]
+_POSITIONS = [
+    *["count"] * 4,
+    "span.start + 2 * token.offset",
+    "span.start + span.index[{}]",
+    "token.pos - span.index",
+    "span.start + span.start // 2",
+    ["span.start + token.offset // 2", "span.index[{}] + token.offset % 2"],
+]
+_HEADS = [
+    ["wide", "slim"],
+    ["slim", {"wide": 2}],
+    [{"wide": 2}, {"slim": 2}],
+    ["wide", "slim", "odd"],
 ]
 _SHIFTS = [""] * 8 + [" - 1", " + 1", " - w", " + 3", " - 20", f" + {_BIG}", f" - {_BIG}"]
 
@@ -42,6 +58,8 @@ def subject(number):
     rng = random.Random(f"spec {number}")
     families = [_over_the_language, _plain, _over_indices, _over_attrs, _from_the_library]
     draw = rng.choices(families, [7, 7, 3, 2, 2])[0]
+    if os.environ.get("NEW_FORMS") and rng.random() < float(os.environ["NEW_FORMS"]):
+        draw = rng.choices([_rich, _over_nested_indices, _with_heads], [5, 2, 3])[0]
     turn, place = divmod(number, 25)
     written, params = _classic(turn) if place == 24 else draw(rng)
     text = yaml.safe_dump(written, sort_keys=False, width=1000)
@@ -77,6 +95,55 @@ def _over_the_language(rng):
     if rng.random() < 0.15:
         _add_key_sets(generator.spec, generator.names, rng)
     return generator.spec, random_params(rng)
+
+
+def _rich(rng):
+    generator = RichSpec(rng.random(), mixes=rng.random() < 0.6)
+    for name, options in generator.options.items():
+        blocks = len(generator.counts_around[name])
+        formulas, depth = rng.choice(_POSITIONS), rng.randrange(blocks or 1)
+        if isinstance(formulas, list):
+            options["positions"] = [each.format(depth) for each in formulas]
+        else:
+            options["positions"] = formulas.format(depth)
+        options["advances"] = rng.choice([True, True, False, *["together"] * min(blocks, 2)])
+    params = random_params(rng)
+    if generator.nesting > 1:
+        params["n"] = min(params["n"], 5 - generator.nesting)
+    return generator.spec, params
+
+
+def _over_nested_indices(rng):
+    """Many narrow rules between spans at two depths."""
+    inner = rng.choice(
+        [{"repeat": "any", "of": ["b", "c"]}, {"mix": ["b", "c"]}, {"mix": [["b", "c"]]}]
+    )
+    outer = rng.choice([{"repeat": "any", "of": ["a", inner, "d"]}, {"mix": ["a", [inner, "d"]]}])
+    written = {"params": PARAMS, "layout": [outer], "rules": []}
+    forms = ["*", "{}", "{}", "{}", "{}-1", "<{}", ">={}", "!={}", "0"]
+    for _ in range(rng.randint(2, 6)):
+        index = f"[{rng.choice(forms).format('t')}, {rng.choice(forms).format('i')}]"
+        names = rng.sample("abcd", rng.choice([1, 1, 2, 3]))
+        keys = ", ".join(name + (index if name in "bc" else "[t]") for name in names)
+        causally = rng.choice(["", " causally"])
+        if rng.random() < 0.7:
+            written["rules"].append(f"{rng.choice('bc')}[t, i] sees {keys}{causally}")
+        else:
+            bound = rng.choice(["t", "<t", "<=t", "t-1"])
+            written["rules"].append(f"{rng.choice('ad')}[t] sees {names[0]}[{bound}]{causally}")
+    return written, random_params(rng)
+
+
+def _with_heads(rng):
+    """Broad rules for each kind of head, whether or not the kinds share key heads."""
+    written, params = _plain(rng)
+    written["rules"] += rng.sample([f"all sees all{each}" for each in _CLASSICS], rng.randint(0, 2))
+    written["heads"] = rng.choice(_HEADS)
+    for at, rule in enumerate(written["rules"]):
+        if rng.random() < 0.8:
+            joint = " and " if " if " in rule else " if "
+            written["rules"][at] = rule + joint + rng.choice(["wide", "slim", "not wide"])
+    return written, params
 
 
 def _add_key_sets(written, names, rng):
@@ -150,6 +217,7 @@ def _from_the_library(rng):
     written = bundled(rng.choice(_BUNDLED))
     written.pop("checks", None)
     written.pop("unproved", None)
+    written.pop("breaks", None)
     params = {}
     for name, entry in written.get("params", {}).items():
         entry = entry if isinstance(entry, dict) else {"default": entry}

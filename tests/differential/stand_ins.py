@@ -7,6 +7,12 @@ from torch.nn.attention.flex_attention import AuxOutput
 from tests.differential.masks import evaluated, grid
 
 
+def _by_head(block_mask, name, heads):
+    listed = block_mask.shape[1]
+    assert listed in (1, heads)
+    return np.stack([grid(block_mask, name, head % listed) for head in range(heads)], axis=1)
+
+
 def flex_attention(q, k, v, score_mod, block_mask, scale, enable_gqa, return_aux):
     """It obeys the block lists as the compiled kernel does, where the uncompiled one would not."""
     size, heads, queries, _ = q.shape
@@ -16,10 +22,11 @@ def flex_attention(q, k, v, score_mod, block_mask, scale, enable_gqa, return_aux
     height, width = block_mask.BLOCK_SIZE
     on_host = block_mask.to("cpu")
     full, partial = (
-        torch.from_numpy(grid(on_host, name)[item, query // height, key // width])
+        torch.from_numpy(_by_head(on_host, name, heads)[item, head, query // height, key // width])
         for name in ("full_kv", "kv")
     )
-    seen = full | partial & evaluated(on_host.mask_mod, (size, queries, k.shape[2]))[:, None]
+    cells = [evaluated(on_host.mask_mod, (size, queries, k.shape[2]), h) for h in range(heads)]
+    seen = full | partial & torch.stack(cells, dim=1)
     seen = seen.to(q.device)
 
     k, v = (each.float().repeat_interleave(heads // k.shape[1], 1) for each in (k, v))

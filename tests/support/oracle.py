@@ -193,6 +193,27 @@ class Oracle(Layout):
             self._picked[question] = self.selects(selector, view, names, self._fixed_lasts)
         return self._picked[question]
 
+    def position_ids(self, tokens):
+        """For each valid token of one document, its ids: one, or one for each axis."""
+        ids, next_start, start, run = [], 0, 0, None
+        views = self.views([token for token in tokens if token.valid])
+        for (segment, indices), span in itertools.groupby(views, lambda t: (t.segment, t.indices)):
+            options = self.options[segment]
+            advances, mode = options.get("advances", True), options.get("positions", "count")
+            before, run = run, (segment, indices[: len(self.around[segment]) - 1])
+            if advances != "together" or run != before:
+                start = next_start
+            formulas = "span.start + token.offset" if mode == "count" else mode
+            formulas = formulas if isinstance(formulas, list) else [formulas]
+            facts = SimpleNamespace(start=start, index=_as_index(indices))
+            own = [
+                [self.value(each, token=token, span=facts) for each in formulas] for token in span
+            ]
+            if advances:
+                next_start = max(next_start, *(max(each) + 1 for each in own))
+            ids += own
+        return ids
+
     def violations(self, checks, tokens, spans, unseen_rounds=0):
         """The names of the checks that one document without padding breaks."""
         views, lasts = self.views(tokens), self.lasts(spans, unseen_rounds)

@@ -70,7 +70,7 @@ class RichSpec(RandomSpec):
 
     def __init__(self, seed, mixes=True):
         self.rng = rng = random.Random(f"rich {seed}")
-        self.names, self.tagged, self.counts_around = [], [], {}
+        self.names, self.tagged, self.counts_around, self.options = [], [], {}, {}
         self._kinds = ["repeat", "any", "any", "mix", "mix"] if mixes else ["repeat", "any"]
         self._most_depth = rng.choices([1, 2, 3, 4], [35, 50, 13, 2])[0]
         self._tree, self._facts = None, rng.random() < 0.3
@@ -150,6 +150,7 @@ class RichSpec(RandomSpec):
             options["attrs"] = attrs if self._facts else list(attrs)
         if rng.random() < 0.2:
             options["generated"] = True
+        self.options[name] = options
         return {name: options}
 
     def _order_facts(self):
