@@ -165,12 +165,18 @@ def _read_spans(
         elif isinstance(slots, int):
             masks[slots] = inputs.mask(label, value)
             widths[slots] = masks[slots].shape[1]
+        elif isinstance(value, list | tuple):
+            _require_entries(label, len(value), len(slots), unfinished)
+            for index, each in enumerate(value):
+                read(f"{label}[{index}]", each, slots[index])
+            if len(value) < len(slots):
+                widths[flattened(slots[len(value) :])] = _MISSING
+        elif len(slots) == 1:
+            read(label, value, slots[0])
         else:
-            entries = _per_span(label, value, len(slots), unfinished)
-            for (inner_label, each), own in zip(entries, slots, strict=False):
-                read(inner_label, each, own)
-            if len(entries) < len(slots):
-                widths[flattened(slots[len(entries) :])] = _MISSING
+            raise BindError(
+                f"'{label}' has {len(slots)} spans, so give a list with a mask for each"
+            )
 
     for name, numbers in row.numbers.items():
         value = given.get(name)
@@ -192,17 +198,12 @@ def _read_spans(
     return widths, masks
 
 
-def _per_span(name: str, value: Any, count: int, may_be_fewer: bool) -> list[tuple[str, Any]]:
-    if not isinstance(value, list | tuple):
-        if count != 1:
-            raise BindError(f"'{name}' has {count} spans, so give a list with a mask for each")
-        return [(name, value)]
-    if len(value) > count or (len(value) < count and not may_be_fewer):
+def _require_entries(name: str, entries: int, count: int, may_be_fewer: bool) -> None:
+    if entries > count or (entries < count and not may_be_fewer):
         raise BindError(
-            f"'{name}' has {count} span(s), but its list has {len(value)} entries; "
+            f"'{name}' has {count} span(s), but its list has {entries} entries; "
             "a list runs over spans, so give items as a [B, n] tensor, such as from_lengths makes"
         )
-    return [(f"{name}[{index}]", each) for index, each in enumerate(value)]
 
 
 def _length(name: str, value: Any) -> int:
@@ -229,9 +230,9 @@ def _read_field(
         if isinstance(each, list | tuple):
             by_span = flattened(each)
             rest_is_empty = not widths[numbers[len(by_span) :]].any()
-            parts = _per_span(label, by_span, len(numbers), rest_is_empty)
-            for at, (part, tensor) in enumerate(parts):
-                yield _Piece(part, numbers[at : at + 1], read(part, tensor))
+            _require_entries(label, len(by_span), len(numbers), rest_is_empty)
+            for at, tensor in enumerate(by_span):
+                yield _Piece(f"{label}[{at}]", numbers[at : at + 1], read(f"{label}[{at}]", tensor))
         else:
             yield _Piece(label, numbers, read(label, each))
 

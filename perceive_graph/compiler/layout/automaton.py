@@ -11,10 +11,9 @@ speak of two spans with any others between them, and take arrays.
 """
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
-from itertools import chain, repeat
+from itertools import chain, product
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -187,6 +186,9 @@ class Automaton:
 
     def between(self, state: State, entered: State) -> Iterator[tuple[int, Indices]]:
         """The segment and indices of each span that a move has passed over."""
+        return ((span[-1], span[:-1]) for span in self._passed_over(state, entered))
+
+    def _passed_over(self, state: State, entered: State) -> Iterator[tuple[int, ...]]:
         old, new = self._paths[state.segment], self._paths[entered.segment]
         old_indices, new_indices = self.indices_of(state), self.indices_of(entered)
         kept = self.rounds_kept(state, entered)
@@ -203,25 +205,31 @@ class Automaton:
 
     def spans(self, rounds: Rounds) -> list[tuple[str, Indices]]:
         """Every span of a document. `rounds` is asked in the document's order."""
-        return [(self.names[each], at) for each, at in self._walk(self._layout, (), rounds)]
+        return [(self.names[span[-1]], span[:-1]) for span in self._walk(self._layout, (), rounds)]
 
     def unroll(self, rounds: Rounds) -> tuple[Array, Array]:
         """As `spans`, in arrays: the segments' numbers, and the indices as [depth, spans]."""
-        spans = list(self._walk(self._layout, (), rounds))
-        indices = np.fromiter(chain.from_iterable([at for _, at in spans]), np.int64)
-        segments = np.array([segment for segment, _ in spans], np.int64)
-        return segments, indices.reshape(-1, self.depth).T.copy()
+        numbers = np.fromiter(chain.from_iterable(self._walk(self._layout, (), rounds)), np.int64)
+        table = numbers.reshape(-1, self.depth + 1).T.copy()
+        return table[-1], table[:-1]
 
     def _walk(
         self, items: _Items, outer: Indices, rounds: Rounds = lambda block, outer: ()
-    ) -> Iterator[tuple[int, Indices]]:
-        """The spans of some items in the round `outer`."""
+    ) -> Iterator[tuple[int, ...]]:
+        """The spans of some items in the round `outer`, each as indices and then a segment."""
+        deeper = (0,) * (self.depth - len(outer))
         for item in items:
             if isinstance(item, Segment):
-                yield self._ids[item.name], outer + (0,) * (self.depth - len(outer))
+                yield *outer, *deeper, self._ids[item.name]
                 continue
-            count, begun = _fixed_count(item), Counter[int]()
-            for unit in rounds(item, outer) if count is None else repeat(0, count):
+            count = _fixed_count(item)
+            units = list(rounds(item, outer)) if count is None else [0] * count
+            if len(item.units) == len(item.blocks) == 1:  # all its rounds are alike
+                segments = [self._ids[each.name] for each in item.segments]
+                yield from product(*zip(outer), range(len(units)), *zip(deeper[1:]), segments)
+                continue
+            begun = [0] * len(item.units)
+            for unit in units:
                 yield from self._walk(item.units[unit], (*outer, begun[unit]), rounds)
                 begun[unit] += 1
 

@@ -57,15 +57,17 @@ class _Members:
         )
 
     def _own(self, column: Array) -> Array:
-        own: Array = np.broadcast_to(column, self._is_member.shape)[self._is_member]
+        if len(column) != len(self._is_member):
+            column = np.broadcast_to(column, self._is_member.shape)
+        own: Array = column.ravel()[self._is_member.ravel()]
         return own
 
     def _opens(self, by_span: Array) -> Array:
         """Which members differ from the one before in their item, or in their span's label."""
-        counts = self._is_member.sum(axis=1)
-        opens_item = np.zeros(counts.sum(), bool)
-        opens_item[(counts.cumsum() - counts)[counts > 0]] = True
-        return changes(self._own(self._tokens.spread(by_span)), heads=opens_item)
+        opens_item = np.zeros(self._is_member.shape, bool)
+        if opens_item.size:
+            opens_item[np.arange(len(opens_item)), self._is_member.argmax(axis=1)] = True
+        return changes(self._own(self._tokens.spread(by_span)), heads=self._own(opens_item))
 
 
 def _require_of_segment(fact: Fact, members: _Members) -> None:
@@ -89,45 +91,62 @@ def _require_rising(field: str, members: _Members) -> None:
 
 
 def _require_forest(tree: Tree, members: _Members) -> None:
-    """A token is above another if it is entered no later and left no sooner.
+    """A token is above another if it is entered no later and left no sooner."""
+    opens, leave = members.opens_document(), members.values(tree.exit)
+    entered = np.lexsort((-leave, members.values(tree.enter), np.cumsum(opens, dtype=np.int32)))
+    # Tokens that are entered in a row and left together are a path, which can stand as one node.
+    (heads,) = changes(leave[entered], heads=opens).nonzero()
+    forest = _Forest(opens[heads].cumsum(), leave[entered[heads]])
+    if crossing := forest.crossing():
+        one, other, below_both = entered[heads[crossing]]
+        both = f"{members.name(one)} and {members.name(other)}"
+        members.fail(below_both, f"{both} are above it, but not in one path", "tree")
 
-    Nodes are numbered in the order in which they are entered. Then one is above a later one just
-    if it is left after it.
-    """
-    document = members.opens_document().cumsum()
-    enter, leave = members.values(tree.enter), members.values(tree.exit)
-    member_of = np.lexsort((-leave, enter, document))
-    count = len(member_of)
-    nodes = np.arange(count)
-    left = np.empty(count, np.int64)  # the order in which they are left
-    left[nodes[::-1][np.lexsort((leave[member_of][::-1], document[::-1]))]] = nodes
-
-    # In a forest, the nodes that are left from a node's entry to its exit are its subtree. They
-    # follow it without a gap, and all later nodes are left after it.
-    left_before_entry = np.minimum.accumulate(np.append(left, count)[::-1])[::-1]
-    past_subtree = (nodes + left - left_before_entry[:-1] + 1).clip(max=count)
-    if at := first_true(left_before_entry[past_subtree] < left):
-        (one,) = at
-        other = one + (left[one:] > left[one]).argmax()
-        below_both = other + (left[other:] < left[one]).argmax()
-        both = f"{members.name(member_of[one])} and {members.name(member_of[other])}"
-        members.fail(member_of[below_both], f"{both} are above it, but not in one path", "tree")
-
-    parent, child = (member_of[each] for each in _edges(nodes - left_before_entry[:-1]))
-    if at := first_true(child < parent):
-        members.fail(child[at], f"it stands before its parent, {members.name(parent[at])}", "tree")
+    # Each token's parent is the one before it on its path, or the end of the path above.
+    parents, children = forest.edges()
+    above = np.arange(-1, len(entered) - 1)
+    above[heads[children]] = heads[parents + 1] - 1
+    parent, has_parent = entered[above], np.ones(len(entered), bool)
+    has_parent[heads] = forest.level > 0
+    if at := first_true(has_parent & (entered < parent)):
+        cause = f"it stands before its parent, {members.name(parent[at])}"
+        members.fail(entered[at], cause, "tree")
     if tree.depth and members.has(tree.depth):
         depth = members.values(tree.depth)
-        if at := first_true(depth[child] <= depth[parent]):
+        if at := first_true(has_parent & (depth[entered] <= depth[parent])):
             of_parent = f"that of its parent, {members.name(parent[at])}, is {depth[parent[at]]}"
-            members.fail(child[at], f"'{tree.depth}' is {depth[child[at]]} and {of_parent}", "tree")
+            cause = f"'{tree.depth}' is {depth[entered[at]]} and {of_parent}"
+            members.fail(entered[at], cause, "tree")
 
 
-def _edges(level: Array) -> tuple[Array, Array]:
-    """Each parent and child, from the number of ancestors of each node in depth-first order."""
-    by_level = level.argsort(kind="stable")
-    children = by_level[np.count_nonzero(level == 0) :]
-    # On one level, a first child follows its parent, and the others follow their siblings.
-    is_first = level[children - 1] < level[children]
-    first_sibling = children[np.maximum.accumulate(np.arange(len(children)) * is_first)]
-    return first_sibling - 1, children
+class _Forest:
+    """Nodes in the order in which they are entered. One is above a later one that is left first."""
+
+    def __init__(self, document: Array, leave: Array) -> None:
+        nodes = np.arange(len(leave))
+        self._left = np.empty_like(nodes)  # for each node, how many are left before it
+        self._left[np.lexsort((-nodes, leave, document))] = nodes
+        # The same when it is entered, which is the least of that over it and all later nodes.
+        self._left_at_entry = np.minimum.accumulate(np.append(self._left, len(nodes))[::-1])[::-1]
+        self.level = nodes - self._left_at_entry[:-1]  # the number of its ancestors
+
+    def crossing(self) -> list[int]:
+        """Two nodes that are not in one path and a third below both, if there are such."""
+        # The nodes that are left from a node's entry to its exit are its subtree. They must
+        # follow it without a gap, so that all nodes past them are left after it.
+        left = self._left
+        past_subtree = np.minimum(self.level + left + 1, len(left))
+        if not (at := first_true(self._left_at_entry[past_subtree] < left)):
+            return []
+        (one,) = at
+        other = one + int((left[one:] > left[one]).argmax())
+        return [one, other, other + int((left[other:] < left[one]).argmax())]
+
+    def edges(self) -> tuple[Array, Array]:
+        """Parents, and their children."""
+        level = self.level
+        children = level.argsort(kind="stable")[np.count_nonzero(level == 0) :]
+        # On one level, a first child follows its parent, and the others follow their siblings.
+        is_first = level[children - 1] < level[children]
+        first_sibling = children[np.maximum.accumulate(np.arange(len(children)) * is_first)]
+        return first_sibling - 1, children

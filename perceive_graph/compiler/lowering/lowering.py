@@ -135,7 +135,7 @@ def _search(value: Array, is_key: Array, tokens: Tokens) -> Callable[[Any], Arra
     document = tokens.document
     if tokens.spans.rows < size:  # then the items' documents have the same numbers
         document = document + row * (document.max(initial=0) + 1)
-    (keys,) = is_key.ravel().nonzero()
+    (keys,) = (is_key != 0).ravel().nonzero()
     ordered = OrderedKeys(document.ravel()[keys], value.ravel()[keys])
     if not ordered.in_order:
         return None
@@ -156,5 +156,8 @@ def _band(value: Array, low: Any, high: Any) -> Band:
         distinct = np.unique(value)
         value, low, high = (distinct.searchsorted(each) for each in (value, low, high))
         least, beyond = 0, len(distinct)
-    low, high = (np.broadcast_to(np.clip(each, least, beyond), value.shape) for each in (low, high))
-    return Band(*((each - least).astype(np.int32) for each in (value, low, high)))
+    low, high = (np.minimum(np.maximum(each, least), beyond) for each in (low, high))
+    columns = np.empty((3, *value.shape), np.int32)
+    for column, each in zip(columns, (value, low, high), strict=True):
+        column[:] = each - least
+    return Band(*columns)
