@@ -15,7 +15,6 @@ from perceive_graph.compiler.binding.inputs import Inputs, require_known
 from perceive_graph.compiler.proof.decoding import require_decodable
 from perceive_graph.compiler.support.arrays import Array
 from perceive_graph.compiler.support.errors import BindError, unknown
-from perceive_graph.models import routing
 from perceive_graph.models.collate import padded
 from perceive_graph.models.cursor import Cursor, Row
 from perceive_graph.models.growing import GrowingBatch
@@ -207,8 +206,7 @@ class Decoding:
         if self._cuts_logits and ids.shape[-1] > 1:
             rows, last = np.unique(last, return_inverse=True)
             inputs["logits_to_keep"] = torch.from_numpy(rows).to(self._device)
-        latents = masked.latents.writer(batch, new)
-        outputs = routing.run(masked.model, batch, in_layer, inputs, latents)
+        outputs = masked.run(batch, inputs, in_layer, new)
         logits: Tensor = outputs.logits[np.arange(len(last)), last]
         return logits
 

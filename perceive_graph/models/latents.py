@@ -43,6 +43,11 @@ class Latents(nn.Module):
         table: nn.Parameter = self.tables[list(self.lengths).index(segment)]
         return table
 
+    def where(self, batch: Batch) -> Tensor:
+        """Bool [B, L] on the host: the batch's latent tokens."""
+        numbers = [batch.instance.definition.segment_ids[name] for name in self.lengths]
+        return torch.from_numpy(np.isin(batch.tokens.segment, numbers) & batch.tokens.valid)
+
     def writer(
         self, batch: Batch, columns: Array | None = None
     ) -> Callable[[Tensor], Tensor] | None:

@@ -1,29 +1,31 @@
 """A Hugging Face model that runs under a spec."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
-from functools import partial
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any
 
-import torch
+import numpy as np
+import transformers
 from torch import Tensor
 
 from perceive_graph.compiler.binding.batch import Batch
 from perceive_graph.compiler.label_tokens import TokenIds
+from perceive_graph.compiler.spec import Spec
 from perceive_graph.compiler.support.errors import BindError
-from perceive_graph.models import routing
-from perceive_graph.models.collate import collate
+from perceive_graph.models import adapters, loading, saving  # noqa: F401 (adapters sets a hook)
+from perceive_graph.models.call import call_for
 from perceive_graph.models.decoding import Decoding
+from perceive_graph.models.gates import run_call
 from perceive_graph.models.generation import generate
-from perceive_graph.models.labels import next_token_loss, shift_labels
-from perceive_graph.models.numbering import numbering
-from perceive_graph.models.rows import collate_rows
+from perceive_graph.models.inputs import Read
+from perceive_graph.models.loss import aligned_loss, next_token_loss, require_plain_shift
+from perceive_graph.models.masking import predicting_rows
 from perceive_graph.models.wrapper import ModelWrapper
-from perceive_graph.runtime.attention import attend
 
 
 class MaskedModel(ModelWrapper):
-    """A decoder or vision-language model under a spec. Between calls, the model is as it was.
+    """A transformers model whose layers hold a spec. It shares the weights of the one passed in.
 
     Args:
         model: A transformers model, perhaps inside peft's wrapper.
@@ -31,6 +33,9 @@ class MaskedModel(ModelWrapper):
         latents: The segments whose embeddings are learned. Where the layout leaves their length
             open, a mapping from each to its length.
         backend: The attention path, as in `attend`.
+        markers: The options of `label_tokens`, by which it labels ids that come with no batch.
+        processor: In place of those, a tokenizer or processor with a chat template.
+        roles: For a chat's role, its segment, where the two differ in name.
 
     >>> from transformers import LlamaConfig, LlamaForCausalLM
     >>> from perceive_graph.models import MaskedModel
@@ -41,7 +46,7 @@ class MaskedModel(ModelWrapper):
     torch.Size([1, 2, 64])
     """
 
-    main_input_name = "input_ids"
+    config_class = saving.SavedConfig
 
     def collate(self, rows: Sequence[Any] | None = None, /, **segments: Any) -> dict[str, Any]:
         """The keywords of `forward`, from a row of token ids per item, or a batch per segment.
@@ -59,11 +64,7 @@ class MaskedModel(ModelWrapper):
         >>> model.collate([{"prefix": [1, 2], "suffix": [3]}])["labels"].tolist()
         [[-100, -100, 3]]
         """
-        if rows is None:
-            return collate(self.spec, self.latents.lengths, segments)
-        if segments:
-            raise BindError("give collate either rows or keywords, not both")
-        return collate_rows(self.spec, self.latents.lengths, rows)
+        return self.masking.labelling.collate(rows, segments)
 
     def forward(
         self,
@@ -76,7 +77,9 @@ class MaskedModel(ModelWrapper):
 
         Args:
             input_ids: [B, L] token ids.
-            batch: From `collate`, `bind` or `bind_tokens`, of the same shape.
+            batch: From `collate`, `bind` or `bind_tokens`, of the same shape. With none, the model
+                labels the ids, and takes padding and documents from `attention_mask` and
+                `position_ids`.
             labels: They line up with `input_ids`, with -100 where there is none.
             **inputs: They go to the model, as `pixel_values` does.
 
@@ -87,36 +90,37 @@ class MaskedModel(ModelWrapper):
         >>> model(torch.tensor([[1, 2, 3]]), model.spec.bind(prefix=2, suffix=1)).logits.shape
         torch.Size([1, 3, 16])
         """
+        if call_for(self.masking) is not None:  # `run` has made the call already
+            return self.model(input_ids=input_ids, **inputs)
+        wants_tuple = inputs.pop("return_dict", None) is False
         total = inputs.pop("num_items_in_batch", None)
-        if total is not None and labels is None:
-            raise BindError(
-                "the Trainer kept the labels for a loss of its own (label smoothing or "
-                "compute_loss_func), which would pair them with the wrong rows; override "
-                "compute_loss and use shift_labels"
-            )
-        batch, inputs = self.checked(batch, inputs | {"input_ids": input_ids})
-        if labels is not None and not isinstance(inputs.get("logits_to_keep", 0), int):
-            raise BindError("with labels, logits_to_keep must be a number of last rows")
-        shifted = None if labels is None else shift_labels(labels, batch)
-        ids = numbering(self.base, batch, inputs).ids(batch)
-        inputs["position_ids"] = torch.tensor(ids, device=inputs["attention_mask"].device)
-        outputs = self._run(batch, inputs)
-        if shifted is None:
-            return outputs
-        if "logits" not in outputs:
-            raise BindError(f"{type(self.base).__name__} gives no logits, so it takes no labels")
-        return type(outputs)(loss=self._loss(batch, outputs, shifted, total), **outputs)
+        read = self.masking.read(self.base, inputs | {"input_ids": input_ids, "batch": batch})
+        outputs = self._outputs(read, labels, total, aligns=batch is None)
+        return outputs.to_tuple() if wants_tuple else outputs
 
-    def _run(self, batch: Batch, inputs: dict[str, Any]) -> Any:
-        in_layer = partial(attend, backend=self.backend)
-        return routing.run(self.model, batch, in_layer, inputs, self.latents.writer(batch))
+    def _outputs(self, read: Read, labels: Tensor | None, total: Any, aligns: bool) -> Any:
+        call, inputs = self.masking.open(self.base, read, aligns)
 
-    def _loss(self, batch: Batch, outputs: Any, shifted: Tensor, total: Any) -> Tensor:
-        loss = next_token_loss(outputs.logits, shifted, total)
-        if outputs.get("aux_loss") is not None:
-            weight = self.base.get_decoder().config.router_aux_loss_coef
-            loss = loss + weight * outputs.aux_loss.to(loss)
-        return loss
+        def run(labels: Tensor | None, **options: Any) -> Any:
+            if labels is not None:
+                options["labels"] = labels.to(call.positions.device)
+            return run_call(self.model, call, inputs | options | {"return_dict": True})
+
+        if "shift_labels" in inputs:  # the caller has paired them with rows
+            return run(inputs["shift_labels"], num_items_in_batch=total)
+        if not self.masking.predicts_next:
+            if labels is None:
+                return run(None)
+            return aligned_loss(run, labels, inputs["attention_mask"], total)
+        if labels is None and total is None:
+            return run(None)
+        rows = predicting_rows(read)
+        if aligns:
+            rows = np.where(rows >= 0, np.arange(rows.shape[1]) - 1, -1)
+        if labels is None:
+            require_plain_shift(rows)
+            return run(None)
+        return next_token_loss(run, labels, rows, inputs.get("logits_to_keep", 0), total)
 
     def generate(
         self,
@@ -174,8 +178,56 @@ class MaskedModel(ModelWrapper):
         batch, inputs = self.checked(batch, inputs | {"input_ids": input_ids, "labels": None})
         return Decoding(self, batch, inputs, segment, drop_dead)
 
+    def save_pretrained(  # type: ignore[override]
+        self,
+        save_directory: str | Path,
+        is_main_process: bool = True,
+        state_dict: dict[str, Tensor] | None = None,
+        max_shard_size: int | str = "50GB",
+        **options: Any,
+    ) -> None:
+        """Saves the weights with the spec, the latents, the labelling and any adapters.
+
+        Args:
+            save_directory: The folder, which is made if need be.
+            is_main_process: Whether this rank writes. All ranks of a sharded model must call it.
+            state_dict: In place of the model's own, as the Trainer gathers it.
+            max_shard_size: The size at which the weights are split into files.
+            **options: Further options of transformers, of which none may be set.
+
+        >>> from transformers import LlamaConfig, LlamaForCausalLM
+        >>> from perceive_graph.models import MaskedModel
+        >>> config = LlamaConfig(vocab_size=16, hidden_size=64, num_hidden_layers=1)
+        >>> MaskedModel(LlamaForCausalLM(config), pg.load("prefix_lm")).save_pretrained("saved")
+        """
+        options.pop("safe_serialization", None)
+        if names := [name for name, value in options.items() if value]:
+            raise BindError(f"'{names[0]}' cannot be used in saving a model under a spec")
+        saving.save(self, Path(save_directory), state_dict, is_main_process, max_shard_size)
+
+    @classmethod
+    def from_pretrained(  # type: ignore[override]
+        cls, path: str | Path, spec: Spec | None = None, *, architecture: Any = None, **options: Any
+    ) -> Any:
+        """The model as it was saved. If peft's wrapper stood around it, it does so again.
+
+        Args:
+            path: A folder, or a name on the hub.
+            spec: For a plain model, or in place of the saved one.
+            architecture: The model's class, if it is none of transformers' own.
+            **options: Those of `MaskedModel`, and those of transformers' `from_pretrained`.
+
+        >>> from transformers import LlamaConfig, LlamaForCausalLM
+        >>> from perceive_graph.models import MaskedModel
+        >>> config = LlamaConfig(vocab_size=16, hidden_size=64, num_hidden_layers=1)
+        >>> MaskedModel(LlamaForCausalLM(config), pg.load("prefix_lm")).save_pretrained("saved")
+        >>> MaskedModel.from_pretrained("saved").spec.segments
+        ('prefix', 'suffix')
+        """
+        return loading.load(cls, path, spec, architecture, options)
+
     def attached(self) -> AbstractContextManager[Any]:
-        """Keeps our attention in place, for wrappers that run layers again in the backward pass.
+        """Does nothing: the layers hold the spec at all times, also when they are recomputed.
 
         >>> from transformers import LlamaConfig, LlamaForCausalLM
         >>> from perceive_graph.models import MaskedModel
@@ -184,4 +236,9 @@ class MaskedModel(ModelWrapper):
         >>> with model.attached():
         ...     model(**model.collate(prefix=[[1, 2]], suffix=[[3]])).loss.backward()
         """
-        return routing.attached(self.base.get_decoder())
+        return nullcontext()
+
+
+transformers.AutoConfig.register(saving.SECTION, saving.SavedConfig, exist_ok=True)
+for _auto in "AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModelForMaskedLM":
+    getattr(transformers, _auto).register(saving.SavedConfig, MaskedModel, exist_ok=True)

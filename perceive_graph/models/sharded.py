@@ -1,23 +1,23 @@
 """A Hugging Face model under a spec, with each sequence split over the ranks of a group."""
 
-from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from perceive_graph.compiler.binding.batch import Batch
 from perceive_graph.compiler.support.errors import BindError
 from perceive_graph.distributed import Shard
-from perceive_graph.models import routing
+from perceive_graph.models.arrangement import Arrangement, flat
+from perceive_graph.models.call import Call
 from perceive_graph.models.fitness import refuse
-from perceive_graph.models.labels import IGNORED, next_token_loss
+from perceive_graph.models.gates import run_call
+from perceive_graph.models.inputs import Read
+from perceive_graph.models.labels import IGNORED, shift_labels
+from perceive_graph.models.loss import share_of, token_losses
 from perceive_graph.models.masked import MaskedModel
 from perceive_graph.runtime.attention import attend
-
-_TOKEN_AXES = {"input_ids": 1, "inputs_embeds": 1, "position_ids": -1}
 
 
 class ShardedModel(MaskedModel):
@@ -43,10 +43,8 @@ class ShardedModel(MaskedModel):
     def __init__(self, *arguments: Any, group: Any = None, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self.group = group
-        base = self.base
-        for name, module in base.get_decoder().named_modules():
-            if any(kind in str(getattr(module, "rope_type", "")) for kind in ("dynamic", "long")):
-                refuse(base, f"'{name}' adapts to the largest position, which differs by rank")
+        for name in self.masking.conventions.adaptive_ropes:
+            refuse(self.base, f"'{name}' adapts to the largest position, which differs by rank")
 
     def shard(self, batch: Batch) -> Shard:
         """This rank's rows of the whole `batch`, say to gather the logits.
@@ -64,53 +62,39 @@ class ShardedModel(MaskedModel):
         """
         return batch.kept(("shard", self.group), lambda: Shard(batch, self.group))
 
-    def _loss(self, batch: Batch, outputs: Any, shifted: Tensor, total: Any) -> Tensor:
-        if outputs.get("aux_loss") is not None:
-            refuse(self.base, "its routers' loss needs the rows of all ranks")
-        shard = self.shard(batch)
-        total = (shifted != IGNORED).sum().clamp(min=1) if total is None else total
-        own = next_token_loss(outputs.logits, shard.take(shifted, fill=IGNORED), total)
-        whole = own.detach().clone()
-        dist.all_reduce(whole, group=self.group)
+    def _outputs(self, read: Read, labels: Tensor | None, total: Any, aligns: bool) -> Any:
+        for name in "logits_to_keep", "shift_labels", "output_attentions":
+            if read.inputs.get(name, False) is not False:
+                raise BindError(f"{name} speaks of the whole sequence, which no rank holds")
+        if read.source is not None or (labels is None and total is not None):
+            raise BindError("a ShardedModel needs the labels, and ids with latents, from `collate`")
+        shard = self.shard(read.batch)
+        if "input_ids" in read.inputs:
+            shard.require_same("input_ids", read.inputs["input_ids"].numpy(force=True))
+        whole, inputs = self.masking.open(self.base, read, aligns=False)
+        outputs = run_call(self.model, self._own_rows(whole, shard), inputs | {"return_dict": True})
+        if labels is None:
+            return outputs
+        if outputs.get("aux_loss") is not None or not self.masking.predicts_next:
+            refuse(self.base, "its loss needs the rows of all ranks")
+        shifted = shift_labels(labels, read.batch)
+        targets = shard.take(shifted, fill=IGNORED).to(outputs.logits.device)
+        own = token_losses(outputs.logits[targets != IGNORED], targets[targets != IGNORED]).sum()
+        own = own * share_of(labels[:, 1:], total) / max(1, int((shifted != IGNORED).sum()))
+        loss = own.detach().clone()
+        dist.all_reduce(loss, group=self.group)
         # The value of the whole loss, with this rank's gradient scaled to survive averaging.
-        return whole + shard.ranks * (own - own.detach())
+        return type(outputs)(loss=loss + shard.ranks * (own - own.detach()), **outputs)
 
-    def _run(self, batch: Batch, inputs: dict[str, Any]) -> Any:
-        if "logits_to_keep" in inputs:
-            raise BindError("logits_to_keep counts rows of the whole sequence, which no rank holds")
-        base, shard = self.base, self.shard(batch)
-        if "input_ids" in inputs:
-            shard.require_same("input_ids", inputs["input_ids"].numpy(force=True))
+    def _own_rows(self, whole: Call, shard: Shard) -> Call:
+        """Pictures are merged into the whole sequence, so rows are split at the decoder."""
 
         def in_layer(q: Tensor, k: Tensor, v: Tensor, view: Batch, **options: Any) -> Tensor:
             k, v = shard.gather_keys(k, v)
             return attend(q, k, v, view, self.backend, queries=shard.columns, **options)
 
-        with ExitStack() as undo:
-            if base.config.get_text_config() is base.config:
-                inputs = _own_rows(shard, inputs)
-                columns = np.broadcast_to(
-                    shard.columns.numpy(), (batch.shape[0], len(shard.columns))
-                )
-                latents = self.latents.writer(batch, columns)
-            else:
-                # Images are merged into the whole sequence, so rows are split at the decoder.
-                hook = partial(_enter_decoder, base, shard, {*inputs, *_TOKEN_AXES})
-                decoder = base.get_decoder()
-                undo.enter_context(decoder.register_forward_pre_hook(hook, with_kwargs=True))
-                latents = self.latents.writer(batch)
-            return routing.run(self.model, batch, in_layer, inputs, latents)
-
-
-def _own_rows(shard: Shard, inputs: dict[str, Any]) -> dict[str, Any]:
-    present = (name for name in _TOKEN_AXES if inputs.get(name) is not None)
-    return inputs | {name: shard.take(inputs[name], _TOKEN_AXES[name]) for name in present}
-
-
-def _enter_decoder(
-    base: Any, shard: Shard, known: set[str], _: nn.Module, args: Any, keywords: dict[str, Any]
-) -> Any:
-    for name, value in keywords.items():
-        if isinstance(value, Tensor) and name not in known:
-            refuse(base, f"its decoder takes '{name}', which cannot be split over ranks")
-    return args, _own_rows(shard, keywords)
+        size, length = whole.batch.shape
+        columns = np.broadcast_to(shard.columns.numpy(), (size, len(shard.columns)))
+        arrangement = Arrangement((size, length), flat(columns, length), None)
+        positions = shard.take(whole.positions, dim=-1)
+        return Call(self.masking, whole.batch, positions, in_layer, columns, arrangement)

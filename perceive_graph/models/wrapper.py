@@ -1,28 +1,46 @@
-"""What a model under a spec holds, and the inputs that it admits."""
+"""A `PreTrainedModel` around a twin of the user's model, whose layers hold the mask."""
 
+import inspect
 from collections.abc import Iterable, Mapping
+from functools import cache, wraps
 from typing import Any
 
+import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from perceive_graph.compiler.binding.batch import Batch
 from perceive_graph.compiler.spec import Spec
 from perceive_graph.compiler.support.arguments import require_spec
+from perceive_graph.compiler.support.arrays import Array
 from perceive_graph.compiler.support.errors import BindError
-from perceive_graph.models.fitness import pretrained, require_fit
-from perceive_graph.models.labels import require_tokens
+from perceive_graph.models import gates, references
+from perceive_graph.models.call import Attend, Call
+from perceive_graph.models.conventions import Conventions
+from perceive_graph.models.fitness import require_fit
+from perceive_graph.models.labelling import Labelling
 from perceive_graph.models.latents import Latents, lengths_of
+from perceive_graph.models.masking import Masking, in_batch_shape
+from perceive_graph.models.trial import require_same_output
+from perceive_graph.models.twins import MadeAtRunTime, path_to_decoder, pretrained, twin_of
 
-_NOT_TAKEN = {
-    "past_key_values": "`generate` and `start` keep a cache of their own",
-    "cache": "`generate` and `start` keep a cache of their own",
-    "use_cache": "`generate` and `start` keep a cache of their own",
-    "output_attentions": "`attend` never forms the attention weights",
-}
+# What `PreTrainedModel` defines too, but the transformers model inside must answer.
+_OF_THE_MODEL = """
+    config generation_config base_model can_generate input_modalities loss_function model_tags
+    get_input_embeddings set_input_embeddings get_output_embeddings set_output_embeddings
+    get_decoder get_encoder resize_token_embeddings tie_weights add_model_tags _get_name
+    supports_gradient_checkpointing gradient_checkpointing_enable gradient_checkpointing_disable
+    activation_checkpointing_enable activation_checkpointing_disable set_experts_implementation
+    add_adapter load_adapter set_adapter enable_adapters disable_adapters active_adapters
+    delete_adapter _no_split_modules _keep_in_fp32_modules _skip_keys_device_placement
+"""
 
 
-class ModelWrapper(nn.Module):
+class ModelWrapper(PreTrainedModel):
     """The part of `MaskedModel` that training and decoding share."""
+
+    base_model_prefix = "model"
+    accepts_loss_kwargs = True
 
     def __init__(
         self,
@@ -30,53 +48,141 @@ class ModelWrapper(nn.Module):
         spec: Spec,
         latents: Iterable[str] | Mapping[str, int] = (),
         backend: str = "auto",
+        *,
+        markers: Mapping[str, Any] | None = None,
+        processor: Any = None,
+        roles: Mapping[str, str] | None = None,
     ) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # `PreTrainedModel`'s own would set up a config and new weights
         require_spec(spec)
-        base = pretrained(model)
-        require_fit(base)
-        self.model, self.spec, self.backend = model, spec, backend
+        model = _without_wrapper(model)
+        require_fit(pretrained(model))
+        self.model = twin_of(model)
+        base, decoder = self.base, path_to_decoder(self.base)[-1]
+        spec.definition.require_depth(decoder.config.num_hidden_layers, BindError)
         lengths = lengths_of(spec.instance, latents)
-        self.latents = Latents(spec.instance, lengths, base.get_input_embeddings())
-        self.training = model.training
+        labelling = Labelling(spec, lengths, markers, processor, roles)
+        conventions = Conventions(decoder, base.get_input_embeddings())
+        require_same_output(base, conventions)
+        tables = Latents(spec.instance, lengths, base.get_input_embeddings())
+        self.masking = Masking(spec, labelling, tables, backend, conventions, base.can_generate())
+        self.latents = tables
+        gates.install(base, self.masking, references.name_for(self.masking))
+
+        self.training, self.name_or_path = model.training, base.name_or_path
+        # The Trainer counts labels by this, and `loss.py` relies on how.
+        self.loss_type = "ForCausalLM" if self.masking.predicts_next else base.loss_type
         self.register_state_dict_post_hook(_drop_tied)  # type: ignore[no-untyped-call]
         self.register_load_state_dict_pre_hook(_restore_tied)  # type: ignore[no-untyped-call]
+        self.__class__ = _with_arguments_of(type(self), _forward_class(base))
 
     @property
     def base(self) -> Any:
         """The transformers model itself, from within wrappers such as peft's."""
-        return pretrained(self.model)
+        return pretrained(self._modules["model"])
 
-    def __getattr__(self, name: str) -> Any:
-        # What the Trainer asks for. Handing on more could run the model without its mask.
-        if name in ("config", "device", "dtype") or "_checkpointing" in name:
-            return getattr(self.base, name)
-        return super().__getattr__(name)
+    @property
+    def spec(self) -> Spec:
+        """The spec that the layers hold."""
+        return self.masking.spec
+
+    @property
+    def backend(self) -> str:
+        """The attention path."""
+        return self.masking.backend
+
+    @backend.setter
+    def backend(self, name: str) -> None:
+        self.masking.backend = name
+
+    @property
+    def _hf_peft_config_loaded(self) -> bool:  # type: ignore[override]
+        """The Trainer takes a quantized model only if it has adapters."""
+        return hasattr(self.base, "peft_config")
 
     def checked(self, batch: Batch | None, given: dict[str, Any]) -> tuple[Batch, dict[str, Any]]:
-        """The batch and the model's inputs, once it is certain that they belong together."""
-        if isinstance(given.get("input_ids"), Batch):
-            raise BindError("the arguments are (input_ids, batch), in that order")
-        if not isinstance(batch, Batch):
-            raise BindError("'batch' is missing: take it from `collate`, `bind` or `bind_tokens`")
-        batch.require_whole("a model")
-        if batch.layer_kind:
-            raise BindError("a model takes the whole batch, not that of one layer")
-        if batch.instance.meaning != self.spec.instance.meaning:
-            raise BindError(
-                f"the batch was bound by another spec or at other params than {self.spec!r}"
-            )
-        inputs = {name: value for name, value in given.items() if value is not None}
-        inputs.pop("return_dict", None)
-        for name, reason in _NOT_TAKEN.items():
-            if inputs.pop(name, False) is not False:
-                raise BindError(f"'{name}' cannot be used under a spec: {reason}")
-        name = "inputs_embeds" if "inputs_embeds" in inputs else "input_ids"
-        require_tokens(name, inputs.get(name), batch, has_width=name == "inputs_embeds")
-        valid = batch.valid.to(inputs[name].device)
-        if not inputs.get("attention_mask", valid).to(valid).equal(valid):
-            raise BindError("'attention_mask' differs from the padding that the batch was bound to")
-        return batch, inputs | {"attention_mask": valid}
+        """The batch, and the model's inputs with a column for each of the batch's."""
+        read = self.masking.read(self.base, given | {"batch": batch})
+        return read.batch, in_batch_shape(read)
+
+    def run(
+        self, batch: Batch, inputs: dict[str, Any], attend: Attend, columns: Array | None = None
+    ) -> Any:
+        """The model's output for some `columns` of the batch, with `attend` in each layer."""
+        call = Call(self.masking, batch, inputs["position_ids"], attend, columns)
+        # Through `__call__`, on which FSDP and mixed precision have their hooks.
+        return gates.run_call(self, call, inputs | {"use_cache": False, "return_dict": True})
+
+    def set_attn_implementation(self, *_: Any, **__: Any) -> None:
+        """Refused, since any other attention would lose the spec."""
+        raise BindError("another attention would lose the spec; choose a path with backend=")
+
+    def extra_repr(self) -> str:
+        return f"under {self.spec!r}"
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            # Private names are not handed on, since frameworks look for their own marks by them.
+            if name.startswith("_") or "model" not in vars(self).get("_modules", ()):
+                raise
+            return getattr(self.base, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "latents":  # peft swaps them for a wrapper, and back
+            self.masking.latents = value
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        gates.install(self.base, self.masking, references.name_for(self.masking))
+
+
+def _of_the_model(name: str) -> property:
+    return property(
+        lambda self: getattr(self.base, name), lambda self, value: setattr(self.base, name, value)
+    )
+
+
+for _name in _OF_THE_MODEL.split():
+    setattr(ModelWrapper, _name, _of_the_model(_name))
+
+
+def _without_wrapper(model: nn.Module) -> nn.Module:
+    if isinstance(model, ModelWrapper):
+        return model.model
+    if isinstance(pretrained(model), ModelWrapper):
+        raise BindError("this model is under a spec already, inside another wrapper")
+    return model
+
+
+def _forward_class(model: nn.Module) -> type:
+    return next(each for each in type(model).__mro__ if "forward" in vars(each))
+
+
+@cache
+def _with_arguments_of(wrapper: Any, native: Any) -> type:
+    """A subclass whose `forward` names the model's own arguments too.
+
+    The Trainer drops each column of a data set that `forward` does not name.
+    """
+
+    @wraps(wrapper.forward)
+    def forward(self: Any, *args: Any, **keywords: Any) -> Any:
+        return wrapper.forward(self, *args, **keywords)
+
+    ours = inspect.signature(wrapper.forward).parameters
+    theirs = [
+        each.replace(kind=each.KEYWORD_ONLY, default=None)
+        for name, each in inspect.signature(native.forward).parameters.items()
+        if name not in ours and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+    ]
+    in_order = sorted([*ours.values(), *theirs], key=lambda each: each.kind)
+    forward.__signature__ = inspect.Signature(in_order)  # type: ignore[attr-defined]
+    recipe = _with_arguments_of, wrapper, native
+    members = {"forward": forward, "recipe": recipe, "__module__": wrapper.__module__}
+    return type(wrapper.__name__, (MadeAtRunTime, wrapper), members)
 
 
 def _tied(module: nn.Module) -> dict[str, str]:
@@ -86,13 +192,13 @@ def _tied(module: nn.Module) -> dict[str, str]:
     return {name: first[parameter] for name, parameter in named if name != first[parameter]}
 
 
-def _drop_tied(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """The Trainer saves with safetensors, which refuses a tensor under two names."""
+def _drop_tied(module: nn.Module, state: dict[str, torch.Tensor], prefix: str, *_: Any) -> None:
+    """safetensors refuses a tensor under two names."""
     for name in _tied(module):
         state.pop(prefix + name, None)
 
 
-def _restore_tied(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+def _restore_tied(module: nn.Module, state: dict[str, torch.Tensor], prefix: str, *_: Any) -> None:
     for name, first in _tied(module).items():
         if prefix + first in state:
             state.setdefault(prefix + name, state[prefix + first])

@@ -6,7 +6,7 @@ import perceive_graph as pg
 from perceive_graph.compiler.checks import never
 from perceive_graph.compiler.checks.verdicts import Result
 from perceive_graph.models import MaskedModel
-from tests.models.tiny import ids, pictures, tiny
+from tests.models.tiny import ids, padded, pictures, tiny
 
 CAUSAL, GIST = pg.load("causal"), pg.load("gist")
 _LINEAR = {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "head_dim": 16}
@@ -20,8 +20,6 @@ _LINEAR = {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "head_dim": 1
         ("mamba", {}, "bypasses"),
         ("rwkv", {}, "mix tokens without"),
         ("bloom", {}, "AttentionInterface"),
-        ("gemma2", {"head_dim": 16}, "soft-capping"),
-        ("gpt_oss", {"head_dim": 16, "num_local_experts": 4}, "sinks"),
     ],
 )
 def test_models_that_would_lose_the_mask_or_a_feature(kind, changes, reason):
@@ -48,15 +46,18 @@ def test_a_layer_that_mixes_tokens_by_itself():
 
     model = tiny("llama")
     model.model.layers[1].self_attn = Averaging()
-    masked = MaskedModel(model, CAUSAL)
     with pytest.raises(pg.BindError, match="layer 1 called attention 0 times"):
-        masked(**masked.collate(text=ids(4)))
+        MaskedModel(model, CAUSAL)
 
 
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        ({"batch": None}, "'batch' is missing"),
+        ({"batch": torch.ones(1, 4)}, "attention_mask= and others by name"),
+        ({"attention_mask": torch.ones(1, 1, 4, 4)}, "it marks padding"),
+        ({"attention_mask": torch.tensor([[1, 1, 2, 2]])}, "must hold 0 and 1"),
+        ({"is_causal": False}, "'is_causal'"),
+        ({"batch": None, "cu_seq_lens_q": torch.tensor([0, 2, 4])}, "needs position_ids"),
         ({"batch": GIST.bind(prompt=1, gist=1, output=2)}, "another spec"),
         ({"batch": CAUSAL.bind(text=5)}, r"\[1, 5\], like the batch"),
         ({"batch": CAUSAL.bind(text=4).select(keys=slice(2))}, "whole batch"),
@@ -64,7 +65,6 @@ def test_a_layer_that_mixes_tokens_by_itself():
         ({"position_ids": torch.tensor([[0, 1, 0, 1]])}, "differ from the spec's"),
         ({"labels": torch.zeros(1, 3)}, "'labels' must have shape"),
         ({"use_cache": True}, "cache of their own"),
-        ({"output_attentions": True}, "attention weights"),
     ],
 )
 def test_inputs_that_do_not_fit(change, reason):
@@ -103,10 +103,11 @@ def test_bad_segments():
 
 def test_a_trainer_loss_that_would_not_shift_the_labels(tmp_path):
     masked = MaskedModel(tiny("llama"), CAUSAL)
+    gapped = padded([1, 0, 1])
     arguments = hf.TrainingArguments(
         tmp_path, label_smoothing_factor=0.1, remove_unused_columns=False, use_cpu=True
     )
-    trainer = hf.Trainer(masked, arguments, lambda rows: masked.collate(text=rows), ids(3, 4))
+    trainer = hf.Trainer(masked, arguments, lambda _: masked.collate(text=gapped), ids(3, 4))
     with pytest.raises(pg.BindError, match="wrong rows"):
         trainer.train()
 
@@ -161,7 +162,7 @@ def test_items_enter_segments_of_their_own():
         (lambda model, ids, batch: MaskedModel(model, CAUSAL)(batch, ids), "in that order"),
         (lambda model, ids, batch: MaskedModel(model, CAUSAL)(ids.numpy(), batch), "not ndarray"),
         (lambda model, ids, batch: MaskedModel(model, CAUSAL)(ids, batch, [[1]]), "not list"),
-        (lambda model, ids, batch: MaskedModel(model.model, CAUSAL)(ids, batch, ids), "no logits"),
+        (lambda model, ids, batch: MaskedModel(model.model, CAUSAL)(ids, batch, ids), "no loss"),
     ],
 )
 def test_arguments_of_the_wrong_kind(call, reason):

@@ -30,9 +30,9 @@ def segments(prompt=None):
     }
 
 
-def reference(masked, parts):
+def reference(model, masked, parts):
     """Logits and loss of the plain model with a dense mask, with all else written out here."""
-    model, prompt = masked.model, parts["prompt"]
+    prompt = parts["prompt"]
     question, answer = parts["question"], parts["answer"]
     size, width = prompt["input_ids"].shape
     ones = torch.ones(size, 2 * PAIRS, dtype=torch.int64)
@@ -75,11 +75,12 @@ def gradients(model, loss):
     return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
 
-def assert_matches_reference(masked, parts, tolerance=2e-4):
+def assert_matches_reference(model, parts, tolerance=2e-4):
+    masked = look_think(model)
     inputs = masked.collate(**parts)
     outputs, valid = masked(**inputs), inputs["batch"].valid
     ours = gradients(masked, outputs.loss)
-    logits, loss = reference(masked, parts)
+    logits, loss = reference(model, masked, parts)
     theirs = gradients(masked, loss)
     assert_close(outputs.logits[valid], logits[valid], atol=tolerance, rtol=tolerance)
     assert_close(outputs.loss, loss, atol=tolerance, rtol=0)
@@ -92,8 +93,7 @@ def assert_matches_reference(masked, parts, tolerance=2e-4):
 
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text", "qwen2.5-vl", "qwen3-vl", "gpt2"])
 def test_logits_and_gradients_equal_those_from_a_dense_mask(kind):
-    masked = look_think(tiny(kind))
-    assert_matches_reference(masked, segments(pictures() if "vl" in kind else None))
+    assert_matches_reference(tiny(kind), segments(pictures() if "vl" in kind else None))
 
 
 def test_smollm2():
@@ -106,7 +106,7 @@ def test_smollm2():
         "answer": ["The cat", "Wet"],
     }
     parts = {k: tokenizer(v, padding=True, return_tensors="pt") for k, v in texts.items()}
-    assert_matches_reference(look_think(model), parts, tolerance=2e-3)
+    assert_matches_reference(model, parts, tolerance=2e-3)
 
 
 def test_smolvlm():
@@ -126,7 +126,7 @@ def test_smolvlm():
     )
     texts = {"question": ["Colour?", "What is it?"], "answer": ["Grey noise", "Dots"]}
     parts = {k: processor.tokenizer(v, padding=True, return_tensors="pt") for k, v in texts.items()}
-    assert_matches_reference(look_think(model), {"prompt": prompt, **parts}, tolerance=2e-3)
+    assert_matches_reference(model, {"prompt": prompt, **parts}, tolerance=2e-3)
 
 
 @pytest.mark.parametrize("kind", ["qwen2.5-vl", "qwen3-vl", "mistral", "stablelm"])
@@ -205,20 +205,13 @@ def test_gradient_checkpointing(kind, reentrant):
     assert len(runs) == 2
 
 
-@pytest.mark.parametrize("attention", ["sdpa", "eager"])
-def test_outside_checkpointing_works_attached_and_fails_otherwise(attention):
-    model = tiny("llama")
-    model.set_attn_implementation(attention)
-    masked = look_think(model)
+def test_checkpointing_from_outside():
+    masked = look_think(tiny("llama"))
     inputs = masked.collate(**segments())
     expected = list(gradients(masked, masked(**inputs).loss).values())
-    model.model.layers[1] = checkpoint_wrapper(model.model.layers[1])
-    with masked.attached():
-        assert_close(list(gradients(masked, masked(**inputs).loss).values()), expected)
-        with pytest.raises(pg.BindError, match="called directly"):
-            model(inputs["input_ids"])
-    with pytest.raises(pg.BindError, match="without the spec's mask"):
-        masked(**inputs).loss.backward()
+    layers = masked.get_decoder().layers
+    layers[1] = checkpoint_wrapper(layers[1])
+    assert_close(list(gradients(masked, masked(**inputs).loss).values()), expected)
 
 
 def test_the_model_is_left_as_it_was():

@@ -1,0 +1,68 @@
+"""Keeps the spec and the latents when peft puts adapters around a `MaskedModel`.
+
+peft freezes all else, and saves its adapters alone. Loaded on the plain model that they name, they
+would run with no mask.
+"""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import save_torch_state_dict
+from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
+
+from perceive_graph.models import saving
+from perceive_graph.models.twins import mix_in, pretrained
+from perceive_graph.models.wrapper import ModelWrapper
+
+
+class _SavesTheSpec:
+    def save_pretrained(self, save_directory: str | Path, *args: Any, **options: Any) -> None:
+        holder: Any = self
+        folder, model = Path(save_directory), pretrained(holder)
+        given = options.get("state_dict") or holder.state_dict()
+        state = {key.removeprefix("base_model.model."): each for key, each in given.items()}
+        state = saving.without_adapters(state, holder.peft_config)
+        if model.base.name_or_path:
+            state = {key: each for key, each in state.items() if key.startswith("latents.")}
+        state = saving.whole_tensors(state)
+        adapters = saving.adapters_of(holder, "around")
+        selected = options.get("selected_adapters") or list(adapters["configs"])
+        adapters["configs"] = {name: adapters["configs"][name] for name in selected}
+        adapters["active"] = [name for name in adapters["active"] if name in selected] or selected[
+            :1
+        ]
+        is_main_process = options.get("is_main_process", True)
+        if is_main_process:
+            saving.write_settings(model, folder, adapters)
+            (folder / saving.BASE_WEIGHTS).mkdir(exist_ok=True)
+            save_torch_state_dict(state, folder / saving.BASE_WEIGHTS)
+        super().save_pretrained(save_directory, *args, **options)  # type: ignore[misc]
+        for name in selected if is_main_process else ():
+            # peft refuses a task that it does not know, and quotes it.
+            file = (folder if name == "default" else folder / name) / "adapter_config.json"
+            config = json.loads(file.read_text(encoding="utf-8")) | {"task_type": saving.ADVICE}
+            file.write_text(json.dumps(config, indent=2), encoding="utf-8")
+
+
+def _adopt(module: nn.Module, name: str, tuner: Any) -> None:
+    """Called whenever any module gets a child. A PeftModel's is its tuner, with adapters made."""
+    peft = sys.modules.get("peft")
+    if name != "base_model" or not isinstance(module, getattr(peft, "PeftModel", ())):
+        return
+    model = next((each for each in tuner.modules() if isinstance(each, ModelWrapper)), None)
+    if model is None:
+        return
+    from peft.utils.other import set_additional_trainable_modules
+
+    mix_in(module, _SavesTheSpec)
+    if model.latents.lengths and tuner is not model:
+        for adapter, config in tuner.peft_config.items():
+            if "latents" not in (config.modules_to_save or ()):
+                config.modules_to_save = [*(config.modules_to_save or ()), "latents"]
+                set_additional_trainable_modules(model, config, model.config, adapter)
+
+
+register_module_module_registration_hook(_adopt)
