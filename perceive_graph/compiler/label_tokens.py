@@ -48,7 +48,7 @@ def label_tokens(
     """The labels that `bind_tokens` takes, from special tokens.
 
     Each mapping gives for a segment a token id, a set of them, or a list of markers that are each
-    a list of ids.
+    a list of ids. Where blocks nest, the `index` that it gives is [B, L, depth].
 
     Args:
         spec: The spec whose segments the mappings name.

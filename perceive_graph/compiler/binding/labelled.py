@@ -59,7 +59,7 @@ def bind_labelled(
     heads[:: max(1, length)] = True
     labels = _Labels(arrays["segment"].ravel(), indices, document, heads)
     must_have_tokens = automaton.needs_tokens and labels.document is None and not unfinished
-    if must_have_tokens and (at := first_true(~valid.any(axis=1))):
+    if must_have_tokens and (at := first_true(np.logical_not(valid.any(axis=1)))):
         raise BindError(f"item {at[0]} has no valid tokens, but the layout needs some")
 
     at_valid = None if valid.all() else np.flatnonzero(valid)

@@ -126,10 +126,10 @@ def _row(instance: Instance, outlines: tuple[tuple[str, _Outline], ...], unfinis
 
 
 def _fixed_spans(part: Segment | Block) -> int:
-    """How many spans it has if no open block has a round."""
-    if isinstance(part, Segment):
+    """How many spans it has if no open block has a round. A block with none counts as one."""
+    if isinstance(part, Segment) or not isinstance(part.count, int):
         return 1
-    return part.count * sum(map(_fixed_spans, part.parts)) if isinstance(part.count, int) else 0
+    return max(1, part.count * sum(map(_fixed_spans, part.parts)))
 
 
 def _open_count(
