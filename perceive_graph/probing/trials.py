@@ -94,11 +94,10 @@ class TrialPlanner:
         for item, columns, document in self.documents:
             groups: dict[tuple[int, int], int] = defaultdict(int)
             for search in searches(document, check):
+                cut = search.cut
                 if check.claim == "never sees":
                     # With every row held still between layers, what is left is a single edge.
                     cut = (1 << document.length) - 1
-                else:
-                    cut = document.select(check.via or {}, search.i)
                 for source in members(search.sources):
                     if targets := search.targets(source):
                         groups[targets, cut] |= 1 << source

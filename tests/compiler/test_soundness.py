@@ -59,7 +59,7 @@ def keep_params_at_their_defaults(patch):
 
 
 def assume_spans_are_as_short_as_can_be(patch):
-    patch(geometry, "_FACTS", geometry._FACTS.replace("(>= (spare s j) 0)", "(= (spare s j) 0)"))
+    patch(geometry, "_FACTS", geometry._FACTS.replace("(>= (spare {a}) 0)", "(= (spare {a}) 0)"))
 
 
 def take_one_chain_for_all(patch):

@@ -27,9 +27,9 @@ def document_at(
     before = tokens.valid_before[item]
     spans = []
     for at in (tokens.spans.real & (tokens.spans.document == number)).nonzero()[0]:
-        segment, index = names[tokens.spans.segment[at]], int(tokens.spans.index[at])
+        segment, indices = names[tokens.spans.segment[at]], tokens.spans.indices[:, at].tolist()
         length = int(before[tokens.stops[at]] - before[tokens.starts[at]])
-        spans.append(Span.of(definition, segment, index, length))
+        spans.append(Span.of(definition, segment, indices, length))
     valid = tokens.valid[item, columns]
     fields = {name: by_position(each[item, columns][valid]) for name, each in tokens.fields.items()}
     return Document(batch.instance, spans, fields, mask)

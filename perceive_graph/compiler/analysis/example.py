@@ -43,7 +43,7 @@ class Example:
     def document(self) -> Document:
         """The first item, without its padding."""
         pairs = zip(self.spans, self.lengths[0].tolist(), strict=True)
-        spans = [Span.of(self.instance.definition, *span, length) for span, length in pairs]
+        spans = [Span.of(self.instance.definition, name, [index], n) for (name, index), n in pairs]
         valid = self.labels()["valid"][0]
         fields = {name: by_position(column[0, valid]) for name, column in self.fields.items()}
         return Document(self.instance, spans, fields)

@@ -5,24 +5,27 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import pairwise
+from math import isqrt
 from typing import NamedTuple
 
 from perceive_graph.compiler.checks.never_invariants import (
     NO_LATER_SPAN,
     Induction,
+    Invariant,
     Vocabulary,
     vocabularies,
 )
 from perceive_graph.compiler.checks.never_routes import Routes
 from perceive_graph.compiler.checks.replay import confirm
 from perceive_graph.compiler.checks.search import Search
+from perceive_graph.compiler.checks.stack import SymbolicStack
 from perceive_graph.compiler.checks.verdicts import Result, Verdict, Witness
 from perceive_graph.compiler.ir.definition import LATER, Check
 from perceive_graph.compiler.ir.expr import operands
 from perceive_graph.compiler.proof.flow import Flow
 from perceive_graph.compiler.proof.geometry import TOTAL
 from perceive_graph.compiler.proof.samples import padded_out, smallest, solve
-from perceive_graph.compiler.proof.symbolic import SymbolicSequence, SymbolicToken
+from perceive_graph.compiler.proof.symbolic import SymbolicToken
 from perceive_graph.compiler.solver.solver import Term, Undecided, negated
 from perceive_graph.compiler.support.errors import BindError
 
@@ -55,7 +58,9 @@ class Never:
             with suppress(Undecided, BindError):  # the latter: an example overflows a mask
                 if found := attempt():
                     return Result(self.check, *found)
-        return Result(self.check, "bounded", holds_up_to=self.cleared + 1)
+        # Among n tokens, a chain needs under n hops between two samplings, and under n of those.
+        tokens = isqrt(self.cleared + 1) if self._stack.may_return else self.cleared + 1
+        return Result(self.check, "bounded", holds_up_to=tokens)
 
     def _attempts(self) -> Iterator[Callable[[], _Found | None]]:
         if self.check.claim == "never sees" or not self.routes.inner:
@@ -71,14 +76,14 @@ class Never:
         yield partial(self._by_exhaustion, self.fewest + 8)
 
     @cached_property
-    def _sequence(self) -> SymbolicSequence:
-        return self.flow.symbolic_sequence()
+    def _stack(self) -> SymbolicStack:
+        return SymbolicStack(self.flow, self.check, self.flow.symbolic_sequence())
 
     @cached_property
     def _induction(self) -> Induction:
         return Induction(self.flow, self.check, self.routes)
 
-    def _by_invariant(self, inside: Callable[[SymbolicToken], Term]) -> _Found | None:
+    def _by_invariant(self, inside: Invariant) -> _Found | None:
         return PROVED if self._induction.proves(inside) else None
 
     def _by_classes(self, vocabulary: Vocabulary) -> _Found | None:
@@ -88,29 +93,29 @@ class Never:
             return proof
         return self._search_far(self._induction.leak(inside))
 
-    def _unroll(self, sequence: SymbolicSequence, stages: list[list[str]]) -> list[SymbolicToken]:
+    def _unroll(self, stages: list[list[str]]) -> list[SymbolicToken]:
         """A chain with no shortcut to a target, and each token in its stage's segments."""
-        chain = [sequence.some_token(names) for names in stages]
+        stack, sequence = self._stack, self._stack.sequence
+        stops = [stack.first_stop(stages[0]), *map(stack.some_stop, stages[1:])]
+        chain = [stop.token for stop in stops]
         sequence.solver.assume(
             sequence.starts(self.check, chain[0]),
-            f"(distinct {' '.join(token.pos for token in chain)})",
+            stack.has_no_detour(stops),
             *(negated(sequence.selects(self.check.via or {}, token)) for token in chain[1:-1]),
             *(negated(sequence.ends(self.check, chain[0], token)) for token in chain[1:-1]),
         )
-        for (query, key), ends in zip(pairwise(chain), pairwise(stages), strict=True):
-            sequence.solver.assume(
-                sequence.hop(self.flow.joining(*ends), query, key, self.check.sampling)
-            )
+        for (query, key), ends in zip(pairwise(stops), pairwise(stages), strict=True):
+            sequence.solver.assume(stack.hop(query, key, *ends))
         return chain
 
     def _search(self, most_hops: int) -> _Found | None:
         """Ask for a chain of each length in turn. The answer covers every sequence."""
-        sequence = self._sequence
+        sequence = self._stack.sequence
         while self._tried < most_hops:
             self._tried = hops = self._tried + 1
             inner = [self.routes.inner_at(hop, hops) for hop in range(1, hops)]
             with sequence.assuming():
-                chain = self._unroll(sequence, [self.routes.sources, *inner, self.routes.targets])
+                chain = self._unroll([self.routes.sources, *inner, self.routes.targets])
                 sequence.solver.assume(sequence.ends(self.check, chain[0], chain[-1]))
                 if not self.wants_witness:
                     if solve(sequence):
@@ -130,9 +135,9 @@ class Never:
             return None
         if self.routes.inner:
             stages = [self.routes.sources, *[self.routes.inner] * self.cleared]
-            with self._sequence.assuming():
-                self._unroll(self._sequence, stages)
-                if self._sequence.solver.possible():
+            with self._stack.sequence.assuming():
+                self._unroll(stages)
+                if self._stack.sequence.solver.possible():
                     return None
         return PROVED
 
@@ -150,7 +155,7 @@ class Never:
                     break
                 plain = found.document
                 for document in plain, padded_out(plain, False), padded_out(plain, True):
-                    if witness := Search(document, self.check, found.i).first_failure():
+                    if witness := Search(document, self.check, found.indices).first_failure():
                         return self._refuted(witness)
                 sequence.solver.assume(f"(> {TOTAL} {plain.length * 3 // 2})")
         return None

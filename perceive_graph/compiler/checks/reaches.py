@@ -1,4 +1,4 @@
-"""Decides `reaches`: every source token has a chain to some target.
+"""Decides `reaches`: every source token has a chain to some target, or to every one.
 
 It keeps a pool of addresses, such as "the first token of the span before the source's", and asks
 for a sequence in which no chain through the pool arrives. If there is none, the check is proved.
@@ -6,18 +6,19 @@ If there is one, the real mask either has no chain there, which refutes the chec
 whose tokens join the pool. A chain that repeats itself joins as a loop of any number of turns.
 """
 
-from collections.abc import Sequence
 from contextlib import suppress
 from itertools import pairwise
 from typing import NamedTuple
 
 from perceive_graph.compiler.checks.reaches_addresses import Addresses, Loop, find_loop
 from perceive_graph.compiler.checks.search import Search
+from perceive_graph.compiler.checks.stack import depth_of
 from perceive_graph.compiler.checks.verdicts import Result, Witness
-from perceive_graph.compiler.ir.definition import Check, Clause
+from perceive_graph.compiler.ir.definition import Check
 from perceive_graph.compiler.proof.flow import Flow
 from perceive_graph.compiler.proof.geometry import TOTAL
-from perceive_graph.compiler.proof.samples import Solution, small, smallest
+from perceive_graph.compiler.proof.samples import small, smallest
+from perceive_graph.compiler.proof.solution import Solution
 from perceive_graph.compiler.proof.symbolic import SymbolicToken
 from perceive_graph.compiler.solver.solver import Term, Undecided, all_of, by_case, negated
 from perceive_graph.compiler.support.errors import BindError
@@ -36,11 +37,9 @@ class Reaches:
     def __init__(self, flow: Flow, check: Check) -> None:
         self.flow, self.check = flow, check
         self.sequence = sequence = flow.symbolic_sequence()
-        self.depth = None if check.within is None else sequence.number(check.within)
-        # Kinds of layer matter only where the depth is limited.
-        self.clauses: dict[str | None, list[Clause]] = {None: flow.clauses}
-        if self.depth is not None and (kinds := flow.definition.layer_kinds):
-            self.clauses = {kind: flow.definition.clauses_given(flow.fixed, kind) for kind in kinds}
+        depth = depth_of(flow.definition, check)
+        self.depth = None if depth is None else sequence.number(depth)
+        self.clauses = flow.clauses_by_layer(kinds_matter=depth is not None)
         self.source = sequence.some_token(check.sources)
         self.target = sequence.some_token(check.targets)
         sequence.solver.assume(
@@ -65,9 +64,8 @@ class Reaches:
                     with suppress(Undecided, BindError):
                         witness = self._least_failure() or witness
                     return Result(self.check, "refuted", witness)
-                if len(self.pool) > _POOL_SIZE or not (chain := search.chain(source)):
+                if len(self.pool) > _POOL_SIZE or not self._learn(found, search):
                     break
-                self._learn(found, chain)
         with suppress(Undecided):
             # Short sequences are mostly settled even where the solver gives up on the least.
             while cleared < 64 and not self.sequence.solver.possible(f"(<= {TOTAL} {2 * cleared})"):
@@ -81,7 +79,7 @@ class Reaches:
     def _search(self, found: Solution) -> tuple[Search, int]:
         if found.length > _SEARCHED_TOKENS:
             raise Undecided
-        return Search(found.document, self.check, found.i), found.tokens[self.source].pos
+        return Search(found.document, self.check, found.indices), found.tokens[self.source].pos
 
     def _least_failure(self) -> Witness | None:
         """Learn the chains of smaller sequences, until the smallest one left has none."""
@@ -90,9 +88,10 @@ class Reaches:
             if found is None:
                 break
             search, source = self._search(found)
-            if not (chain := search.chain(source)):
-                return search.failure_at(source)
-            self._learn(found, chain)
+            if witness := search.failure_at(source):
+                return witness
+            if not self._learn(found, search):
+                break
         return None
 
     def _admit(self, token: SymbolicToken) -> None:
@@ -102,8 +101,11 @@ class Reaches:
         sequence, solver = self.sequence, self.sequence.solver
         state = self.pool[token] = _Arrival(solver.fresh("Bool"), solver.fresh())
         in_time = f"(<= {state.layers} {self.depth})" if self.depth else "true"
-        arrived = [state.reached, in_time, sequence.ends(self.check, self.source, token)]
-        solver.assume(negated(all_of(arrived)))
+        if self.check.every:
+            is_wanted = token.same(self.target)
+        else:
+            is_wanted = sequence.ends(self.check, self.source, token)
+        solver.assume(negated(all_of([state.reached, in_time, is_wanted])))
         for other in list(self.pool)[:-1]:
             for query, key in (token, other), (other, token):
                 self._implies(query, key, query.same(key), "0")
@@ -130,7 +132,10 @@ class Reaches:
         ]
         return by_case(f"(mod (- {self.depth} {self.pool[query].layers}) {period})", waits)
 
-    def _learn(self, found: Solution, chain: Sequence[int]) -> None:
+    def _learn(self, found: Solution, search: Search) -> bool:
+        """Add the tokens of a real chain to the pool. False if there is none."""
+        source, target = (found.tokens[token].pos for token in (self.source, self.target))
+        chain = search.chain(source, 1 << target if self.check.every else search.targets(source))
         addresses = Addresses(self.sequence, self.check, found, self.source, self.target)
         known = {found.tokens[t].pos: t for t in reversed(self.pool) if t in found.tokens}
         at, token = 0, self.source
@@ -148,6 +153,7 @@ class Reaches:
             token = known.get(chain[at + 1]) or addresses.after(token, chain[at], chain[at + 1])
             self._admit(token)
             at += 1
+        return bool(chain)
 
     def _admit_loop(self, loop: Loop, first: SymbolicToken, last: SymbolicToken) -> None:
         """By induction: either all turns from `first` to `last` are chains, or one is not."""

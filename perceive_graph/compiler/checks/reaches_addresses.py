@@ -6,10 +6,11 @@ A bad guess costs time and never soundness: the solver checks each address and e
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from perceive_graph.compiler.ir.definition import Check
+from perceive_graph.compiler.ir.definition import INDEX_FIELDS, Check
 from perceive_graph.compiler.ir.expr import Expr, Var, atoms, scopes, variables
 from perceive_graph.compiler.proof.document import Document
-from perceive_graph.compiler.proof.samples import Solution
+from perceive_graph.compiler.proof.places import TokenAt, at_depth, value_between
+from perceive_graph.compiler.proof.solution import Solution
 from perceive_graph.compiler.proof.symbolic import SymbolicSequence, SymbolicToken
 from perceive_graph.compiler.solver.solver import Term, all_of, integer
 
@@ -26,7 +27,8 @@ class Addresses:
         source: SymbolicToken,
         target: SymbolicToken,
     ) -> None:
-        self.sequence, self.check, self.document, self.i = sequence, check, found.document, found.i
+        self.sequence, self.check, self.document = sequence, check, found.document
+        self.values = {**self.document.constants, **found.indices}
         self.source = source, found.tokens[source].pos
         self.anchors = [(target, found.tokens[target].pos), self.source]
 
@@ -66,29 +68,30 @@ class Addresses:
         def like(name: str) -> _Guesses:
             for shift in 0, -1, 1:
                 for token, at in [*self.anchors, *nearby]:
-                    value = getattr(self.document.at(at), name)
-                    yield _shifted(getattr(token, name), shift), value + shift
+                    value = self.document.at(at).read(name)
+                    yield _shifted(sequence.field(name, token), shift), value + shift
 
         def first_with(value: int, *guesses: _Guesses) -> Term | None:
             return next((term for each in guesses for term, v in each if v == value), None)
 
         if by_rule := first_with(pos, bounds("pos", exact=True), bounds("pos", exact=False)):
             return sequence.token_at(by_rule)
-        segment = str(sequence.definition.segment_ids[wanted.segment])
-        last = self.document.value(Var("last", wanted.segment))
-        index = "0"
-        if not sequence.definition.block_of[wanted.segment].is_lone:
+        number = sequence.definition.segment_ids[wanted.segment]
+        segment, indices = str(number), ["0"] * sequence.nesting.depth
+        for depth, value in enumerate(wanted.indices):
+            name = INDEX_FIELDS[depth]
+            count = sequence.geometry.count(sequence.nesting.paths[number][depth], indices)
             guess = first_with(
-                wanted.index,
-                bounds("index", exact=True),
+                value,
+                bounds(name, exact=True),
                 [("0", 0)],
-                bounds("index", exact=False),
-                [(f"(- {sequence.counts[wanted.segment]} 1)", last)],
-                like("index"),
+                bounds(name, exact=False),
+                [(f"(- {count} 1)", wanted.lasts[depth])],
+                like(name),
             )
-            index = str(wanted.index) if guess is None else guess
+            indices[depth] = guess or str(value)
         length = next(span.length for span in self.document.spans if span.name == wanted.span)
-        edges = [("0", 0), (f"(- (len {segment} {index}) 1)", length - 1)]
+        edges = [("0", 0), (f"(- (len {segment} {' '.join(indices)}) 1)", length - 1)]
         offset = first_with(
             wanted.offset,
             bounds("offset", exact=True),
@@ -96,7 +99,9 @@ class Addresses:
             bounds("offset", exact=False),
             like("offset"),
         )
-        return sequence.mention(SymbolicToken(segment, index, offset or str(wanted.offset)))
+        return sequence.mention(
+            SymbolicToken(segment, tuple(indices), offset or str(wanted.offset))
+        )
 
     def _bounds(
         self, test: Expr, fields: list[Var], query: SymbolicToken, at: int, exact: bool
@@ -110,7 +115,8 @@ class Addresses:
                     and (atom.op == "==") == exact
                 ):
                     term = self.sequence.number(other, query)
-                    value = self.document.value(other, at, i=self.i)
+                    token = self.document.at(at)
+                    value = value_between(other, self.values, token, token)
                     for shift in (0,) if exact else (0, -1, 1):
                         yield _shifted(term, shift), value + shift
 
@@ -119,11 +125,21 @@ def _shifted(term: Term, shift: int) -> Term:
     return f"(+ {term} {integer(shift)})" if shift else term
 
 
-class Loop(NamedTuple):
-    """Hops that repeat, each turn moving on by a fixed stride of indices or of positions."""
+class _Step(NamedTuple):
+    """A token as a loop sees it: how far along it is, and the rest of its address."""
 
-    by_position: bool
-    body: tuple[tuple[int, int, int], ...]  # (segment, shift, offset) of each token in one turn
+    along: int
+    segment: int = 0
+    outer: tuple[int, ...] = ()  # the indices outside the one that the loop moves
+    inner: tuple[int, ...] = ()
+    offset: int = 0
+
+
+class Loop(NamedTuple):
+    """Hops that repeat, each turn moving on by a fixed stride of one index or of positions."""
+
+    field: str  # that moves
+    body: tuple[_Step, ...]  # the tokens of one turn, up to the start of the next
     turns: int  # in the chain at hand
 
     @property
@@ -131,58 +147,73 @@ class Loop(NamedTuple):
         return (len(self.body) - 1) * self.turns
 
     @property
-    def stride(self) -> int:
-        return self.body[-1][1]
+    def stride(self) -> Term:
+        return integer(self.body[-1].along - self.body[0].along)
 
     def between(
         self, sequence: SymbolicSequence, first: SymbolicToken, last: SymbolicToken
     ) -> tuple[Term, Term]:
         """The number of turns from one token to another, and whether whole turns join them."""
-        start, stop = (token.pos if self.by_position else token.index for token in (first, last))
-        stride = integer(self.stride)
-        turns = sequence.solver.name(f"(floor-div (- {stop} {start}) {stride})", "Int")
-        aligned = [f"(> {turns} 0)", f"(= {stop} (+ {start} (* {turns} {stride})))"]
-        if not self.by_position:
-            segment, _, offset = self.body[0]
-            aligned += [f"(= {first.segment} {last.segment} {segment})"]
-            aligned += [f"(= {first.offset} {last.offset} {offset})"]
+        start, stop = (sequence.field(self.field, token) for token in (first, last))
+        turns = sequence.solver.name(f"(floor-div (- {stop} {start}) {self.stride})", "Int")
+        aligned = [f"(> {turns} 0)", f"(= {stop} (+ {start} (* {turns} {self.stride})))"]
+        if self.field != "pos":
+            aligned.append(first.same(self._address(self.body[0], first, start)))
+            aligned.append(last.same(self._address(self.body[0], first, stop)))
         return turns, all_of(aligned)
 
     def turn(
         self, sequence: SymbolicSequence, first: SymbolicToken, number: Term
     ) -> list[SymbolicToken]:
         """The tokens of one turn, from its start to the start of the next."""
-        origin = first.pos if self.by_position else first.index
+        origin = sequence.field(self.field, first)
         tokens = []
-        for segment, shift, offset in self.body:
-            at = f"(+ {origin} (* {number} {integer(self.stride)}) {integer(shift)})"
-            address = SymbolicToken(str(segment), at, str(offset))
-            tokens.append(sequence.token_at(at) if self.by_position else sequence.mention(address))
+        for step in self.body:
+            shift = integer(step.along - self.body[0].along)
+            at = f"(+ {origin} (* {number} {self.stride}) {shift})"
+            if self.field == "pos":
+                tokens.append(sequence.token_at(at))
+            else:
+                tokens.append(sequence.mention(self._address(step, first, at)))
         return tokens
+
+    def _address(self, step: _Step, first: SymbolicToken, along: Term) -> SymbolicToken:
+        """Outer indices are taken as shifts from the first token's, and inner ones as they are."""
+        shifts = (own - origin for own, origin in zip(step.outer, self.body[0].outer, strict=True))
+        indices = *map(_shifted, first.indices, shifts), along, *map(str, step.inner)
+        return SymbolicToken(str(step.segment), indices, str(step.offset))
 
 
 def find_loop(document: Document, chain: Sequence[int]) -> Loop | None:
     """The loop that covers most of the chain's beginning."""
     tokens = [document.at(pos) for pos in chain]
-    ids = document.definition.segment_ids
+    ids, nesting = document.definition.segment_ids, document.definition.nesting
+
+    def step_of(token: TokenAt, field: str) -> _Step:
+        if field == "pos":
+            return _Step(token.pos)
+        indices = tuple(at_depth(token.indices, depth) for depth in range(nesting))
+        depth = INDEX_FIELDS.index(field)
+        outer, inner = indices[:depth], indices[depth + 1 :]
+        return _Step(indices[depth], ids[token.segment], outer, inner, token.offset)
+
     clause = document.clause_between(chain[0], chain[1])
     reads = {var.name for var in variables(*clause.exprs)} if clause else set()
+    fields = list(INDEX_FIELDS[:nesting])
+    if reads & {"pos", "offset"}:
+        fields.insert(0, "pos")
     loops = []
-    for by_position in [True, False] if reads & {"pos", "offset"} else [False]:
-        steps = [
-            (0, token.pos, 0) if by_position else (ids[token.segment], token.index, token.offset)
-            for token in tokens
-        ]
+    for field in fields:
+        steps = [step_of(token, field) for token in tokens]
         for period in range(1, min(_LONGEST_TURN + 1, len(steps))):
-            stride = steps[period][1] - steps[0][1]
+            stride = steps[period].along - steps[0].along
             matched = 0
-            for (segment, at, offset), later in zip(steps, steps[period:], strict=False):
-                if later != (segment, at + stride, offset):
+            for step, later in zip(steps, steps[period:], strict=False):
+                if later != step._replace(along=step.along + stride):
                     break
                 matched += 1
             if matched and stride:
-                body = tuple((s, at - steps[0][1], offset) for s, at, offset in steps[: period + 1])
-                loops.append(Loop(by_position, body, (matched - 1) // period + 1))
+                loops.append(Loop(field, tuple(steps[: period + 1]), (matched - 1) // period + 1))
 
     def merit(loop: Loop) -> tuple[int, int]:
         """The hops that it covers if it really repeats, and then a short body."""

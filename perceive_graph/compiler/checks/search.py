@@ -1,21 +1,24 @@
 """Follows the chains of a check through one concrete document."""
 
-from collections.abc import Iterator, Sequence
-from itertools import pairwise, repeat
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import repeat
+from typing import NamedTuple
 
 from perceive_graph.compiler.checks.indices import check_indices
+from perceive_graph.compiler.checks.stack import depth_of, fitted_hops
 from perceive_graph.compiler.checks.verdicts import Hop, Witness
-from perceive_graph.compiler.ir.definition import Check
-from perceive_graph.compiler.ir.expr import substitute, variables
+from perceive_graph.compiler.ir.definition import Check, Rule
+from perceive_graph.compiler.ir.expr import Var, evaluate, substitute, variables
 from perceive_graph.compiler.proof.document import Document, contains, members
+from perceive_graph.compiler.proof.places import TokenAt, clause_between
 from perceive_graph.compiler.solver.solver import Undecided
 from perceive_graph.compiler.solver.threads import end_if_stopped
 
 
 def searches(document: Document, check: Check) -> Iterator["Search"]:
-    """One for each value of the check's `i` that matters in a bound document."""
+    """One for each value of the check's index names that matters in a bound document."""
     _require_fields(document, check)
-    return (Search(document, check, i) for i in check_indices(document, check))
+    return (Search(document, check, indices) for indices in check_indices(document, check))
 
 
 def _require_fields(document: Document, check: Check) -> None:
@@ -28,16 +31,33 @@ def _require_fields(document: Document, check: Check) -> None:
             raise Undecided(f"it reads '{var.name}', which was not given when the batch was bound")
 
 
-class Search:
-    """A check, for one value of its `i`, on one document."""
+class _Trail(NamedTuple):
+    """A chain, as its last token and the chain before it."""
 
-    def __init__(self, document: Document, check: Check, i: int) -> None:
-        self.document, self.check, self.i = document, check, i
-        values = document.values(i)
+    token: int
+    before: "_Trail | None" = None
+
+    def tokens(self) -> list[int]:
+        tokens = [self.token]
+        trail = self
+        while trail.before:
+            trail = trail.before
+            tokens.append(trail.token)
+        return tokens[::-1]
+
+
+class Search:
+    """A check, for one value of each of its index names, on one document."""
+
+    def __init__(self, document: Document, check: Check, indices: Mapping[Var, int]) -> None:
+        self.document, self.check, self.indices = document, check, indices
+        values = {**document.constants, **indices}
         in_force = substitute(check.condition, values)
-        self.sources = document.select(check.sources, i) if in_force else 0
-        self._targets = document.select(check.targets, i)
-        self._cut = document.select(check.via or {}, i)
+        self.sources = document.select(check.sources, indices) if in_force else 0
+        self.cut = document.select(check.via or {}, indices)
+        depth = depth_of(document.definition, check)
+        self.depth = None if depth is None else int(evaluate(depth, values.__getitem__))
+        self._targets = document.select(check.targets, indices)
         self._where = substitute(check.where, values)
         self._closures: dict[int, int] = {}
         self._with_closure = 0  # the keys of `_closures`, as a set of tokens
@@ -49,74 +69,122 @@ class Search:
         return others & self.document.related(self._where, source)
 
     def first_failure(self) -> Witness | None:
-        at_any_depth = self.check.claim != "never sees" and self.check.within is None
-        must_arrive = self.check.claim == "reaches"
         for source in members(self.sources):
             end_if_stopped()
-            if targets := self.targets(source):
-                arrives = self._closure(source) & targets if at_any_depth else self.chain(source)
-                if bool(arrives) != must_arrive:
-                    return self.failure_at(source)
+            if (targets := self.targets(source)) and self._fails(source, targets):
+                return self.failure_at(source)
         return None
+
+    def _fails(self, source: int, targets: int) -> bool:
+        if self.check.claim != "never sees" and self.depth is None:
+            arrived = self._closure(source) & targets
+        else:
+            arrived = self._arrived(source, targets)
+        return self._is_enough(arrived, targets) != (self.check.claim == "reaches")
+
+    def _is_enough(self, arrived: int, targets: int) -> bool:
+        """Whether reaching these targets settles the check for one source."""
+        return arrived == targets if self.check.every else arrived != 0
+
+    def _arrived(self, source: int, targets: int) -> int:
+        """The targets that a source reaches, or some of them where one settles the check."""
+        arrived = 0
+        for new, _ in self._spread(source):
+            arrived |= new & targets
+            if self._is_enough(arrived, targets):
+                break
+        return arrived
 
     def failure_at(self, source: int) -> Witness | None:
         if not (contains(self.sources, source) and (targets := self.targets(source))):
             return None
-        chain = self.chain(source)
-        if self.check.claim == "reaches":
-            return None if chain else self._witness([source], next(members(targets)))
-        return self._witness(chain, chain[-1]) if chain else None
+        if self.check.claim != "reaches":
+            chain = self.chain(source, targets)
+            return self.replay(chain) if chain else None
+        arrived = self._arrived(source, targets)
+        if self._is_enough(arrived, targets):
+            return None
+        return self._witness(source, next(members(targets & ~arrived)), (), arrived != 0)
 
     def replay(self, chain: Sequence[int]) -> Witness | None:
         """A witness against a `never` check, if the mask really has this chain."""
+        document, definition = self.document, self.document.definition
         source, *inner, target = chain
-        step, sampling = self.document.step, self.check.sampling
-        is_real = (
+
+        def sees(query: TokenAt, key: TokenAt, kind: str | None) -> bool:
+            return contains(document.row(query.pos, kind), key.pos)
+
+        def rule_between(query: TokenAt, key: TokenAt, kind: str | None) -> Rule | None:
+            clause = clause_between(definition, document.constants, query, key, kind)
+            return clause.rule if clause else None
+
+        tokens = [document.at(pos) for pos in chain]
+        hops = fitted_hops(definition, self.check, self.depth, tokens, sees, rule_between)
+        is_forbidden = (
             contains(self.sources, source)
             and contains(self.targets(source), target)
-            and not any(contains(self._cut, token) for token in inner)
-            and all(contains(step(query, sampling), key) for query, key in pairwise(chain))
+            and not any(contains(self.cut, token) for token in inner)
         )
-        return self._witness(chain, target) if is_real else None
+        return self._witness(source, target, hops) if hops and is_forbidden else None
 
-    def chain(self, source: int) -> list[int]:
-        """A shortest chain to one of the source's targets, or an empty list."""
-        targets = self.targets(source)
-        reached = 1 << source
-        parents: dict[int, int] = {}
-        expanded = dict.fromkeys([None, *self.document.kinds], self._cut & ~reached)
+    def chain(self, source: int, targets: int) -> list[int]:
+        """A short chain to one of the targets, or an empty list."""
+        for new, trail in self._spread(source):
+            if new & targets:
+                return [*trail.tokens(), next(members(new & targets))]
+        return []
+
+    def _spread(self, source: int) -> Iterator[tuple[int, _Trail]]:
+        """All that a source reaches, as sets of tokens, each with the chain that hops to it.
+
+        Where the depth is limited, each round of sampling starts a new pass down the stack.
+        """
+        cut = self.cut & ~(1 << source)
+        starts, started = [_Trail(source)], 1 << source
+        while starts:
+            trails = {trail.token: trail for trail in starts}
+            yield from self._pass_down(trails, cut)
+            starts = []
+            if self.check.sampling and self.depth is not None:
+                for token, trail in trails.items():
+                    before = self.document.sampled_from(token) & ~started
+                    if before and not contains(cut, token):
+                        yield before, trail
+                        starts.append(_Trail(token - 1, trail))
+                        started |= before
+
+    def _pass_down(self, trails: dict[int, _Trail], cut: int) -> Iterator[tuple[int, _Trail]]:
+        """Goes on from the tokens in `trails`, layer by layer, and adds those that it reaches."""
+        sampling = self.check.sampling and self.depth is None
+        reached = sum(1 << token for token in trails)
+        expanded = dict.fromkeys([None, *self.document.kinds], cut)
         idle = 0  # layers in a row that reached nothing new
         for kind in self._layers():
             frontier, before = reached & ~expanded[kind], reached
             expanded[kind] |= frontier
             for token in members(frontier):
-                new = self.document.step(token, self.check.sampling, kind) & ~reached
-                if new & targets:
-                    chain = [next(members(new & targets)), token]
-                    while chain[-1] != source:
-                        chain.append(parents[chain[-1]])
-                    return chain[::-1]
-                parents.update(dict.fromkeys(members(new), token))
-                reached |= new
+                if new := self.document.step(token, sampling, kind) & ~reached:
+                    trail = trails[token]
+                    yield new, trail
+                    trails.update((key, _Trail(key, trail)) for key in members(new))
+                    reached |= new
             idle = idle + 1 if reached == before else 0
             if idle > len(self.document.definition.layers):
                 break
-        return []
 
     def _layers(self) -> Iterator[str | None]:
         """The kind of layer behind each hop, from the top of the stack down. None is any."""
         if self.check.claim == "never sees":
             return iter([None])
-        if self.check.within is None:
+        if self.depth is None:
             return repeat(None)
         pattern = self.document.definition.layers or (None,)
-        depth = self.document.value(self.check.within, i=self.i)
-        return (pattern[layer % len(pattern)] for layer in reversed(range(depth)))
+        return (pattern[layer % len(pattern)] for layer in reversed(range(self.depth)))
 
     def _closure(self, source: int) -> int:
         """All that a token reaches. Earlier sources' answers spare most of the walk."""
         reached = self.document.step(source, self.check.sampling)
-        done = self._cut | 1 << source
+        done = self.cut | 1 << source
         while pending := reached & ~done:
             if known := pending & self._with_closure:
                 token = known.bit_length() - 1
@@ -130,22 +198,17 @@ class Search:
         self._with_closure |= 1 << source
         return reached
 
-    def _witness(self, chain: Sequence[int], target: int) -> Witness:
+    def _witness(
+        self, source: int, target: int, hops: tuple[Hop, ...], reaches_others: bool = False
+    ) -> Witness:
         document = self.document
-        hops = []
-        for query, key in pairwise(chain):
-            ends = document.at(query), document.at(key)
-            if contains(document.row(query), key):
-                clause = document.clause_between(query, key)
-                hops.append(Hop(*ends, "attention", clause.rule if clause else None))
-            else:
-                hops.append(Hop(*ends, "sampling", None))
         return Witness(
             dict(document.instance.params),
             document.spans,
             document.fields,
-            document.at(chain[0]),
+            document.at(source),
             document.at(target),
-            tuple(hops),
-            self.i if self.check.uses_index else None,
+            hops,
+            {var.name: self.indices[var] for var in self.check.indices},
+            reaches_others=reaches_others,
         )

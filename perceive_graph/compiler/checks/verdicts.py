@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol, TypeVar
 
 from perceive_graph.compiler.ir.definition import Check, Rule
@@ -24,6 +24,7 @@ class Hop:
     key: TokenAt
     kind: Literal["attention", "sampling"]
     rule: Rule | None  # None for sampling, and for an audited edge that no rule gives
+    layer: int | None = None  # where the depth is limited: the highest layer that can make it
 
     def __str__(self) -> str:
         if self.kind == "sampling":
@@ -31,7 +32,9 @@ class Hop:
         if self.rule is None:
             return f"{self.query} depends on {self.key}, which no rule allows"
         place = self.rule.place
-        return f"{self.query} sees {self.key} by '{self.rule.text}' at {place.file}:{place.line}"
+        where = "" if self.layer is None else f" in layer {self.layer}"
+        cause = f"'{self.rule.text}' at {place.file}:{place.line}"
+        return f"{self.query} sees {self.key}{where} by {cause}"
 
 
 @dataclass(frozen=True)
@@ -44,17 +47,28 @@ class Witness:
     source: TokenAt
     target: TokenAt
     hops: tuple[Hop, ...]
-    i: int | None = None
+    indices: Mapping[str, int] = field(default_factory=dict)  # the check's index names
     is_shortest: bool = False  # whether it is proved that no sequence has a shorter chain
     replayed: bool = True  # on a real mask; otherwise each hop was only held against its rule
     unlisted_spans: int = 0  # where there are too many, `sequence` has only those on the chain
+    reaches_others: bool = False  # against `reaches every`: whether it has some other target
 
     @property
     def chain(self) -> tuple[TokenAt, ...]:
         return (self.source, *(hop.key for hop in self.hops))
 
+    @property
+    def _lack_of_chain(self) -> str:
+        if self.reaches_others:
+            return f"{self.source} does not reach {self.target} as claimed"
+        return f"{self.source} reaches no target as claimed, though {self.target} is one"
+
+    @property
+    def i(self) -> int | None:
+        return self.indices.get("i")
+
     def __str__(self) -> str:
-        settings = self.params if self.i is None else {**self.params, "i": self.i}
+        settings = {**self.params, **self.indices}
         spans = describe_spans(self.sequence)
         if self.unlisted_spans:
             spans.append(f"among {self.unlisted_spans:,} other spans")
@@ -62,7 +76,7 @@ class Witness:
         lines.append(f"in the sequence {', '.join(abridged(spans))}")
         lines += abridged([f"{number}. {hop}" for number, hop in enumerate(self.hops, 1)])
         if not self.hops:
-            lines.append(f"{self.source} reaches no target as claimed, though {self.target} is one")
+            lines.append(self._lack_of_chain)
         if not self.replayed:
             lines.append("this is too large for a mask, so each hop was checked against its rule")
         return "\n".join(lines)
@@ -82,8 +96,10 @@ class Result:
     def fails(self, strict: bool = False) -> bool:
         """Whether it is refuted, or a `never` check whose lack of a proof the spec does not accept.
 
-        With `strict`, everything but a proof fails.
+        With `strict`, everything but a proof fails. A check under `breaks` must be refuted.
         """
+        if self.check.broken_on_purpose:
+            return self.verdict != "refuted"
         if self.verdict != "bounded":
             return self.verdict == "refuted"
         return strict or not (self.check.claim == "reaches" or self.check.may_stay_unproved)
@@ -94,14 +110,23 @@ class Result:
 
     @property
     def detail(self) -> str:
-        if self.verdict != "bounded":
-            return str(self.witness or "")
-        lines = [f"no proof, but it holds in all sequences of up to {self.holds_up_to} tokens"]
-        if self.holds_up_to == 1:
-            lines = ["neither a proof nor a counterexample was found"]
-        if self.check.may_stay_unproved:
+        lines = []
+        if self.witness:
+            lines.append(str(self.witness))
+        elif self.holds_up_to == 1:
+            lines.append("neither a proof nor a counterexample was found")
+        elif self.verdict == "bounded":
+            lines.append(
+                f"no proof, but it holds in all sequences of up to {self.holds_up_to} tokens"
+            )
+        if self.check.broken_on_purpose:
+            if self.fails():
+                lines.append("the spec lists it under 'breaks', so it must be refuted")
+            else:
+                lines.append("the spec breaks it on purpose")
+        elif self.verdict == "bounded" and self.check.may_stay_unproved:
             lines.append("the spec accepts this risk under 'unproved'")
-        elif self.fails():
+        elif self.verdict == "bounded" and self.fails():
             lines.append("that is no pass: fix params, or accept the risk under 'unproved'")
         return "\n".join(lines)
 
@@ -166,7 +191,7 @@ class Report(ByCheck[Result]):
 
     @property
     def ok(self) -> bool:
-        """No check is refuted, and each `never` check is proved or listed under `unproved`."""
+        """Only the checks under `breaks` are refuted, and each `never` is proved or `unproved`."""
         return not any(result.fails() for result in self.results)
 
     def _repr_html_(self) -> str:

@@ -1,6 +1,6 @@
 """How information can flow under a spec, by attention and by sampling."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
 from itertools import islice
@@ -25,8 +25,14 @@ class Flow:
         """A new solver for each question, so that no verdict depends on the ones before it."""
         return SymbolicSequence(self.definition, self.fixed)
 
-    def joining(self, queries: Collection[str], keys: Collection[str]) -> list[Clause]:
-        return [clause for clause in self.clauses if clause.joins(queries, keys)]
+    def clauses_by_layer(self, kinds_matter: bool) -> Mapping[str | None, list[Clause]]:
+        """The clauses of each kind of layer, in all of its heads. None stands for any layer."""
+        return self._by_kind if kinds_matter else {None: self.clauses}
+
+    @cached_property
+    def _by_kind(self) -> dict[str | None, list[Clause]]:
+        definition = self.definition
+        return {kind: definition.clauses_given(self.fixed, kind) for kind in definition.mask_kinds}
 
     @cached_property
     def attention(self) -> Graph:

@@ -1,136 +1,285 @@
 """What a layout says about the order, number and lengths of spans, as facts for the solver.
 
-A span is a segment's number `s` and an index `j`. `(len s j)` and `(start s j)` are unknown
-functions. The facts here are true of every sequence that the layout admits; that is all that
-proofs need. They also leave nothing out, so each solution describes a real sequence.
+A span is a segment's number `s` and an index for each depth, 0 where the segment has no block.
+Its `len` and `start` are unknown functions. The facts here are true of every sequence that the
+layout admits; that is all that proofs need. They also leave nothing out, so each solution
+describes a real sequence.
+
+A block stands once in each round around it, and each such place is a *visit* to the block. Visits
+and rounds are numbered through the whole document. So a flat layout has one visit to each block,
+and a nested one needs only one more unknown: how many rounds a unit has in its first n visits.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
-from perceive_graph.compiler.ir.definition import Block, Definition, Segment
+from perceive_graph.compiler.ir.definition import Segment
 from perceive_graph.compiler.ir.expr import Expr
-from perceive_graph.compiler.solver.solver import Solver, Term, all_of, any_of, by_case, sum_of
+from perceive_graph.compiler.proof.nesting import Nesting, Unit
+from perceive_graph.compiler.solver.solver import Solver, Term, all_of, by_case, sum_of
 
 TOTAL = "total"
-_SPAN = "(s Int) (j Int)"
-_FUNCTIONS = """
-(declare-fun len (Int Int) Int)
-(declare-fun start (Int Int) Int)
-(declare-fun mixed-before (Int Int Int) Int)
-(declare-const total Int)
-"""
+_ENDS = "ended", "begun"  # the visits to a block, as counted at a span
 # `X-before` adds up X over the spans before a span, and `X-of` is its own X. `rank` counts spans,
 # `least` their least lengths, `most` their greatest, and `open` those that have no greatest.
+# {a} and {b} are two spans, and {A} and {B} declare them.
 _FACTS = """
-(define-fun spare ((s Int) (j Int)) Int (- (start s j) (least-before s j)))
-(define-fun unused ((s Int) (j Int)) Int (- (most-before s j) (start s j)))
-(define-fun room-after ((s Int) (j Int) (spare-then Int) (unused-then Int) (open-then Int)) Bool
-  (and (<= (+ (spare s j) (- (len s j) (least-of s))) spare-then)
-       (=> (= open-then (+ (open-before s j) (open-of s)))
-           (<= (+ (unused s j) (- (most-of s) (len s j))) unused-then))))
-(define-fun span-facts ((s Int) (j Int)) Bool
-  (=> (is-span s j)
-      (and (>= (len s j) (least-of s))
-           (=> (= (open-of s) 0) (<= (len s j) (most-of s)))
-           (>= (spare s j) 0)
-           (=> (= (open-before s j) 0) (>= (unused s j) 0))
-           (room-after s j (- total least-in-all) (- most-in-all total) open-in-all)
-           (mix-counts s j))))
-(define-fun follows ((s Int) (j Int) (t Int) (k Int)) Bool
-  (and (< (rank-before s j) (rank-before t k))
-       (room-after s j (spare t k) (unused t k) (open-before t k))
-       (mix-order s j t k)))
-(define-fun pair-facts ((s Int) (j Int) (t Int) (k Int)) Bool
-  (=> (and (is-span s j) (is-span t k))
-      (or (and (= s t) (= j k)) (follows s j t k) (follows t k s j))))
+(define-fun spare ({A}) Int (- (start {a}) (least-before {a})))
+(define-fun unused ({A}) Int (- (most-before {a}) (start {a})))
+(define-fun room-after ({A} (spare-then Int) (unused-then Int) (open-then Int)) Bool
+  (and (<= (+ (spare {a}) (- (len {a}) (least-of s))) spare-then)
+       (=> (= open-then (+ (open-before {a}) (open-of s)))
+           (<= (+ (unused {a}) (- (most-of s) (len {a}))) unused-then))))
+(define-fun span-facts ({A}) Bool
+  (and (visit-counts {a})
+       (=> (is-span {a})
+           (and (>= (len {a}) (least-of s))
+                (=> (= (open-of s) 0) (<= (len {a}) (most-of s)))
+                (>= (spare {a}) 0)
+                (=> (= (open-before {a}) 0) (>= (unused {a}) 0))
+                (room-after {a} (- total least-in-all) (- most-in-all total) open-in-all)
+                (mix-counts {a})))))
+(define-fun follows ({A} {B}) Bool
+  (and (< (rank-before {a}) (rank-before {b}))
+       (room-after {a} (spare {b}) (unused {b}) (open-before {b}))
+       (mix-order {a} {b})))
+(define-fun pair-facts ({A} {B}) Bool
+  (and (visit-order {a} {b})
+       (visit-order {b} {a})
+       (=> (and (is-span {a}) (is-span {b}))
+           (or (same-span {a} {b}) (follows {a} {b}) (follows {b} {a})))))
 (assert (and (>= total least-in-all) (=> (= open-in-all 0) (<= total most-in-all))))
 """
 
 
-def declare_layout(
-    solver: Solver, definition: Definition, number: Callable[[Expr], Term]
-) -> dict[str, Term]:
-    """State the layout's facts, and return each segment's number of spans."""
-    solver.state(_FUNCTIONS)
-    counts: dict[str, Term] = {}
-    for block in definition.layout:
-        for unit in block.units:
-            rounds = solver.fresh() if block.count is None else number(block.count)
-            counts |= {segment.name: rounds for segment in unit}
-        for segment in block.segments:
-            solver.assume(f"(>= {counts[segment.name]} 0)", f"(>= {number(segment.min_length)} 0)")
-            if segment.max_length is not None:
-                solver.assume(f"(<= {number(segment.min_length)} {number(segment.max_length)})")
-    limit = by_case("s", list(counts.values()))
-    in_range = f"(and (<= 0 s) (< s {len(counts)}) (<= 0 j) (< j {limit}))"
-    solver.state(f"(define-fun is-span ({_SPAN}) Bool {in_range})")
+class _Passed(NamedTuple):
+    """How often a segment or a unit's block stands before some place in the document."""
 
-    weights: dict[str, Callable[[Segment], Term]] = {
-        "rank": lambda _: "1",
-        "least": lambda segment: number(segment.min_length),
-        "most": lambda segment: number(segment.max_length or 0),
-        "open": lambda segment: "1" if segment.max_length is None else "0",
-    }
-    for name, weigh in weights.items():
-        weight = {each: weigh(segment) for each, segment in definition.segments.items()}
-        _declare_sums(solver, definition, name, weight, counts)
-    _declare_mixes(solver, definition, counts)
-    solver.state(_FACTS)
-    return counts
+    item: Segment | Unit
+    rounds: Term  # whole rounds of the unit around it
+    once_more: bool  # whether it also stands earlier in the round of that place
+
+    @property
+    def times(self) -> Term:
+        return f"(+ {self.rounds} 1)" if self.once_more else self.rounds
 
 
-def mixed_before(other: int, segment: Term, index: Term) -> Term:
-    """How many spans of the segment numbered `other` stand before a span of the same mix."""
-    return f"(mixed-before {other} {segment} {index})"
+class Geometry:
+    """States the layout's facts, and has the terms that speak of its counts."""
 
+    def __init__(self, solver: Solver, nesting: Nesting, number: Callable[[Expr], Term]) -> None:
+        self.solver, self.nesting, self._number = solver, nesting, number
+        self._a = ["s", *(f"j{depth}" for depth in range(nesting.depth))]
+        self._b = ["t", *(f"k{depth}" for depth in range(nesting.depth))]
+        self._names = {
+            "a": " ".join(self._a),
+            "b": " ".join(self._b),
+            "A": " ".join(f"({name} Int)" for name in self._a),
+            "B": " ".join(f"({name} Int)" for name in self._b),
+        }
+        self._counts: dict[Unit, Term] = {}  # of the units that have as many rounds in each visit
+        self._visits: dict[Unit, Term] = {}  # to each unit's block, in the whole document
+        self.spans: dict[str, Term] = {}  # of each segment, in the whole document
+        self._declare_unknowns()
+        self._declare_spans()
+        passed = [list(self._passed(segment)) for segment in range(len(nesting.segments))]
+        weights: dict[str, Callable[[Segment], Term]] = {
+            "rank": lambda _: "1",
+            "least": lambda segment: number(segment.min_length),
+            "most": lambda segment: number(segment.max_length or 0),
+            "open": lambda segment: "1" if segment.max_length is None else "0",
+        }
+        for name, weigh in weights.items():
+            self._declare_sums(name, {each.name: weigh(each) for each in nesting.segments}, passed)
+        self._declare_visits(passed)
+        self._declare_mixes()
+        solver.state(_FACTS.format(**self._names))
 
-def _declare_sums(
-    solver: Solver,
-    definition: Definition,
-    name: str,
-    weight: Mapping[str, Term],
-    counts: Mapping[str, Term],
-) -> None:
-    def weighed(block: Block, times: Callable[[str], Term]) -> Term:
-        members = [each.name for each in block.segments if weight[each.name] != "0"]
-        return sum_of(f"(* {weight[member]} {times(member)})" for member in members)
+    @property
+    def size(self) -> Term:
+        """The document's spans, and those of its rounds that need not have one."""
+        hollow = [unit for unit in self.nesting.units if not unit.has_own_segment]
+        rounds = (self.rounds(unit, self._visits[unit]) for unit in hollow)
+        return sum_of([*self.spans.values(), *rounds])
 
-    ids = definition.segment_ids
-    earlier_blocks = "0"
-    cases = []
-    for block in definition.layout:
-        earlier_slots = "0"
-        for segment in block.segments:
-            if len(block.units) > 1:
-                inside = weighed(block, lambda other: mixed_before(ids[other], "s", "j"))
-            elif not block.is_lone:
-                inside = f"(+ {weighed(block, lambda _: 'j')} {earlier_slots})"
-                earlier_slots = solver.name(f"(+ {earlier_slots} {weight[segment.name]})", "Int")
-            else:
-                inside = "0"
-            cases.append(f"(+ {earlier_blocks} {inside})")
-        whole = weighed(block, counts.__getitem__)
-        earlier_blocks = solver.name(f"(+ {earlier_blocks} {whole})", "Int")
-    solver.state(f"(define-fun {name}-of ((s Int)) Int {by_case('s', list(weight.values()))})")
-    solver.state(f"(define-fun {name}-before ({_SPAN}) Int {by_case('s', cases)})")
-    solver.state(f"(define-fun {name}-in-all () Int {earlier_blocks})")
+    def rounds(self, unit: Unit, visits: Term) -> Term:
+        """How many rounds a unit has in the first so many visits to its block."""
+        if visits == "0":
+            return "0"
+        if unit.is_open_inside:
+            return f"(rounds-{unit.number} {visits})"
+        return self._counts[unit] if visits == "1" else f"(* {self._counts[unit]} {visits})"
 
+    def count(self, unit: Unit, indices: Sequence[Term]) -> Term:
+        """How many rounds a unit has in the visit that these outer indices name."""
+        if unit in self._counts:
+            return self._counts[unit]
+        visit = "0"
+        for outer, index in zip(unit.around, indices, strict=False):
+            visit = f"(+ {self.rounds(outer, visit)} {index})"
+        return f"(- {self.rounds(unit, f'(+ {visit} 1)')} {self.rounds(unit, visit)})"
 
-def _declare_mixes(solver: Solver, definition: Definition, counts: Mapping[str, Term]) -> None:
-    """Where a block has several units, the language makes each of them a single segment."""
-    bounds, orders = [], []
-    for block in definition.layout:
-        if len(block.units) == 1:
-            continue
-        members = {definition.segment_ids[each.name]: counts[each.name] for each in block.segments}
-        first, second = (any_of(f"(= {side} {m})" for m in members) for side in "st")
-        for member, count in members.items():
-            before = mixed_before(member, "s", "j")
-            own = f"(=> (= s {member}) (= {before} j))"
-            bounds.append(f"(=> {first} (and (<= 0 {before} {count}) {own}))")
-            through = f"(+ {before} (ite (= s {member}) 1 0))"
-            orders.append(
-                f"(=> (and {first} {second}) (<= {through} {mixed_before(member, 't', 'k')}))"
+    def known_visits(self, unit: Unit, spans: Sequence[Term]) -> list[Term]:
+        """The numbers of visits for which the facts about these spans fix a unit's `rounds`."""
+        if not unit.is_open_inside:
+            return ["0", self._visits[unit]]
+        ends = (f"(visits-{end}-{unit.number} {span})" for span in spans for end in _ENDS)
+        return ["0", self._visits[unit], *ends]
+
+    def _define(self, name: str, sort: str, body: Term, spans: str = "A") -> None:
+        arguments = " ".join(self._names[span] for span in spans)
+        self.solver.state(f"(define-fun {name} ({arguments}) {sort} {body})")
+
+    def _declare_unknowns(self) -> None:
+        solver, number = self.solver, self._number
+        solver.state("(declare-const total Int)")
+        for name in "len", "start":
+            solver.declare(name, len(self._a))
+        for unit in self.nesting.units:
+            if unit.count is not None or not unit.around:
+                self._counts[unit] = solver.fresh() if unit.count is None else number(unit.count)
+                solver.assume(f"(>= {self._counts[unit]} 0)")
+            if unit.is_open_inside:
+                solver.declare(f"rounds-{unit.number}", 1)
+            self._visits[unit] = "1"
+            if unit.around:
+                outer = unit.around[-1]
+                self._visits[unit] = self.rounds(outer, self._visits[outer])
+        for segment, (*_, unit) in zip(self.nesting.segments, self.nesting.paths, strict=True):
+            self.spans[segment.name] = self.rounds(unit, self._visits[unit])
+
+    def _declare_spans(self) -> None:
+        paths, (_, *indices) = self.nesting.paths, self._a
+        in_range = [f"(<= 0 s {len(paths) - 1})"]
+        for depth, index in enumerate(indices):
+            counts = [self.count(p[depth], indices) if depth < len(p) else "1" for p in paths]
+            self._define(f"last-{depth}", "Int", f"(- {by_case('s', counts)} 1)")
+            in_range.append(f"(<= 0 {index} (last-{depth} {self._names['a']}))")
+            # A unit goes by its first segment. Most are their own, so the cases are mostly equal.
+            shifts = [
+                s - p[depth].segments[0] if depth < len(p) else 0 for s, p in enumerate(paths)
+            ]
+            unit = f"(- s {by_case('s', list(map(str, shifts)))})"
+            self.solver.state(f"(define-fun unit-{depth} ((s Int)) Int {unit})")
+            self.solver.declare(f"mixed-{depth}", depth + 3)
+            own_round = " ".join([f"(unit-{depth} s)", *indices[: depth + 1]])
+            self.solver.state(
+                f"(define-fun mixed-before-{depth} ((other Int) {self._names['A']}) Int"
+                f" (mixed-{depth} other {own_round}))"
             )
-    solver.state(f"(define-fun mix-counts ({_SPAN}) Bool {all_of(bounds)})")
-    solver.state(f"(define-fun mix-order ({_SPAN} (t Int) (k Int)) Bool {all_of(orders)})")
+        self._define("is-span", "Bool", all_of(in_range))
+        self._define("same-span", "Bool", _equal(self._a, self._b), "AB")
+
+    def _passed(self, segment: int) -> Iterator[_Passed]:
+        """All that is in a segment's outermost block, as seen from one of the segment's spans."""
+        _, *indices = self._a
+
+        def inside(unit: Unit, visits: _Passed) -> Iterator[_Passed]:
+            yield visits
+            rounds = self.rounds(unit, visits.times)
+            is_own = segment in unit.segments
+            if is_own and not unit.is_lone:
+                rounds = _plus(rounds, indices[unit.depth])
+            elif segment in unit.block_segments and not is_own:
+                rounds = _plus(rounds, mixed_before(unit, self._names["a"]))
+            for item in unit.items:
+                if isinstance(item, int):
+                    yield _Passed(self.nesting.segments[item], rounds, is_own and item < segment)
+                    continue
+                for inner in item:
+                    is_over = is_own and inner.block_segments[-1] < segment
+                    yield from inside(inner, _Passed(inner, rounds, is_over))
+
+        for unit in self.nesting.block_at(segment, 0):
+            yield from inside(unit, _Passed(unit, "0", False))
+
+    def _declare_sums(
+        self, name: str, weight: dict[str, Term], passed: Sequence[Sequence[_Passed]]
+    ) -> None:
+        solver, segments = self.solver, self.nesting.segments
+        earlier_blocks = "0"
+        cases = []
+        for first, *_ in self.nesting.blocks:
+            for segment in first.block_segments:
+                parts = [earlier_blocks]
+                for item, rounds, once_more in passed[segment]:
+                    if isinstance(item, Segment) and weight[item.name] != "0":
+                        parts.append(f"(* {weight[item.name]} {rounds})")
+                        if once_more:  # kept apart, so that the solver meets fewer products
+                            parts.append(weight[item.name])
+                cases.append(sum_of(parts))
+            names = (segments[segment].name for segment in first.block_segments)
+            whole = (f"(* {weight[n]} {self.spans[n]})" for n in names if weight[n] != "0")
+            earlier_blocks = solver.name(sum_of([earlier_blocks, *whole]), "Int")
+        solver.state(f"(define-fun {name}-of ((s Int)) Int {by_case('s', list(weight.values()))})")
+        self._define(f"{name}-before", "Int", by_case("s", cases))
+        solver.state(f"(define-fun {name}-in-all () Int {earlier_blocks})")
+
+    def _declare_visits(self, passed: Sequence[Sequence[_Passed]]) -> None:
+        """`rounds` never falls, which is stated for the visits next to each span.
+
+        That holds of addresses that are no spans too, as `rounds` can be so for every integer.
+        """
+        a, b = self._names["a"], self._names["b"]
+        bounds, orders = [], []
+        for unit in (unit for unit in self.nesting.units if unit.is_open_inside):
+            total, rounds = self._visits[unit], f"rounds-{unit.number}"
+            ended, begun = (f"visits-{end}-{unit.number}" for end in _ENDS)
+            cases = []
+            for segment, seen in enumerate(passed):
+                outside = "0" if segment < unit.segments[0] else total
+                cases.append(next((each.times for each in seen if each.item is unit), outside))
+            inside = _within(unit.block_segments, "s")
+            self._define(ended, "Int", by_case("s", cases))
+            self._define(begun, "Int", f"(+ ({ended} {a}) (ite {inside} 1 0))")
+            low, high = f"({ended} {a})", f"({begun} {a})"
+            self.solver.assume(f"(= ({rounds} 0) 0)", f"(>= ({rounds} {total}) 0)")
+            bounds += [_rises(rounds, *step) for step in (("0", low), (low, high), (high, total))]
+            orders.append(_rises(rounds, high, f"({ended} {b})"))
+            if count := self._counts.get(unit):
+                # The products say it all, but the solver seldom needs more than the linear facts.
+                self.solver.assume(f"(= ({rounds} {total}) (* {count} {total}))")
+                bounds.append(f"(= ({rounds} {low}) (* {count} {low}))")
+                bounds.append(f"(=> {inside} (= ({rounds} {high}) (+ ({rounds} {low}) {count})))")
+        self._define("visit-counts", "Bool", all_of(bounds))
+        self._define("visit-order", "Bool", all_of(orders), "AB")
+
+    def _declare_mixes(self) -> None:
+        a, b = self._names["a"], self._names["b"]
+        (_, *mine), (_, *theirs) = self._a, self._b
+        bounds, orders = [], []
+        for unit in (unit for unit in self.nesting.units if unit.is_mixed):
+            depth, block = unit.depth, unit.block_segments
+            before, is_own = mixed_before(unit, a), _within(unit.segments, "s")
+            own = f"(=> {is_own} (= {before} {mine[depth]}))"
+            within_count = f"(<= 0 {before} {self.count(unit, mine)})"
+            bounds.append(f"(=> {_within(block, 's')} (and {within_count} {own}))")
+            same_visit = [_within(block, "s"), _within(block, "t"), _equal(mine[:depth], theirs)]
+            same_round = _equal(
+                [f"(unit-{depth} s)", mine[depth]], [f"(unit-{depth} t)", theirs[depth]]
+            )
+            in_order = f"(<= (+ {before} (ite {is_own} 1 0)) {mixed_before(unit, b)})"
+            orders.append(f"(=> {all_of(same_visit)} (or {same_round} {in_order}))")
+        self._define("mix-counts", "Bool", all_of(bounds))
+        self._define("mix-order", "Bool", all_of(orders), "AB")
+
+
+def mixed_before(unit: Unit, span: Term) -> Term:
+    """How many rounds of a unit of a mix stand before the span's own, in the same visit."""
+    return f"(mixed-before-{unit.depth} {unit.segments[0]} {span})"
+
+
+def _plus(first: Term, second: Term) -> Term:
+    return second if first == "0" else f"(+ {first} {second})"
+
+
+def _within(segments: range, segment: Term) -> Term:
+    return f"(<= {segments[0]} {segment} {segments[-1]})"
+
+
+def _equal(these: Sequence[Term], those: Sequence[Term]) -> Term:
+    return all_of(f"(= {this} {that})" for this, that in zip(these, those, strict=False))
+
+
+def _rises(function: str, low: Term, high: Term) -> Term:
+    return f"(=> (<= {low} {high}) (<= ({function} {low}) ({function} {high})))"

@@ -3,10 +3,21 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import product
 
-from perceive_graph.compiler.ir.definition import COLUMN, Check, Clause, Definition, Selection
+from perceive_graph.compiler.ir.definition import (
+    COLUMN,
+    INDEX_FIELDS,
+    LAST_FIELDS,
+    Check,
+    Clause,
+    Definition,
+    Selection,
+)
 from perceive_graph.compiler.ir.expr import Expr, Var
-from perceive_graph.compiler.proof.geometry import TOTAL, declare_layout
+from perceive_graph.compiler.ir.facts import pair_facts, token_facts
+from perceive_graph.compiler.proof.geometry import TOTAL, Geometry
+from perceive_graph.compiler.proof.nesting import Nesting
 from perceive_graph.compiler.solver.solver import (
     Solver,
     Term,
@@ -24,15 +35,15 @@ class SymbolicToken:
     """The address of a valid token. Padding is never a key, so proofs can leave it out."""
 
     segment: Term
-    index: Term
+    indices: tuple[Term, ...]  # one for each depth of the layout
     offset: Term
 
     def __iter__(self) -> Iterator[Term]:
-        return iter((self.segment, self.index, self.offset))
+        return iter((self.segment, *self.indices, self.offset))
 
     @property
     def span(self) -> Term:
-        return f"{self.segment} {self.index}"
+        return " ".join([self.segment, *self.indices])
 
     @property
     def pos(self) -> Term:
@@ -49,7 +60,10 @@ class SymbolicToken:
 
 
 class SymbolicSequence:
-    """Each solution of its solver is a sequence that the layout admits, and the reverse."""
+    """Each sequence that the spec admits is a solution of its solver.
+
+    Each solution fits the layout. It meets the spec's facts on the tokens that were mentioned.
+    """
 
     def __init__(self, definition: Definition, fixed: Mapping[str, int]) -> None:
         self.definition = definition
@@ -57,11 +71,16 @@ class SymbolicSequence:
         self.solver = solver = Solver()
         self.tokens: list[SymbolicToken] = []
         self.params = declare_params(solver, definition.params, fixed)
-        self.check_index = solver.fresh()
-        solver.assume(f"(>= {self.check_index} 0)")
-        self.counts = declare_layout(solver, definition, self.number)
-        solver.state("(declare-fun tag (Int Int Int Int) Bool)")
-        solver.state("(declare-fun attr (Int Int Int Int) Int)")
+        self.indices: dict[Var, Term] = {}  # the index names of checks, as they are met
+        self.nesting = Nesting(definition, fixed)
+        solver.assume(*map(self.test, self.nesting.conditions))
+        self.geometry = Geometry(solver, self.nesting, self.number)
+        solver.declare("check-index", 1)
+        solver.declare("tag", definition.nesting + 3, "Bool")
+        solver.declare("attr", definition.nesting + 3)
+        segments = self.nesting.segments
+        self._token_facts = {s.name: test for s in segments if (test := token_facts(s)) is not True}
+        self._pair_facts = pair_facts(segments)
 
     @contextmanager
     def assuming(self, *facts: Term) -> Iterator[None]:
@@ -79,14 +98,29 @@ class SymbolicSequence:
         if token.span not in spans:
             pairs = (f"(pair-facts {token.span} {span})" for span in spans)
             self.solver.assume(f"(span-facts {token.span})", *pairs)
-        self.tokens.append(token)
+        if token not in self.tokens:
+            self.solver.assume(*self._facts_about(token))
+            self.tokens.append(token)
         return token
+
+    def _facts_about(self, token: SymbolicToken) -> Iterator[Term]:
+        for name, test in self._token_facts.items():
+            applies = all_of([token.exists, self.within([name], token)])
+            yield f"(=> {applies} {self.test(test, key=token)})"
+        for other, (segments, test) in product(self.tokens, self._pair_facts):
+            members = [f"{each.exists} {self.within(segments, each)}" for each in (token, other)]
+            for key, query in (token, other), (other, token):
+                applies = all_of([*members, f"(< {key.pos} {query.pos})"])
+                yield f"(=> {applies} {self.test(test, query, key)})"
+
+    def _unknown_in(self, segment: Term) -> SymbolicToken:
+        indices = tuple(self.solver.fresh() for _ in range(self.nesting.depth))
+        return self.mention(SymbolicToken(segment, indices, self.solver.fresh()))
 
     def some_token(self, among: Collection[str] | None = None) -> SymbolicToken:
         """An unknown token that exists, in one of the given segments."""
         ids = [self.definition.segment_ids[name] for name in among or ()]
-        segment = str(ids[0]) if len(ids) == 1 else self.solver.fresh()
-        token = self.mention(SymbolicToken(segment, self.solver.fresh(), self.solver.fresh()))
+        token = self._unknown_in(str(ids[0]) if len(ids) == 1 else self.solver.fresh())
         self.solver.assume(token.exists)
         if among is not None:
             self.solver.assume(self.within(among, token))
@@ -94,7 +128,7 @@ class SymbolicSequence:
 
     def token_at(self, pos: Term) -> SymbolicToken:
         """The token at a position; it exists exactly if the sequence reaches that far."""
-        token = self.mention(SymbolicToken(*(self.solver.fresh() for _ in range(3))))
+        token = self._unknown_in(self.solver.fresh())
         there = f"(and (<= 0 {pos}) (< {pos} {TOTAL}))"
         self.solver.assume(f"(= {there} {token.exists})", f"(=> {there} (= {token.pos} {pos}))")
         return token
@@ -102,22 +136,27 @@ class SymbolicSequence:
     def field(self, name: str, token: SymbolicToken) -> Term:
         if name == COLUMN:
             return token.pos
-        if name in ("segment", "index", "pos", "offset"):
+        if name in ("segment", "pos", "offset"):
             built_in: Term = getattr(token, name)
             return built_in
+        if name in INDEX_FIELDS[: self.nesting.depth]:
+            return token.indices[INDEX_FIELDS.index(name)]
+        if name in LAST_FIELDS[: self.nesting.depth - 1]:
+            return f"(last-{LAST_FIELDS.index(name) + 1} {token.span})"
         if name in self.definition.tags:
             return f"(ite (tag {self.definition.tags.index(name)} {' '.join(token)}) 1 0)"
         if name in self.definition.attrs:
             return f"(attr {self.definition.attrs.index(name)} {' '.join(token)})"
         return "0"  # another spec's field, met when two specs are compared
 
-    def _term(self, var: Var, query: SymbolicToken | None, key: SymbolicToken | None) -> Term:
+    def term(self, var: Var, query: SymbolicToken | None, key: SymbolicToken | None) -> Term:
         if var.scope == "param":
             return self.params[var.name]
         if var.scope == "check":
-            return self.check_index
+            return self.indices.setdefault(var, f"(check-index {len(self.indices)})")
         if var.scope == "last":
-            return f"(- {self.counts[var.name]} 1)"
+            outermost = self.nesting.paths[self.definition.segment_ids[var.name]][0]
+            return f"(- {self.geometry.count(outermost, ())} 1)"
         token = query if var.scope == "query" else key
         assert token is not None, var
         return self.field(var.name, token)
@@ -125,12 +164,12 @@ class SymbolicSequence:
     def number(
         self, expr: Expr, query: SymbolicToken | None = None, key: SymbolicToken | None = None
     ) -> Term:
-        return render(expr, lambda var: self._term(var, query, key))
+        return render(expr, lambda var: self.term(var, query, key))
 
     def test(
         self, test: Expr, query: SymbolicToken | None = None, key: SymbolicToken | None = None
     ) -> Term:
-        return render_test(test, lambda var: self._term(var, query, key))
+        return render_test(test, lambda var: self.term(var, query, key))
 
     def within(self, segments: Iterable[str], token: SymbolicToken) -> Term:
         ids = self.definition.segment_ids
@@ -168,15 +207,10 @@ class SymbolicSequence:
     def sampled_from(self, query: SymbolicToken, key: SymbolicToken) -> Term:
         return f"(and {self.generated(query)} (= (+ {key.pos} 1) {query.pos}))"
 
-    def hop(
-        self, clauses: Iterable[Clause], query: SymbolicToken, key: SymbolicToken, sampling: bool
-    ) -> Term:
-        sees = self.sees(clauses, query, key)
-        return any_of([sees, self.sampled_from(query, key)]) if sampling else sees
-
     def starts(self, check: Check, source: SymbolicToken) -> Term:
         """The check is in force, and speaks of chains from this token."""
-        return f"(and {self.test(check.condition)} {self.selects(check.sources, source)})"
+        in_range = (f"(>= {self.number(index)} 0)" for index in check.indices)
+        return all_of([*in_range, self.test(check.condition), self.selects(check.sources, source)])
 
     def ends(self, check: Check, source: SymbolicToken, target: SymbolicToken) -> Term:
         """The check speaks of chains from the source to this target."""

@@ -58,6 +58,10 @@ class Solver:
         self.state(f"(declare-const {name} {sort})")
         return name
 
+    def declare(self, name: str, arguments: int, sort: str = "Int") -> None:
+        """An unknown function of integers."""
+        self.state(f"(declare-fun {name} ({' '.join(['Int'] * arguments)}) {sort})")
+
     def name(self, term: Term, sort: str = "Bool") -> Term:
         """A short name for a term that is used often."""
         name = f"v{next(self._names)}"
