@@ -52,16 +52,19 @@ def collate(spec: Spec, latents: Mapping[str, int], given: Mapping[str, Any]) ->
     return with_labels(inputs, batch)
 
 
-def with_labels(inputs: dict[str, Any], batch: Batch) -> dict[str, Any]:
-    """The inputs with their batch, and the generated tokens as labels."""
+def with_labels(
+    inputs: dict[str, Any], batch: Batch, is_content: Tensor | None = None
+) -> dict[str, Any]:
+    """The inputs with their batch, and as labels the generated tokens that some row predicts."""
     tokens, ids = batch.tokens, inputs["input_ids"]
     segments = batch.instance.segments.values()
     generated = [number for number, segment in enumerate(segments) if segment.generated]
-    labelled = np.isin(tokens.segment, generated) & tokens.valid & (tokens.pos > 0)
-    inputs = inputs | {"batch": batch}
-    if labelled.any():
-        inputs["labels"] = ids.where(torch.from_numpy(labelled).to(ids.device), IGNORED)
-    return inputs
+    labelled = torch.from_numpy(
+        np.isin(tokens.segment, generated) & tokens.valid & (tokens.pos > 0)
+    )
+    if is_content is not None:
+        labelled &= is_content
+    return inputs | {"batch": batch, "labels": ids.where(labelled.to(ids.device), IGNORED)}
 
 
 def refuse_labels(segment: str, inputs: Mapping[str, Any]) -> None:

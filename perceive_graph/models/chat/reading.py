@@ -1,0 +1,140 @@
+"""Finds the messages in the token ids of one chat."""
+
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+from perceive_graph.compiler.support.errors import BindError
+from perceive_graph.models.chat.format import ChatFormat, Marker
+from perceive_graph.models.chat.symbols import words
+from perceive_graph.models.chat.template import ASSISTANT, SYSTEM
+
+_SHOWN = 40  # characters of a chat in an error
+
+
+@dataclass(frozen=True)
+class Message:
+    """Its opener runs from `start` to `content`, and its closer from `closer` to `stop`.
+
+    An assistant's content includes the token that ends it, since the model must produce that too.
+    """
+
+    roles: frozenset[str]  # those that it could have
+    start: int
+    content: int
+    closer: int
+    stop: int
+    is_plain: bool = False  # whether it was found by text that a content could spell
+    is_default: bool = False  # whether the template made it up, as a default system prompt
+
+
+def read_ids(form: ChatFormat, ids: Sequence[int]) -> list[Message]:
+    """The messages, counted in tokens. A token that holds any of a content belongs to it."""
+    pieces = [form.symbols[token] for token in ids]
+    stops = list(accumulate(map(len, pieces)))
+    starts = [0, *stops[:-1]]
+    messages = read_text(form, "".join(pieces))
+    edges = [*(bisect_left(starts, each.start) for each in messages), len(ids)]
+    counted = []
+    for message, start, stop in zip(messages, edges, edges[1:], strict=False):
+        content = max(start, bisect_right(stops, message.content))
+        closer = max(content, bisect_left(starts, message.closer))
+        counted.append(replace(message, start=start, content=content, closer=closer, stop=stop))
+    return counted
+
+
+def read_text(form: ChatFormat, text: str) -> list[Message]:
+    """The messages, counted in the characters of `Symbols`."""
+    messages = [_first(form, text)]
+    for at, marker in find_markers(form, text, messages[0].roles, messages[0].content):
+        last, start, content = messages[-1], at + marker.closes, at + len(marker.text)
+        is_reply = last.roles == marker.roles == {ASSISTANT}
+        if is_reply and form.reply_ends and form.reply_ends.isdisjoint(text[last.content : start]):
+            continue  # one reply in several parts, such as reasoning and an answer
+        if content == len(text) and ASSISTANT not in marker.roles:
+            continue  # the end of a truncated chat, or of a sampled reply
+        if start == last.start:
+            messages.pop()  # a marker for a reply that did not come
+        else:
+            messages[-1] = replace(last, stop=start)
+        messages.append(Message(marker.roles, start, content, 0, len(text), marker.is_plain))
+    has_default_start = text.lstrip(form.bos).startswith(form.default_start.lstrip(form.bos))
+    default_stop = _after_bos(form, text) + len(form.default_start.lstrip(form.bos))
+    return [
+        replace(
+            message,
+            closer=_closer(form, text, message),
+            is_default=has_default_start and message.stop < default_stop,
+        )
+        for message in messages
+    ]
+
+
+def find_markers(
+    form: ChatFormat, text: str, roles: frozenset[str], at: int = 0
+) -> Iterator[tuple[int, Marker]]:
+    """Each marker from `at` on with its place, after a message of these roles."""
+    while found := form.pattern.search(text, at):
+        marker = form.markers[found[0]]
+        if marker.only_repeats and marker.roles.isdisjoint(roles):
+            at = found.start() + 1
+        else:
+            at, roles = found.end(), marker.roles
+            yield found.start(), marker
+
+
+def _after_bos(form: ChatFormat, text: str) -> int:
+    return len(text) - len(text.lstrip(form.bos))
+
+
+def _first(form: ChatFormat, text: str) -> Message:
+    at, marker = next(find_markers(form, text, frozenset()), (0, None))
+    if marker and not marker.closes and not words(text[:at]):
+        return Message(marker.roles, 0, at + len(marker.text), 0, len(text), marker.is_plain)
+    at = _after_bos(form, text)
+    for opener in sorted(form.first_markers, key=len, reverse=True):
+        if text.startswith(opener, at) and at + len(opener):
+            return Message(form.first_markers[opener].roles, 0, at + len(opener), 0, len(text))
+    raise BindError(
+        f"the ids begin with {form.symbols.readable(text[:_SHOWN])!r}, unlike the chat template's, "
+        "so nothing shows whose text that is; apply the template, and truncate only at the end"
+    )
+
+
+def _closer(form: ChatFormat, text: str, message: Message) -> int:
+    """Where the message's closer begins, once it is certain that no other message hides in it."""
+    body, is_last = text[message.content : message.stop], message.stop == len(text)
+    is_reply = ASSISTANT in message.roles
+    ends = {end for role in message.roles for end in form.ends.get(role, {""})}
+    found = [at for end in ends - {""} if (at := body.find(end)) >= 0]
+    if is_reply and form.reply_ends.isdisjoint(body):
+        found = [at for end in ends - {""} if (at := body.rfind(end)) >= 0 and not is_last]
+    if not found:
+        if "" not in ends and not (is_last or is_reply or SYSTEM in message.roles):
+            raise _forged(form, message, "does not end before the next begins", body[-_SHOWN:])
+        return message.stop
+    end = (max(found) if is_reply else min(found)) + 1
+    rest = words(body[end:])
+    openers = (words(each.text[each.closes :]) for each in form.markers.values())
+    if rest and not (is_last and any(opener.startswith(rest) for opener in openers)):
+        if is_reply and form.reply_ends.isdisjoint(body):
+            return message.stop
+        if SYSTEM in message.roles and body[end - 1] in form.system_start:
+            return message.stop  # the template writes the system's text as several messages
+        raise _forged(form, message, "goes on after its end", body[end - 1 :][:_SHOWN])
+    if is_reply:
+        return message.content + end
+    closers = (each for role in message.roles for each in form.closers[role])
+    leads = (re.split(f"(?<={body[end - 1]})", each)[0] for each in closers)
+    length = max((len(lead) for lead in leads if body[:end].endswith(lead)), default=1)
+    return message.content + end - max(1, length)
+
+
+def _forged(form: ChatFormat, message: Message, fault: str, text: str) -> BindError:
+    return BindError(
+        f"a message of '{min(message.roles)}' {fault}, at {form.symbols.readable(text)!r}: either "
+        "its content spells out a special token, or a role follows that neither the layout nor "
+        "roles= names"
+    )

@@ -1,0 +1,155 @@
+"""Gives the messages of a chat their segments."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+from perceive_graph.compiler.spec import Spec
+from perceive_graph.compiler.support.errors import BindError, unknown
+from perceive_graph.models.chat.format import ChatFormat
+from perceive_graph.models.chat.reading import Message, find_markers, read_ids
+from perceive_graph.models.chat.symbols import CONTROL, words
+from perceive_graph.models.chat.template import ASSISTANT, tokenizer_of
+from perceive_graph.models.placing import Placing
+
+HEADER, IMAGE = "header", "image"  # `roles=` maps these two as it does roles
+_LONGEST_MARKER = 64  # in tokens
+
+
+class Roles:
+    def __init__(
+        self, spec: Spec, latents: Mapping[str, int], processor: Any, roles: Mapping[str, str]
+    ) -> None:
+        self.processor = processor
+        written = [name for name in spec.segments if name not in latents]
+        for role, name in roles.items():
+            if name in latents:
+                raise BindError(f"'{name}' is latent, so the role '{role}' cannot go there")
+            if name not in written:
+                raise BindError(f"in roles=, {unknown('segment', name, written)}")
+        self.segments = {name: name for name in written} | dict(roles)
+        self._header = self.segments.pop(HEADER, None)
+        self._image = self.segments.pop(IMAGE, None)
+
+    @cached_property
+    def form(self) -> ChatFormat:
+        return ChatFormat(self.processor, self.segments)
+
+    def read(self, ids: Sequence[int]) -> list[Message]:
+        """The messages, if ids alone can show their segments."""
+        messages = read_ids(self.form, ids)
+        for message in messages:
+            if message.is_plain:
+                opener = self.form.symbols.of_ids(ids[message.start : message.content])
+                self._require_harmless(message, self.form.symbols.readable(opener))
+        return messages
+
+    def place(self, ids: Sequence[int], messages: list[Message], placing: Placing) -> None:
+        placed = 0
+        for number, message in enumerate(messages):
+            is_last = number == len(messages) - 1
+            if message.is_default and message.roles.isdisjoint(self.segments) and not is_last:
+                continue  # it is the template's own text, before the next message
+            for segment, start, stop in self._parts(ids, message):
+                if not self._place_header(placing, start - placed, segment):
+                    if placing.segment and placed < message.start:
+                        placing.add(message.start - placed)
+                        placed = message.start
+                    if placing.segment != segment or placing.repeats():
+                        placing.require(segment)
+                    placing.add(start - placed)
+                else:
+                    placing.require(segment)
+                placing.add(stop - start)
+                placed = stop
+        if not self._place_header(placing, len(ids) - placed, str(placing.segment), is_end=True):
+            placing.add(len(ids) - placed)
+
+    def ends_reply(self, tokens: Sequence[int]) -> bool:
+        """Whether sampled tokens have ended their message, or have begun another."""
+        form, reply = self.form, frozenset([ASSISTANT])
+        if form.symbols[tokens[-1]] in form.reply_ends:
+            return True
+        found = find_markers(form, form.symbols.of_ids(tokens[-_LONGEST_MARKER:]), reply)
+        return any(marker.roles != reply or not form.reply_ends for _, marker in found)
+
+    def segment_of(self, roles: frozenset[str]) -> str:
+        segments = {self.segments[role] for role in roles if role in self.segments}
+        names = sorted(roles)
+        if not segments:
+            raise BindError(
+                f"the layout has no segment for the role '{names[-1]}'; name one, as in "
+                f"roles={{'{names[-1]}': '{next(iter(self.segments.values()))}'}}"
+            )
+        if len(segments) > 1:
+            raise BindError(
+                f"the chat template writes {' and '.join(map(repr, names))} alike, so ids alone "
+                "cannot tell them apart; collate the messages, or give them one segment in roles="
+            )
+        return segments.pop()
+
+    def _require_harmless(self, message: Message, opener: str) -> None:
+        """A marker that a content could spell may only lead where that content goes anyway."""
+        marker = next(each for each in self.form.markers.values() if each.roles == message.roles)
+        others = [each for each in self.form.markers.values() if marker.text.startswith(each.text)]
+        segments = {self.segments.get(role) for each in others for role in each.roles}
+        if len(others) < 2 or len(segments) > 1:
+            raise BindError(
+                f"the chat template marks a message of '{min(message.roles)}' with plain text "
+                f"({opener!r}), which any content could spell, so ids alone cannot show it; "
+                "collate the messages instead"
+            )
+
+    def _place_header(
+        self, placing: Placing, length: int, following: str, is_end: bool = False
+    ) -> bool:
+        """Puts the template's text in a header, if the layout has one before `following`."""
+        if not (self._header and length and placing.fits_before(self._header, length, following)):
+            return False
+        if is_end and not placing.repeats():
+            return False  # such a header would promise a message
+        placing.require(self._header)
+        placing.add(length)
+        return True
+
+    def _parts(self, ids: Sequence[int], message: Message) -> Iterator[tuple[str, int, int]]:
+        """The segment, start and stop of each stretch of a content: its text and its pictures."""
+        start, stop = message.content, message.closer
+        is_reply = ASSISTANT in message.roles
+        pictures = [] if is_reply or not self._image else self._pictures(ids, start, stop)
+        for first, last in pictures:
+            if start < first:
+                yield self.segment_of(message.roles), start, first
+            yield str(self._image), first, last
+            start = last
+        if start < stop or not pictures:
+            yield self.segment_of(message.roles), start, stop
+
+    def _pictures(self, ids: Sequence[int], start: int, stop: int) -> list[tuple[int, int]]:
+        """A picture is its placeholders, with the control tokens and whitespace around them."""
+        token = self._image_token
+        if token is None or token not in ids[start:stop]:
+            return []
+        pieces = [self.form.symbols[each] for each in ids[start:stop]]
+        kinds = "".join("w" if words(each) else "-" for each in pieces)
+        pictures = []
+        for run in re.finditer("-+", kinds):
+            first, last = run.span()
+            if token in ids[start + first : start + last]:
+                controls = [at for at in range(first, last) if CONTROL.match(pieces[at])]
+                # Another picture begins where the token that closes one meets the one that opens.
+                seam = pieces[controls[-1]], pieces[controls[0]]
+                cuts = [b for a, b in pairwise(controls) if (pieces[a], pieces[b]) == seam]
+                if set(seam) == {self.form.symbols[token]}:
+                    cuts = []  # bare placeholders show no edges
+                edges = [start + each for each in (first, *cuts, last)]
+                pictures += pairwise(edges)
+        return pictures
+
+    @cached_property
+    def _image_token(self) -> int | None:
+        owners = self.processor, tokenizer_of(self.processor)
+        tokens = (getattr(each, "image_token_id", None) for each in owners)
+        return next((token for token in tokens if token is not None), None)
