@@ -164,12 +164,11 @@ DISAGREEMENTS = {
 def test_a_step_that_disagrees_is_refused_and_changes_nothing(message):
     cache, x = KeyCache(), torch.randn(1, 2, 7, 4)
     cache.attend(*[x[:, :, :6]] * 3, conversation(length=6), layer=1)
-    before = copy.deepcopy(cache._layers[1])
+    before = cache.columns(1)
     step = {"q": token(), "k": token(), "v": token(), "batch": conversation(), "layer": 1}
     with pytest.raises(pg.BindError, match=message):
         cache.attend(**step | DISAGREEMENTS[message]())
-    assert torch.equal(cache._layers[1].keys, before.keys)
-    assert torch.equal(cache._layers[1].values, before.values)
+    assert cache.columns(1) == before
     out = cache.attend(*[x[:, :, 6:]] * 3, conversation(), layer=1)  # the spec is loaded again
     assert_close(out, pg.attend(x, x, x, conversation(), layer=1)[:, :, 6:])
 
@@ -234,7 +233,7 @@ def test_a_prefill_in_inference_mode_goes_on_outside_it_under_autocast():
             cache.attend(*[x[:, :, :3]] * 3, spec.bind(text=3), layer=0)
         out = cache.attend(*[x[:, :, 3:]] * 3, spec.bind(text=4), layer=0)
         assert_close(out, pg.attend(x, x, x, spec.bind(text=4))[:, :, 3:])
-    assert cache._layers[0].keys.dtype == torch.bfloat16
+    assert cache._layers[0].stores[0].keys.dtype == torch.bfloat16
 
 
 class Traffic(TorchDispatchMode):
@@ -273,7 +272,7 @@ def test_a_ragged_step_on_an_accelerator_uploads_once_and_copies_no_keys():
     steps = [step(slice(at, at + 1)) for at in range(1000, 1005)]
     # The places to write to travel only when the items that take part change.
     assert [traffic.uploads.total() for traffic in steps] == [2, 2, 1, 1, 1]
-    assert max(traffic.largest for traffic in steps) < cache._layers[0].keys.numel() / 10
+    assert max(traffic.largest for traffic in steps) < cache._layers[0].stores[0].keys.numel() / 10
 
 
 def test_a_deep_copy_goes_its_own_way():

@@ -1,22 +1,24 @@
 """Which keys a later token may still see. A key that none can see is dead.
 
-Later tokens are known only by bounds on their index, `pos` and `offset`, and their tags and attrs
-are free. The bounds hold for every continuation that the layout admits, so doubt keeps a key.
+Later tokens are known only by bounds: on their indices, `pos` and `offset` from the layout, and on
+their tags and attrs from the facts. The bounds hold for every continuation that the layout admits,
+so doubt keeps a key.
 """
 
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
-from itertools import groupby
+from itertools import groupby, zip_longest
 from math import inf
 from typing import NamedTuple
 
 import numpy as np
 
-from perceive_graph.compiler.analysis.bounds import Bounds, bounds_of, hull
-from perceive_graph.compiler.ir.definition import BUILT_IN_FIELDS, Clause
+from perceive_graph.compiler.analysis.bounds import ANYTHING, Bounds, bounds_of
+from perceive_graph.compiler.ir.definition import INDEX_FIELDS, Clause
 from perceive_graph.compiler.ir.expr import Var, make
+from perceive_graph.compiler.ir.facts import rising_fields
 from perceive_graph.compiler.ir.instance import Instance
-from perceive_graph.compiler.layout.automaton import State, automaton_of
+from perceive_graph.compiler.layout.automaton import UNLIMITED, State, automaton_of
 from perceive_graph.compiler.lowering.selector_bits import SelectorBits
 from perceive_graph.compiler.lowering.tokens import Tokens
 from perceive_graph.compiler.proof.decoding import forward_rule
@@ -33,13 +35,18 @@ class Frontier(NamedTuple):
     state: State
     length: int  # the valid tokens in its last span
     pos: int  # and in the document
+    fields: Mapping[str, int]  # the tags and attrs of its last token
+    risen_to: Mapping[str, int]  # the latest value of each rising field that has had one
 
 
-class _LaterTokens(NamedTuple):
-    """A class of tokens that may still come."""
+class _Tokens(NamedTuple):
+    """A class of tokens, with bounds on each of their fields."""
 
     segment: str
-    known: Mapping[Var, Bounds]
+    fields: Mapping[str, Bounds]
+
+    def known_as(self, side: str) -> dict[Var, Bounds]:
+        return {Var(side, name): bounds for name, bounds in self.fields.items()}
 
 
 def in_last_document(tokens: Tokens) -> Array:
@@ -51,52 +58,36 @@ def in_last_document(tokens: Tokens) -> Array:
 
 def frontiers(instance: Instance, tokens: Tokens) -> list[Frontier | None]:
     """Each item's frontier, or None if it is empty."""
-    size, length = tokens.shape
-    if not length:
-        return [None] * size
-    last = length - 1 - tokens.valid[:, ::-1].argmax(axis=1)
-
-    def at_last(column: Array) -> Array:
-        found: Array = np.broadcast_to(column, tokens.shape)[np.arange(size), last]
-        return found
-
-    automaton = automaton_of(instance)
+    automaton, ids = automaton_of(instance), instance.definition.segment_ids
     segment = np.broadcast_to(tokens.segment, tokens.shape)
     indices = np.broadcast_to(tokens.indices, (automaton.depth, *tokens.shape))
-    states = (
-        automaton.state_after(segment[item, own], indices[:, item, own])
-        for item, own in enumerate(in_last_document(tokens))
-    )
-    columns = at_last(tokens.valid), at_last(tokens.offset) + 1, at_last(tokens.pos) + 1
-    return [
-        Frontier(state, length, pos) if any_valid else None
-        for state, any_valid, length, pos in zip(
-            states, *(c.tolist() for c in columns), strict=True
-        )
-    ]
+    fields = {name: np.broadcast_to(each, tokens.shape) for name, each in tokens.fields.items()}
+    rising = rising_fields(instance.segments.values())
+
+    def frontier(item: int, columns: Array) -> Frontier:
+        state = automaton.state_after(segment[item, columns], indices[:, item, columns])
+        length = int(tokens.offset[item, columns[-1]]) + 1
+        last = {name: int(values[item, columns[-1]]) for name, values in fields.items()}
+        risen_to = {}
+        for name, among in rising.items():
+            carriers = columns[np.isin(segment[item, columns], [ids[each] for each in among])]
+            if len(carriers):
+                risen_to[name] = int(fields[name][item, carriers[-1]])
+        return Frontier(state, length, len(columns), last, risen_to)
+
+    documents = enumerate(map(np.flatnonzero, in_last_document(tokens)))
+    return [frontier(item, columns) if len(columns) else None for item, columns in documents]
 
 
-def live_keys(instance: Instance, tokens: Tokens, layer: str | None = None) -> Array:
-    """Bool [B, L]: the keys that a later valid token may see in one kind of layer."""
-    ends = frontiers(instance, tokens)
-    futures = {end: list(_after(instance, end)) if end else [] for end in set(ends)}
+def live_keys(
+    instance: Instance, tokens: Tokens, layer: str | None = None, head: str | None = None
+) -> Array:
+    """Bool [B, L]: the keys that a later valid token may see, in one kind of head or in any."""
+    futures = [list(_after(instance, end)) if end else [] for end in frontiers(instance, tokens)]
     live = np.zeros(tokens.shape, bool)
-    for clause, is_key in _clauses(instance, layer):
-        asked = {end: _query_bounds(clause, future) for end, future in futures.items()}
-        active = np.array([asked[end] is not None for end in ends])
-        if not active.any():
-            continue
-        seen = (is_key.on_tokens(tokens) != 0) & active[:, None]
-        for number, (key, op, _) in enumerate(clause.comparisons):
-            ranges = [each[number] if (each := asked[end]) else (0, 0) for end in ends]
-            clipped = [[max(-_INT64, min(_INT64, bound)) for bound in each] for each in ranges]
-            low, high = np.array(clipped, np.int64).T[:, :, None]
-            value = tokens.evaluate(key)
-            if op in ("<", "<=", "=="):
-                seen &= value < high if op == "<" else value <= high
-            if op in (">", ">=", "=="):
-                seen &= value > low if op == ">" else value >= low
-        live |= seen
+    for clause, is_key in _clauses(instance, layer, head):
+        for bounds in zip_longest(*(_query_bounds(clause, future) for future in futures)):
+            live |= (is_key.on_tokens(tokens) != 0) & _may_compare(clause, bounds, tokens)
     kept: Array = live & in_last_document(tokens)
     return kept
 
@@ -106,22 +97,19 @@ def describe(instance: Instance) -> list[str]:
     generated = [name for name, segment in instance.segments.items() if segment.generated]
     if not generated or forward_rule(instance):
         return []
-    names, kinds = list(instance.segments), instance.definition.mask_kinds
+    names, kinds = list(instance.segments), instance.definition.kinds
     automaton, first = automaton_of(instance), names.index(generated[0])
     prefilled = [name for at, name in enumerate(names) if automaton.comes_too_late(first, at)]
-    soon: list[_LaterTokens] = []
-    late: list[_LaterTokens] = []  # those that come long after every key
-    for name in names[len(prefilled) :]:
-        soon += _spans(instance, name, 0, 0)
-        late += _spans(instance, name, 0 if _count(instance, name) < inf else _FAR, _FAR)
+    soon = [each for name in names[len(prefilled) :] if (each := _all_of(instance, name))]
+    late = list(map(_long_after_every_key, soon))
     lines = []
     for kind in kinds:
-        clauses = instance.clauses(kind)
+        clauses = instance.clauses(*kind)
         at_once = {name: _dead(instance, name, clauses, soon) for name in prefilled}
         in_time = {name: _dead(instance, name, clauses, late) for name in names}
         dead = list(at_once.values())
         dying = [each for name, each in in_time.items() if each != at_once.get(name)]
-        where = f" in {kind} layers" if len(kinds) > 1 else ""
+        where = f" in {kind}" if len(kinds) > 1 else ""
         for when, parts in ("dead after the prefill", dead), ("dies during decoding", dying):
             if any(parts):
                 lines.append(f"{when}{where}: {', '.join(filter(None, parts))}")
@@ -129,89 +117,126 @@ def describe(instance: Instance) -> list[str]:
 
 
 @lru_cache(maxsize=256)
-def _clauses(instance: Instance, layer: str | None) -> list[tuple[Clause, SelectorBits]]:
-    ids = instance.definition.segment_ids
-    return [(clause, SelectorBits([(clause.keys, 1)], ids)) for clause in instance.clauses(layer)]
+def _clauses(
+    instance: Instance, layer: str | None, head: str | None
+) -> list[tuple[Clause, SelectorBits]]:
+    ids, clauses = instance.definition.segment_ids, instance.clauses(layer, head)
+    return [(clause, SelectorBits([(clause.keys, 1)], ids)) for clause in clauses]
 
 
-def _after(instance: Instance, end: Frontier) -> Iterator[_LaterTokens]:
-    automaton = automaton_of(instance)
-    name, index = automaton.names[end.state.segment], automaton.indices_of(end.state)[0]
-    longest = instance.lengths[name][1]
-    if longest is None or end.length < longest:
-        offset = Bounds(end.length, inf if longest is None else longest - 1)
-        yield _LaterTokens(
-            name, _known("query", Bounds(index, index), Bounds(end.pos, inf), offset)
-        )
-    for segment, name in enumerate(automaton.names):
-        if entered := automaton.enter(end.state, segment):
-            yield from _spans(instance, name, automaton.indices_of(entered)[0], end.pos)
-
-
-def _spans(instance: Instance, name: str, first: int, pos: int) -> Iterator[_LaterTokens]:
-    """The tokens of a segment's spans from index `first` on, if there can be any."""
-    count, longest = _count(instance, name), instance.lengths[name][1]
-    if first < count and longest != 0:
-        offset = Bounds(0, inf if longest is None else longest - 1)
-        yield _LaterTokens(
-            name, _known("query", Bounds(first, count - 1), Bounds(pos, inf), offset)
-        )
-
-
-def _known(side: str, *bounds: Bounds) -> dict[Var, Bounds]:
-    return {Var(side, name): each for name, each in zip(BUILT_IN_FIELDS, bounds, strict=True)}
-
-
-def _count(instance: Instance, name: str) -> float:
-    count = instance.definition.block_of[name].count
-    return inf if count is None else instance.value(count)
-
-
-def _query_bounds(clause: Clause, future: list[_LaterTokens]) -> list[Bounds] | None:
-    """Bounds on the query side of each comparison, or None if no later token is a query."""
-    queries = [
-        known
-        for segment, known in future
-        if segment in clause.queries and bounds_of(clause.queries[segment], known).high
-    ]
-    if not queries:
+@lru_cache(maxsize=4096)
+def _all_of(instance: Instance, name: str) -> _Tokens | None:
+    """What the layout and the facts say of a segment's tokens, or None if it can have none."""
+    automaton, number = automaton_of(instance), instance.definition.segment_ids[name]
+    sizes = dict(zip(INDEX_FIELDS, automaton.count[:, number].tolist(), strict=False))
+    sizes |= {"pos": UNLIMITED, "offset": int(automaton.longest[number])}
+    if 0 in sizes.values():
         return None
-    return [hull([bounds_of(c.query, known) for known in queries]) for c in clause.comparisons]
+    fields = {each: Bounds(0, inf if n == UNLIMITED else n - 1) for each, n in sizes.items()}
+    fields |= dict.fromkeys(instance.segments[name].tags, Bounds(0, 1))
+    for fact in instance.segments[name].facts:
+        low, high = fields.get(fact.field, ANYTHING)
+        fields[fact.field] = Bounds(
+            low if fact.minimum is None else fact.minimum,
+            high if fact.maximum is None else fact.maximum,
+        )
+    return _Tokens(name, fields)
 
 
-def _dead(instance: Instance, name: str, clauses: list[Clause], future: list[_LaterTokens]) -> str:
+def _narrowed(tokens: _Tokens, least: Mapping[str, int], exactly: Mapping[str, int]) -> _Tokens:
+    fields = dict(tokens.fields)
+    for name, value in least.items():
+        fields[name] = Bounds(max(fields[name].low, value), fields[name].high)
+    for name, value in exactly.items():
+        fields[name] = Bounds(value, value)
+    return tokens._replace(fields=fields)
+
+
+def _after(instance: Instance, end: Frontier) -> Iterator[_Tokens]:
+    """Classes that hold every token to come: the rest of the span, and each way on from it."""
+    automaton = automaton_of(instance)
+    for number, (name, segment) in enumerate(instance.segments.items()):
+        tokens = _all_of(instance, name)
+        if tokens is None:
+            continue
+        rising = [fact.field for fact in segment.facts if fact.rising]
+        least = {"pos": end.pos} | {
+            each: end.risen_to[each] for each in end.risen_to.keys() & rising
+        }
+        if number == end.state.segment and end.length < automaton.longest[number]:
+            same = dict(zip(INDEX_FIELDS, automaton.indices_of(end.state), strict=False))
+            same |= {fact.field: end.fields[fact.field] for fact in segment.facts if fact.per_span}
+            yield _narrowed(tokens, least | {"offset": end.length}, same)
+        for entered in automaton.moves(end.state, number):
+            kept = automaton.rounds_kept(end.state, entered)
+            indices = list(zip(INDEX_FIELDS, automaton.indices_of(entered), strict=False))
+            yield _narrowed(tokens, least | dict(indices[kept:]), dict(indices[:kept]))
+
+
+def _long_after_every_key(tokens: _Tokens) -> _Tokens:
+    unbounded = [name for name in ("index", "pos") if tokens.fields[name].high == inf]
+    return _narrowed(tokens, dict.fromkeys(unbounded, _FAR), {})
+
+
+def _query_bounds(clause: Clause, future: list[_Tokens]) -> set[tuple[Bounds, ...]]:
+    """For each class that may hold a query of the clause, bounds on its side of each comparison."""
+    found = set()
+    for tokens in future:
+        if tokens.segment in clause.queries:
+            known = tokens.known_as("query")
+            if bounds_of(clause.queries[tokens.segment], known).high:
+                found.add(tuple(bounds_of(each.query, known) for each in clause.comparisons))
+    return found
+
+
+def _may_compare(
+    clause: Clause, bounds: tuple[tuple[Bounds, ...] | None, ...], tokens: Tokens
+) -> Array:
+    """Which keys may meet the comparisons, given each item's bounds on a query, if it has one."""
+    meets = np.array([each is not None for each in bounds])[:, None]
+    for number, (key, op, _) in enumerate(clause.comparisons):
+        ranges = [(0, 0) if each is None else each[number] for each in bounds]
+        clipped = [[max(-_INT64, min(_INT64, end)) for end in each] for each in ranges]
+        low, high = np.array(clipped, np.int64).T[:, :, None]
+        value = tokens.evaluate(key)
+        if op in ("<", "<=", "=="):
+            meets = meets & (value < high if op == "<" else value <= high)
+        if op in (">", ">=", "=="):
+            meets = meets & (value > low if op == ">" else value >= low)
+    return meets
+
+
+def _dead(instance: Instance, name: str, clauses: list[Clause], future: list[_Tokens]) -> str:
     """Names what of a segment these later tokens cannot see. It is empty if nothing is certain."""
-    count, longest = _count(instance, name), instance.lengths[name][1]
-    tags = {Var("key", tag): Bounds(0, 1) for tag in instance.segments[name].tags}
-    offset = Bounds(0, _NEAR if longest is None else longest - 1)
+    keys = _all_of(instance, name)
+    if keys is None:
+        return ""
+    near = {var: Bounds(low, min(high, _NEAR)) for var, (low, high) in keys.known_as("key").items()}
     tests = [
-        (make("all", clause.queries[segment], clause.keys[name], clause.relation), known)
+        (make("all", clause.queries[each.segment], clause.keys[name], clause.relation), each)
         for clause in clauses
-        for segment, known in future
-        if name in clause.keys and segment in clause.queries
+        for each in future
+        if name in clause.keys and each.segment in clause.queries
     ]
 
-    def unseen(narrower: Mapping[Var, Bounds]) -> bool:
-        key = _known("key", Bounds(0, min(count - 1, _NEAR)), Bounds(0, _NEAR), offset)
-        key |= {**tags, **narrower}
-        return not any(bounds_of(test, {**known, **key}).high for test, known in tests)
+    def unseen(**exactly: int) -> bool:
+        key = near | {Var("key", field): Bounds(value, value) for field, value in exactly.items()}
+        return not any(bounds_of(test, each.known_as("query") | key).high for test, each in tests)
 
-    if count == 0:
-        return ""
-    if unseen({}):
+    if unseen():
         return name
     parts = [
-        f"{name}.{'' if value else '!'}{tag.name}"
-        for tag in tags
+        f"{name}.{'' if value else '!'}{tag}"
+        for tag in instance.segments[name].tags
         for value in (0, 1)
-        if unseen({tag: Bounds(value, value)})
+        if unseen(**{tag: value})
     ]
+    count = keys.fields["index"].high + 1
     if 1 < count <= _MOST_SPANS_NAMED:
-        index = Var("key", "index")
-        for is_dead, run in groupby(range(int(count)), lambda i: unseen({index: Bounds(i, i)})):
+        for is_dead, run in groupby(range(count), lambda index: unseen(index=index)):
             first, *others = run
             if is_dead:
                 parts.append(f"{name}[{first}..{others[-1]}]" if others else f"{name}[{first}]")
-    if not parts and longest is None and unseen({Var("key", "pos"): Bounds(_NEAR, _NEAR)}):
+    if not parts and keys.fields["offset"].high == inf and unseen(pos=_NEAR):
         return f"{name} (but for the first tokens)"
     return ", ".join(parts)

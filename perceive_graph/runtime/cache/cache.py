@@ -1,34 +1,49 @@
 """A key and value cache for any model, which drops the keys that no later token can see."""
 
+from collections.abc import Collection
+from contextlib import AbstractContextManager, nullcontext
+from copy import copy
 from numbers import Integral
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from perceive_graph.backends.autocast import autocast
 from perceive_graph.compiler.binding.batch import Batch
 from perceive_graph.compiler.support.arguments import require_batch
-from perceive_graph.compiler.support.arrays import Array
+from perceive_graph.compiler.support.arrays import numbered
 from perceive_graph.compiler.support.errors import BindError
-from perceive_graph.runtime.cache.slots import Move, Slots, Step, plan_step
-from perceive_graph.runtime.dispatch.choice import Attention
-from perceive_graph.runtime.dispatch.inputs import read_bias, require_tensors
+from perceive_graph.runtime.cache.layer import Layer
+from perceive_graph.runtime.cache.slots import Arrivals, Slots, Step, plan_step
+from perceive_graph.runtime.cache.store import Written
+from perceive_graph.runtime.cache.tree import kept_tokens, read_numbers, read_tree
+from perceive_graph.runtime.dispatch.inputs import (
+    read_bias,
+    read_scores,
+    require_fit,
+    require_tensors,
+)
 from perceive_graph.runtime.dispatch.rectangles import name_of
 from perceive_graph.runtime.dispatch.tracing import outside_graphs, require_untraced
 
 
-class _Layer(NamedTuple):
-    slots: Slots
-    keys: Tensor  # [B, H, capacity, D]; unused slots hold zeros, since a hidden NaN would spread
-    values: Tensor
+class Draft(NamedTuple):
+    """What one layer was given in a step that is not committed."""
+
+    batch: Batch
+    arrivals: Arrivals
+    k: Tensor
+    v: Tensor
 
 
 class KeyCache:
-    """Keys and values for inference. Use one for each batch of sequences, in one thread at a time.
+    """Keys and values for decoding. Use one for each batch of sequences, in one thread at a time.
 
     Args:
         drop_dead: Whether to drop the keys that no later token can see.
+        gradients: Whether gradients flow through it. Then each step copies what is held.
 
     >>> spec, cache = pg.load("sliding_window", window=3), pg.KeyCache()
     >>> q, k, v = torch.randn(3, 1, 2, 8, 16)
@@ -37,11 +52,13 @@ class KeyCache:
     [[6, 7]]
     """
 
-    def __init__(self, drop_dead: bool = True) -> None:
-        self.drop_dead = drop_dead
-        self._layers: dict[int, _Layer] = {}
-        # For each kind of layer, the latest step and all that its plan depends on.
-        self._latest: dict[str | None, tuple[object, Step]] = {}
+    def __init__(self, drop_dead: bool = True, gradients: bool = False) -> None:
+        self.drop_dead, self.gradients = drop_dead, gradients
+        self._layers: dict[int, Layer] = {}
+        self._drafts: dict[int, tuple[Draft, list[Written]]] = {}
+        # The latest step, what it was read from, and its plans, which layers of a kind share.
+        self._latest: tuple[object, Arrivals] | None = None
+        self._plans: dict[object, Step] = {}
 
     @property
     def nbytes(self) -> int:
@@ -50,19 +67,22 @@ class KeyCache:
         >>> pg.KeyCache().nbytes
         0
         """
-        return sum(layer.keys.nbytes + layer.values.nbytes for layer in self._layers.values())
+        stores = (store for layer in self._layers.values() for store in layer.stores)
+        return sum(store.keys.nbytes + store.values.nbytes for store in stores)
 
-    def columns(self, layer: int) -> list[list[int]]:
-        """For each item, the columns whose keys the layer of this number holds.
+    def columns(self, layer: int, head: int = 0) -> list[list[int]]:
+        """For each item, the columns whose keys one key `head` of the `layer` holds.
 
         >>> cache, x = pg.KeyCache(), torch.randn(1, 1, 3, 8)
         >>> out = cache.attend(x, x, x, pg.load("causal").bind(text=3), layer=0)
         >>> cache.columns(0)
         [[0, 1, 2]]
         """
-        if layer not in self._layers:
+        held = self._layers.get(layer)
+        slots = None if held is None else held.store_of(head).slots
+        if slots is None:
             raise BindError(f"the cache has had no step in layer {layer!r}")
-        return [row[row >= 0].tolist() for row in self._layers[layer].slots.columns]
+        return [row[row >= 0].tolist() for row in slots.columns]
 
     def attend(
         self,
@@ -73,13 +93,17 @@ class KeyCache:
         backend: str = "auto",
         *,
         layer: int,
+        queries: Tensor | slice | None = None,
+        commit: bool = True,
+        parents: Any = None,
+        weights: bool = False,
         scale: float | None = None,
         softcap: float | None = None,
         bias: Tensor | None = None,
         sinks: Tensor | None = None,
-        queries: Tensor | slice | None = None,
-    ) -> Tensor:
-        """One layer's attention in one step, without gradients. A refused step changes nothing.
+        dropout_p: float = 0.0,
+    ) -> Any:
+        """One layer's attention in one step. A refused step changes nothing.
 
         Args:
             q, k, v: [B, H, n, D], of the tokens that this layer of the cache has not had yet.
@@ -87,8 +111,12 @@ class KeyCache:
             layer: The layer's number.
             queries: The step's columns: a slice, or [B, n] with -1 for a filler. By default they
                 are the batch's last.
+            commit: With False the step is a draft, which changes nothing until `commit()`.
+            parents: Makes a draft a tree: [n] or [B, n], each token's parent or -1. Then `queries`
+                has one column for each depth.
+            weights: Whether to return a pair, of the output and the [B, H, n, L] weights.
             bias: It broadcasts to [B, H, n, L], over all the batch's columns, held or not.
-            backend, scale, softcap, sinks: As in `pg.attend`.
+            backend, scale, softcap, sinks, dropout_p: As in `pg.attend`.
 
         >>> spec, cache = pg.load("causal"), pg.KeyCache()
         >>> prompt, token = torch.randn(1, 2, 5, 8), torch.randn(1, 2, 1, 8)
@@ -96,12 +124,42 @@ class KeyCache:
         >>> cache.attend(token, token, token, spec.bind(text=6), layer=0).shape
         torch.Size([1, 2, 1, 8])
         """
-        options = {"backend": backend, "scale": scale, "softcap": softcap, "sinks": sinks}
-        with torch.no_grad():
-            return outside_graphs(self._attend)(q, k, v, batch, layer, queries, bias, options)
+        options: dict[str, Any] = {"backend": backend, "scale": scale, "softcap": softcap}
+        options |= {"bias": bias, "sinks": sinks, "dropout_p": dropout_p}
+        with self._grad_mode():
+            return outside_graphs(self._attend)(
+                q, k, v, batch, layer, queries, commit, parents, weights, options
+            )
+
+    def commit(self, last: Any = None) -> None:
+        """Keeps the draft that every layer has had last, or a part of it.
+
+        Args:
+            last: For each item or for all, the number of the last token to keep, or -1 for none.
+                The tokens before it are kept too, or in a tree its ancestors.
+
+        >>> cache, x = pg.KeyCache(), torch.randn(1, 1, 3, 8)
+        >>> out = cache.attend(x, x, x, pg.load("causal").bind(text=3), layer=0, commit=False)
+        >>> cache.commit(last=1)
+        >>> cache.columns(0)
+        [[0, 1]]
+        """
+        if not self._drafts:
+            raise BindError("there is no draft to commit; make one with attend(commit=False)")
+        if missing := self._layers.keys() - self._drafts.keys():
+            raise BindError(f"layer {min(missing)} has not had the draft")
+        arrivals = next(iter(self._drafts.values()))[0].arrivals
+        if last is None and arrivals.tree:
+            raise BindError("of a tree, only one path can be kept; name its end with last=")
+        with self._grad_mode():
+            if last is not None:
+                self._cut_drafts(arrivals, last)
+            while self._drafts:  # one at a time, so that a layer's dead keys are freed at once
+                number, (_, written) = self._drafts.popitem()
+                self._layers[number].commit(written)
 
     def reorder(self, items: Tensor) -> None:
-        """Go on with the [n] numbered items, in this order. One may be named several times.
+        """Go on with the [n] numbered `items`, in this order. One may be named several times.
 
         Later batches must hold the items in that order.
 
@@ -116,18 +174,38 @@ class KeyCache:
         if not is_numbers or items.ndim != 1 or not len(items):
             raise BindError("'items' must be a tensor of one or more item numbers")
         rows = items.numpy(force=True)
+        stores = [store for layer in self._layers.values() for store in layer.stores]
         picked = {}
-        for slots in {layer.slots for layer in self._layers.values()}:
+        for slots in {store.slots for store in stores if store.slots}:
             size = len(slots.columns)
             if rows.min() < -size or rows.max() >= size:
                 raise BindError(f"the cache has {size} item(s), but 'items' is {rows.tolist()}")
             picked[slots] = Slots(slots.columns[rows], slots.history.reordered(rows))
-        with torch.inference_mode(False):
-            devices = {layer.keys.device for layer in self._layers.values()}
-            index = {device: items.to(device) for device in devices}
-            for number, (slots, keys, values) in self._layers.items():
-                at = index[keys.device]
-                self._layers[number] = _Layer(picked[slots], keys[at], values[at])
+        self._forget_drafts()
+        devices = {store.keys.device for store in stores}
+        with torch.inference_mode(False):  # autograd may keep them
+            index = {device: torch.tensor(rows, device=device) for device in devices}
+        for store in stores:
+            if store.slots:
+                store.reorder(index[store.keys.device], picked[store.slots])
+
+    def fork(self) -> "KeyCache":
+        """A cache that holds the same keys, without any draft, and goes its own way.
+
+        >>> cache, x = pg.KeyCache(), torch.randn(1, 1, 2, 8)
+        >>> out = cache.attend(x, x, x, pg.load("causal").bind(text=2), layer=0)
+        >>> out = cache.fork().attend(x, x, x, pg.load("causal").bind(text=4), layer=0)
+        >>> cache.columns(0)
+        [[0, 1]]
+        """
+        fork = copy(self)
+        fork._layers = {number: layer.copy() for number, layer in self._layers.items()}
+        fork._plans = {}
+        fork._forget_drafts()
+        return fork
+
+    def _grad_mode(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self.gradients or not torch.is_grad_enabled() else torch.no_grad()
 
     def _attend(
         self,
@@ -135,92 +213,122 @@ class KeyCache:
         k: Tensor,
         v: Tensor,
         batch: Batch,
-        layer: int,
+        number: int,
         queries: Tensor | slice | None,
-        bias: Tensor | None,
+        commit: bool,
+        parents: Any,
+        weights: bool,
         options: dict[str, Any],
-    ) -> Tensor:
-        require_batch(batch)
-        batch.require_whole("the cache")
-        if not isinstance(layer, int | Integral):
-            raise BindError(f"'layer' must be the layer's number, not {layer!r}")
-        require_tensors(q, k, v)
-        require_untraced(q)
-        k, v = autocast(k), autocast(v)  # or else each step would cast all that is held
-        held = self._layers.get(layer)
-        _require_step(q, k, v, held)
-        step = self._step(batch.layer(layer), held.slots if held else None, queries, q)
-        if bias is not None:
-            bias = _bias_at_slots(read_bias(bias, q, batch.shape[1]), step)
+    ) -> Any:
+        _require_step(q, k, v, batch, number)
+        if commit and parents is not None:
+            raise BindError("a tree is a draft, so 'parents' needs commit=False")
+        arrivals = self._arrivals(batch, queries, parents, q)
+        self._make_way(number, k, arrivals)
+        draft = Draft(_on(batch, k.device).layer(number), arrivals, k, v)
+        q, k, v = (
+            autocast(q),
+            autocast(k),
+            autocast(v),
+        )  # or else a step would cast all that is held
+        kinds = tuple(each.head_kind for each in batch.heads(q.shape[1]))
+        if options["bias"] is not None:
+            options["bias"] = read_bias(options["bias"], q, batch.shape[1])
+        if len(kinds) > 1:  # then attention sees only some heads at a time, and cannot check all
+            require_fit(q, k, v, (len(q), q.shape[2], q.shape[2]))
+            read_scores(q, k, sinks=options["sinks"])
+        layer = self._layers.get(number) or Layer(kinds, k, v, in_place=not self.gradients)
+        layer.require_fit(kinds, k, v)
+        written = layer.write(layer.plan(self._plan, draft.batch, arrivals), k, v)
+        result = layer.attend(q, written, weights, options)
+        if commit:
+            layer.commit(written)
+        else:
+            self._drafts[number] = draft, written
+        self._layers[number] = layer
+        return result
 
-        if held and step.write:
-            keys, values = _moved(step.write, k, held.keys), _moved(step.write, v, held.values)
-            k, v = keys[:, :, : step.columns.shape[1]], values[:, :, : step.columns.shape[1]]
-        try:
-            out = Attention(step.view)(q, k, v, bias=bias, **options)
-            if step.keep:
-                keys, values = _moved(step.keep, k), _moved(step.keep, v)
-        except BaseException:
-            if step.write:
-                items, _, slots = step.write.on_device
-                k[items, :, slots] = v[items, :, slots] = 0
-            raise
-        self._layers[layer] = _Layer(step.slots, keys, values)
-        return out
+    def _make_way(self, number: int, k: Tensor, arrivals: Arrivals) -> None:
+        """A step ends the draft before it. Layers that share keys may visit one layer again."""
+        if not self._drafts:
+            return
+        earlier = self._drafts.get(number, next(iter(self._drafts.values())))[0]
+        has_other_keys = number in self._drafts and earlier.k is not k
+        if earlier.arrivals is not arrivals or has_other_keys:
+            self._forget_drafts()
+        self._drafts.pop(number, None)
 
-    def _step(
-        self, batch: Batch, before: Slots | None, queries: Tensor | slice | None, q: Tensor
+    def _forget_drafts(self) -> None:
+        self._drafts = {}
+        self._layers = {n: layer for n, layer in self._layers.items() if not layer.is_empty}
+
+    def _cut_drafts(self, arrivals: Arrivals, last: Any) -> None:
+        """Puts in the place of each draft the step that holds just its tokens up to `last`."""
+        kept = kept_tokens(last, arrivals.columns, arrivals.tree)
+        counts = kept.sum(axis=1, keepdims=True)
+        if not counts.any():
+            self._forget_drafts()
+            return
+        width = counts.max()
+        columns = np.where(np.arange(width) < counts, arrivals.columns[:, :width], -1)
+        shorter = Arrivals(columns, None)
+        # All are planned first, since a refusal must change nothing.
+        steps = {
+            number: self._layers[number].plan(self._plan, draft.batch, shorter)
+            for number, (draft, _) in self._drafts.items()
+        }
+        places = torch.from_numpy(numbered(kept).clip(min=0))[:, None, :, None]
+        for number, (draft, written) in self._drafts.items():
+            k, v = (
+                each.take_along_dim(places.to(each.device), dim=2).to(written[0].keys.dtype)
+                for each in (draft.k, draft.v)
+            )
+            self._drafts[number] = draft, self._layers[number].write(steps[number], k, v)
+
+    def _arrivals(
+        self, batch: Batch, queries: Tensor | slice | None, parents: Any, q: Tensor
+    ) -> Arrivals:
+        numbers = None if parents is None else read_numbers("parents", parents).tolist()
+        name = batch.tokens, name_of(queries), numbers, q.shape[::2], self.drop_dead
+        if self._latest is None or self._latest[0] != name:
+            self._latest, self._plans = (name, _read_arrivals(batch, queries, numbers, q)), {}
+        return self._latest[1]
+
+    def _plan(
+        self, batch: Batch, before: Slots | None, arrivals: Arrivals, kinds: Collection[str | None]
     ) -> Step:
-        name = batch, before, name_of(queries), len(q), q.shape[2], q.device, self.drop_dead
-        latest = self._latest.get(batch.layer_kind)
-        if latest is None or latest[0] != name:
-            step = plan_step(batch, before, _columns(batch, queries, q), q.device, self.drop_dead)
-            latest = self._latest[batch.layer_kind] = name, step
-        return latest[1]
+        name = batch, before, arrivals, frozenset(kinds)
+        if name not in self._plans:
+            self._plans[name] = plan_step(batch, before, arrivals, kinds, self.drop_dead)
+        return self._plans[name]
 
 
-def _require_step(q: Tensor, k: Tensor, v: Tensor, held: _Layer | None) -> None:
+def _require_step(q: Tensor, k: Tensor, v: Tensor, batch: Batch, layer: int) -> None:
+    require_batch(batch)
+    batch.require_whole("the cache")
+    if not isinstance(layer, int | Integral):
+        raise BindError(f"'layer' must be the layer's number, not {layer!r}")
+    require_tensors(q, k, v)
+    require_untraced(q)
     if not q.ndim == k.ndim == v.ndim == 4 or not q.shape[::2] == k.shape[::2] == v.shape[::2]:
         raise BindError("q, k and v must be [B, heads, n, head size], for the same n tokens")
-    if held is None:
-        return
-    for name, new, old in ("k", k, held.keys), ("v", v, held.values):
-        if new.shape[1::2] != old.shape[1::2] or new.dtype != old.dtype or new.device != old.device:
-            raise BindError(f"'{name}' has {_heads(new)}, but the cache holds {_heads(old)}")
 
 
-def _heads(tensor: Tensor) -> str:
-    return f"{tensor.shape[1]} head(s) of size {tensor.shape[3]}, {tensor.dtype} on {tensor.device}"
+def _on(batch: Batch, device: torch.device) -> Batch:
+    """The mask follows the tensors, as it must when layers sit on several devices."""
+    return batch if device == batch.device else batch.kept(("on", device), lambda: batch.to(device))
 
 
-def _columns(batch: Batch, queries: Tensor | slice | None, q: Tensor) -> Array:
+def _read_arrivals(
+    batch: Batch, queries: Tensor | slice | None, parents: Any, q: Tensor
+) -> Arrivals:
     size, length = batch.shape
-    count = q.shape[2]
+    tree = None if parents is None else read_tree(parents, size, q.shape[2])
+    count = q.shape[2] if tree is None else int(tree.depth.max(initial=-1)) + 1
     if len(q) != size or not size or not 0 < count <= length:
         raise BindError(f"'q' of shape {list(q.shape)} is no step of a [{size}, {length}] batch")
     new = batch.column_numbers(slice(-count, None) if queries is None else queries, ordered=True)
     if new.shape[1] != count:
-        raise BindError(f"'queries' must name the {count} tokens that 'q' holds")
-    return new.repeat(size // len(new), axis=0)
-
-
-def _bias_at_slots(bias: Tensor, step: Step) -> Tensor:
-    if bias.shape[3] == 1:
-        return bias
-    columns = step.view.kept(
-        ("slot columns", bias.device),
-        lambda: torch.from_numpy(step.columns.clip(min=0)).to(bias.device),
-    )
-    return bias.take_along_dim(columns[:, None, None], dim=3)
-
-
-def _moved(move: Move, source: Tensor, buffer: Tensor | None = None) -> Tensor:
-    if buffer is None or buffer.shape[2] < move.capacity:
-        size, heads, _, width = source.shape
-        with torch.inference_mode(False):  # so that a step outside that mode may write to it
-            held, buffer = buffer, source.new_zeros(size, heads, move.capacity, width)
-        if held is not None:
-            buffer[:, :, : held.shape[2]] = held
-    items, origins, slots = move.on_device
-    buffer[items, :, slots] = source[items, :, origins]
-    return buffer
+        named = "tokens that 'q' holds" if tree is None else "depths of the tree"
+        raise BindError(f"'queries' must name the {count} {named}")
+    return Arrivals(new.repeat(size // len(new), axis=0), tree)

@@ -1,10 +1,12 @@
 """The tokens that a cache has had, and whether a batch and a step go on from them."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from perceive_graph.compiler.binding.batch import Batch
+from perceive_graph.compiler.ir.definition import MaskKind
 from perceive_graph.compiler.ir.instance import Instance
 from perceive_graph.compiler.lowering.visibility import Visibility
 from perceive_graph.compiler.support.arrays import Array, chunks
@@ -18,6 +20,11 @@ class History(NamedTuple):
     layer_kind: str | None
     labels: dict[str, Array]  # [B, L] each, by what messages call them
     ends: Array  # [B]: one past the column of each item's last token so far
+
+    @property
+    def length(self) -> int:
+        """That of the latest batch."""
+        return int(self.labels["padding"].shape[1])
 
     def reordered(self, items: Array) -> "History":
         labels = {name: values[items] for name, values in self.labels.items()}
@@ -35,18 +42,25 @@ def extended(before: History | None, batch: Batch, new: Array) -> History:
         _require_same_labels(before, labels)
     ends = np.maximum(starts, new.max(axis=1) + 1)
     _require_next(batch, starts, ends, new)
-    for kind in batch.instance.definition.mask_kinds:
-        visibility = batch.layer(kind).visibility
+    for layer, head in _kinds_that_may_see_ahead(batch.instance):
+        visibility = batch.layer(layer).head(head).visibility
         if is_other_batch:
             _require_no_edge_across(visibility, starts)
         _require_no_edge_across(visibility, ends)
     return History(batch.instance, batch.layer_kind, labels, ends)
 
 
+@lru_cache(maxsize=256)
+def _kinds_that_may_see_ahead(instance: Instance) -> list[MaskKind]:
+    kinds = instance.definition.kinds
+    return [kind for kind in kinds if not all(each.causal for each in instance.clauses(*kind))]
+
+
 def _labels(batch: Batch) -> dict[str, Array]:
     """Copies of all that is known of each token. `pos` shows where documents begin."""
     tokens = batch.tokens
-    known = {"segment": tokens.segment, "span index": tokens.index, "document": tokens.pos}
+    known = {"segment": tokens.segment, "span index": tokens.indices[0], "document": tokens.pos}
+    known |= {f"index[{n}]": each for n, each in enumerate(tokens.indices[1:], start=1)}
     known |= {f"'{name}'": values for name, values in tokens.fields.items()}
     of_valid = {name: np.where(tokens.valid, values, 0) for name, values in known.items()}
     return {"padding": ~tokens.valid, **of_valid}
@@ -112,9 +126,10 @@ def _require_no_edge_across(visibility: Visibility, cuts: Array) -> None:
     earlier = (np.arange(length) < cut) & visibility.valid
     suspects = np.zeros((size, length), bool)
     for lane in visibility.lanes:
-        later_bits = np.bitwise_or.reduce(lane.bits[:, first:] * later, axis=1, keepdims=True)
-        suspects |= (lane.stop > cut) & (lane.wants & later_bits != 0)
-    rows = np.flatnonzero((suspects & earlier).any(axis=0))
+        if (reaches_past := (lane.stop > cut) & earlier).any():
+            later_bits = np.bitwise_or.reduce(lane.bits[:, first:], 1, where=later, keepdims=True)
+            suspects |= reaches_past & (lane.wants & later_bits != 0)
+    rows = np.flatnonzero(suspects.any(axis=0))
     for some in chunks(0, len(rows), _CELLS_AT_ONCE // later.size):
         seen = visibility.tile(slice(None), rows[some], slice(first, None)) & later[:, None]
         crossing = seen.any(axis=2) & earlier[:, rows[some]]
