@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from perceive_graph.cli.common import (
+    Head,
     Inputs,
     Layer,
     Settings,
@@ -41,6 +42,10 @@ def build(
     ] = None,
     settings: Settings = None,
     layer: Layer = None,
+    head: Head = None,
+    heads: Annotated[
+        int | None, typer.Option(metavar="COUNT", help="The query heads, for a spec with heads.")
+    ] = None,
 ) -> None:
     """Check a spec, then build its masks for the given lengths. Exits 1 if a check fails."""
     from perceive_graph.compiler.analysis.example import example
@@ -48,6 +53,8 @@ def build(
     loaded = load_spec(spec, settings)
     if output is not None:
         require_replaceable(output_path(output), loaded.definition.files)
+    if len(loaded.definition.head_kinds) > 1 and head is None and heads is None:
+        raise BindError(f"{loaded.name} has kinds of head; give --heads COUNT or --head KIND")
     labels = example(loaded.instance, inputs or []).labels()
     report = loaded.check_at_params()
     for result in report.values():
@@ -66,9 +73,10 @@ def build(
 
     size, length = batch.shape
     built = {}
-    for name, own in _options_by_backend(backends or ["dense"], options or []).items():
+    options = [*(options or []), *([] if heads is None else [f"heads={heads}"])]
+    for name, own in _options_by_backend(backends or ["dense"], options).items():
         start = time.perf_counter()
-        built[name] = lower(batch, name, layer=layer, **own)
+        built[name] = lower(batch, name, layer=layer, head=head, **own)
         elapsed = (time.perf_counter() - start) * 1e3
         kind = type(built[name]).__name__
         say(f"built   {name}: a {kind} for {size} x {length} tokens, in {elapsed:.1f} ms")

@@ -25,6 +25,7 @@ Inputs = Annotated[
     ),
 ]
 Layer = Annotated[str | None, typer.Option(help="A kind of layer, where the spec has several.")]
+Head = Annotated[str | None, typer.Option(help="A kind of head, where the spec has several.")]
 
 _Arguments = ParamSpec("_Arguments")
 

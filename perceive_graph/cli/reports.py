@@ -3,7 +3,6 @@
 import json
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 from typing import Any
 from xml.etree import ElementTree
 
@@ -12,6 +11,7 @@ import typer
 from perceive_graph.cli.common import say, say_result
 from perceive_graph.compiler.check_files import Outcome, exit_code
 from perceive_graph.compiler.checks.verdicts import Hop, Result, Witness
+from perceive_graph.compiler.proof.places import TokenAt
 from perceive_graph.compiler.support.errors import Place, Problem, printable
 
 
@@ -145,19 +145,36 @@ def _witness(witness: Witness) -> dict[str, Any]:
     return {
         "params": witness.params,
         "i": witness.i,
+        "indices": witness.indices,
         "replayed": witness.replayed,
         "unlisted_spans": witness.unlisted_spans,
         "sequence": [
-            {"segment": span.segment, "index": span.number, "length": span.length}
+            {
+                "segment": span.segment,
+                "index": span.number,
+                "indices": span.indices,
+                "length": span.length,
+            }
             for span in witness.sequence
         ],
         "fields": witness.fields,
-        "source": asdict(witness.source),
-        "target": asdict(witness.target),
+        "source": _token(witness.source),
+        "target": _token(witness.target),
         "hops": [_hop(hop) for hop in witness.hops],
     }
 
 
+def _token(token: TokenAt) -> dict[str, Any]:
+    names = "span", "segment", "index", "indices", "offset", "pos", "fields"
+    return {name: getattr(token, name) for name in names}
+
+
 def _hop(hop: Hop) -> dict[str, Any]:
     rule = {"text": hop.rule.text, **_at(hop.rule.place)} if hop.rule else None
-    return {"query": asdict(hop.query), "key": asdict(hop.key), "kind": hop.kind, "rule": rule}
+    return {
+        "query": _token(hop.query),
+        "key": _token(hop.key),
+        "kind": hop.kind,
+        "layer": hop.layer,
+        "rule": rule,
+    }

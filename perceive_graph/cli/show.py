@@ -6,8 +6,9 @@ from typing import Annotated
 
 import typer
 
-from perceive_graph.cli.common import Inputs, Layer, Settings, SpecArgument, load_spec, say
+from perceive_graph.cli.common import Head, Inputs, Layer, Settings, SpecArgument, load_spec, say
 from perceive_graph.cli.compare import load_pair
+from perceive_graph.compiler.ir.definition import MaskKind
 from perceive_graph.compiler.language.inheritance import bundled
 from perceive_graph.compiler.language.loader import read_file
 from perceive_graph.compiler.spec import Spec
@@ -40,6 +41,7 @@ def show(
     ] = None,
     settings: Settings = None,
     layer: Layer = None,
+    head: Head = None,
     blocks: Annotated[
         int | None, typer.Option(metavar="SIZE", help="Draw the block lists at this block size.")
     ] = None,
@@ -60,28 +62,30 @@ def show(
 
         old, new = load_pair(diff, spec, settings) if diff else (None, load_spec(spec, settings))
         require_replaceable(output, new.definition.files + (old.definition.files if old else ()))
-        picture = draw(new, *inputs or [], layer=layer, blocks=blocks, witness=witness, against=old)
+        picture = draw(
+            new, *inputs or [], layer=layer, head=head, blocks=blocks, witness=witness, against=old
+        )
         picture.save(output)
     elif any(option is not None for option in (blocks, witness, diff)):
         raise BindError("--blocks, --witness and --diff draw a picture; add -o FILE.svg")
     elif language := format or _SUFFIXES.get(suffix):
         if inputs:
             raise BindError("the graph does not depend on lengths, tags or attrs; leave them out")
-        _write_graph(load_spec(spec, settings), language, layer, output)
+        _write_graph(load_spec(spec, settings), language, MaskKind(layer, head), output)
     elif output:
         raise BindError(f"{output} must end in one of {', '.join([*_PICTURES, *_SUFFIXES])}")
     else:
         from perceive_graph.cli.terminal import print_spec
 
-        print_spec(load_spec(spec, settings), inputs or [], layer)
+        print_spec(load_spec(spec, settings), inputs or [], MaskKind(layer, head))
     if output:
         say(f"saved   {output}")
 
 
-def _write_graph(spec: Spec, language: Language, layer: str | None, output: Path | None) -> None:
+def _write_graph(spec: Spec, language: Language, kind: MaskKind, output: Path | None) -> None:
     from perceive_graph.pictures.text import dot, mermaid
 
-    text = (dot if language is Language.dot else mermaid)(spec, layer)
+    text = (dot if language is Language.dot else mermaid)(spec, *kind)
     if output is None:
         typer.echo(text, nl=False)
     else:

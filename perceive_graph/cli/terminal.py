@@ -12,7 +12,7 @@ from rich.text import Text
 
 from perceive_graph.compiler.analysis import liveness
 from perceive_graph.compiler.checks.verdicts import describe_params
-from perceive_graph.compiler.ir.definition import Definition
+from perceive_graph.compiler.ir.definition import Definition, MaskKind
 from perceive_graph.compiler.proof.document import Document
 from perceive_graph.compiler.spec import Spec
 from perceive_graph.compiler.support.errors import printable
@@ -31,32 +31,33 @@ def print_library(definitions: Sequence[Definition]) -> None:
     Console().print(table)
 
 
-def print_spec(spec: Spec, inputs: Sequence[str], layer: str | None) -> None:
-    spec.definition.require_layer(layer)
+def print_spec(spec: Spec, inputs: Sequence[str], chosen: MaskKind) -> None:
+    spec.definition.require_layer(chosen.layer)
+    spec.definition.require_head(chosen.head)
     document = sample(spec.instance, inputs)
     console = Console()
     console.print(
         Text.assemble(_text(spec.name, "bold"), "  ", _text(describe_params(spec.params)))
     )
     console.print(_text(spec.doc))
-    for kind in [layer] if layer else document.kinds:
-        if kind:
-            console.print(_text(f"\n{kind} layers", "bold"))
+    for kind in spec.definition.kinds_like(chosen):
+        if any(kind):
+            console.print(_text(f"\n{kind}", "bold"))
         console.print(_who_sees_whom(spec, kind))
         console.print(_mask(document, kind, console.width), soft_wrap=True)
     for line in liveness.describe(spec.instance):
         console.print(_text(line))
 
 
-def _who_sees_whom(spec: Spec, layer: str | None) -> Table:
+def _who_sees_whom(spec: Spec, kind: MaskKind) -> Table:
     table = Table("span", "sees", "by", box=box.SIMPLE_HEAD)
-    if max(count or 0 for count in spec.instance.counts) > _TABLE_REPEATS:
-        for clause in spec.instance.clauses(layer):
+    if max(spec.instance.fixed_rounds.values()) > _TABLE_REPEATS:
+        for clause in spec.instance.clauses(*kind):
             table.add_row(
                 *(_text(", ".join(s)) for s in (clause.queries, clause.keys, [clause.rule.text]))
             )
         return table
-    graph = spec.graph(layer)
+    graph = spec.graph(*kind)
     for span in graph:
         by_rule: dict[str, list[str]] = {}
         for key in (key for key in graph if graph.has_edge(span, key)):
@@ -69,12 +70,12 @@ def _who_sees_whom(spec: Spec, layer: str | None) -> Table:
     return table
 
 
-def _mask(document: Document, layer: str | None, width: int) -> Text:
+def _mask(document: Document, kind: MaskKind, width: int) -> Text:
     margin = max((len(span.name) for span in document.spans), default=0) + 1
     most_cells = max(8, (width - margin) // 2)  # a cell takes two characters
     step = max(1, math.ceil(document.length / most_cells))
     shown = np.arange(0, document.length, step)
-    visibility = document.visibility(layer).of_queries(shown[None]).of_keys(shown[None])
+    visibility = document.visibility(*kind).of_queries(shown[None]).of_keys(shown[None])
     tokens = [document.at(pos) for pos in shown.tolist()]
     ids = document.definition.segment_ids
     colours = [_COLOURS[ids[token.segment] % len(_COLOURS)] for token in tokens]

@@ -150,26 +150,27 @@ class Spec:
         """
         return Report(self._results_at_params)
 
-    def graph(self, layer: str | None = None) -> Graph:
+    def graph(self, layer: str | None = None, head: str | None = None) -> Graph:
         """A networkx graph of spans, with an edge from each to those that it sees.
 
         Under `mix` and `repeat: any` a node is a segment. An edge has its `rule` and `line`, and
-        all of its `rules`. With `layer`, only that kind of layer counts.
+        all of its `rules`. With `layer` or `head`, only that kind of layer or head counts.
 
         >>> pg.load("perceive_deliberate").graph().edges["look[1]", "think[0]"]["rule"]
         'look[i] sees think[i-1] if chain_links'
         """
         self.definition.require_layer(layer)
-        return attention_graph(self.definition, self.instance.params, layer)
+        self.definition.require_head(head)
+        return attention_graph(self.definition, self.instance.params, layer, head)
 
-    def dag(self, layer: str | None = None) -> "nx.DiGraph[int]":
-        """`graph(layer)` with each cycle as one node, whose `members` are its spans.
+    def dag(self, layer: str | None = None, head: str | None = None) -> "nx.DiGraph[int]":
+        """`graph(layer, head)` with each cycle as one node, whose `members` are its spans.
 
         >>> spec = pg.loads("{layout: [a, b, c], rules: [a sees b, b sees a, c sees a]}")
         >>> sorted(sorted(members) for _, members in spec.dag().nodes(data="members"))
         [['a', 'b'], ['c']]
         """
-        return nx.condensation(self.graph(layer))
+        return nx.condensation(self.graph(layer, head))
 
     def explain(self, source: str, target: str) -> Explanation:
         """Whether and how the tokens of the selector `source` reach those of `target`.
@@ -194,7 +195,8 @@ class Spec:
             device: Where masks go. By default, where the inputs are.
             unfinished: Whether the sequence may stop before the layout does, as in decoding.
             inputs: For each segment a length, a [B, n] validity mask, or a list of those with one
-                for each span. For each tag and attr, its value at each token that has it.
+                for each span, nested as its repeats are. For each tag and attr, its value at each
+                token that has it.
 
         >>> pg.dense(pg.load("causal").bind(text=2))[0, 0].tolist()
         [[True, False], [True, True]]
@@ -218,11 +220,12 @@ class Spec:
         unfinished: bool = False,
         **tags_and_attrs: "torch.Tensor",
     ) -> "Batch":
-        """Bind a label per token. All tensors are [B, L].
+        """Bind a label per token. All tensors are [B, L], but `index` in a nested layout.
 
         Args:
             segment: Each token's place in `segments`.
-            index: Which of its segment's spans a token is in. By default, inferred from the order.
+            index: Which of its segment's spans a token is in. In a nested layout it is
+                [B, L, depth], outermost first. By default, inferred from the order.
             valid: False for padding.
             document: Tells apart the documents that are packed into one row.
             device: Where masks go. By default, where the inputs are.

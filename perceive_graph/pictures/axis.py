@@ -45,12 +45,17 @@ class Axis:
             values: Array = np.broadcast_to(column, tokens.shape)[item, self.columns]
             return values
 
-        self._segment, self._index = own(tokens.segment), own(tokens.index)
+        self._segment, self._indices = own(tokens.segment), [own(each) for each in tokens.indices]
         self.padding = ~own(tokens.valid)
         self.tags = {n: own(tokens.fields[n]) != 0 for n in definition.tags if n in tokens.fields}
         document = own(tokens.document)
-        self._by_span = _starts(document, self._segment, self._index)
-        self._by_block = _starts(document, automaton_of(instance).block[0][self._segment])
+        self._by_span = _starts(document, self._segment, *self._indices)
+        # From the innermost depth out: a piece is a whole block, within one round around it.
+        blocks = [each[self._segment] for each in automaton_of(instance).block]
+        self._by_block = [
+            _starts(document, *blocks[: depth + 1], *self._indices[:depth])
+            for depth in reversed(range(len(blocks)))
+        ]
         self.by_document = _starts(document)
 
         finest = np.union1d(self._by_span, _starts(self.padding, *self.tags.values()))
@@ -108,12 +113,13 @@ class Axis:
         names = list(self.definition.segments)
         if self._segment[token] == len(names):
             return "padding"
-        return self.definition.span_name(names[self._segment[token]], int(self._index[token]))
+        indices = [int(each[token]) for each in self._indices]
+        return self.definition.span_name(names[self._segment[token]], indices)
 
     def _finest(self, most: int, *finer: Array) -> Array:
         """The first token of each piece, in the finest division that has at most `most`."""
         as_one_piece = self.by_document[:1]
-        choices = *finer, self._by_span, self._by_block, self.by_document, as_one_piece
+        choices = *finer, self._by_span, *self._by_block, self.by_document, as_one_piece
         return next(starts for starts in choices if len(starts) <= most)
 
 

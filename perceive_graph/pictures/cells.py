@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from perceive_graph.compiler.binding.lower import lower as lower_by
+from perceive_graph.compiler.ir.definition import MaskKind
 from perceive_graph.compiler.ir.instance import Instance
 from perceive_graph.compiler.lowering.lowering import lower
 from perceive_graph.compiler.lowering.plan import MaskPlan, plan_for
@@ -46,35 +47,35 @@ class Scene:
         )
         return rows, keys
 
-    def by_rule(self, layer: str | None) -> Cells:
+    def by_rule(self, kind: MaskKind) -> Cells:
         """A cell goes to the first rule that allows it."""
         clauses = defaultdict(list)
-        for clause in self.instance.clauses(layer):
+        for clause in self.instance.clauses(*kind):
             clauses[clause.rule.text].append(clause)
         plans = {text: MaskPlan(own, self.instance, False) for text, own in clauses.items()}
         plans[ITSELF] = MaskPlan([], self.instance, self.instance.definition.self_edges)
-        return _exclusive({kind: self._pooled(self._rows(plan)) for kind, plan in plans.items()})
+        return _exclusive({text: self._pooled(self._rows(plan)) for text, plan in plans.items()})
 
-    def visible(self, layer: str | None) -> Array:
-        return self._pooled(self._rows(plan_for(self.instance, layer)))
+    def visible(self, kind: MaskKind) -> Array:
+        return self._pooled(self._rows(plan_for(self.instance, *kind)))
 
-    def against(self, old: "Scene", layer: str | None, old_layer: str | None) -> Cells:
+    def against(self, old: "Scene", kind: MaskKind, old_kind: MaskKind) -> Cells:
         """The two scenes have the same tokens."""
-        now = self._rows(plan_for(self.instance, layer))
-        before = old._rows(plan_for(old.instance, old_layer), self.axes)
+        now = self._rows(plan_for(self.instance, *kind))
+        before = old._rows(plan_for(old.instance, *old_kind), self.axes)
         gained = self._pooled(lambda rows: now(rows) & ~before(rows))
         lost = self._pooled(lambda rows: before(rows) & ~now(rows))
         return _exclusive({GAINED: gained, LOST: lost, SAME: self._pooled(now)})
 
-    def blocks(self, layer: str | None, size: int) -> tuple[Cells, list[Array], dict[str, int]]:
+    def blocks(self, mask: MaskKind, size: int) -> tuple[Cells, list[Array], dict[str, int]]:
         """The block lists that kernels get, with the cells' edges and the number of each kind."""
         import torch
 
         from perceive_graph.compiler.binding.batch import Batch
 
         queries, keys = (None if each is None else each[None] for each in (self.queries, self.keys))
-        batch = Batch(self.instance, self.tokens, torch.device("cpu"), layer, queries, keys)
-        lists = lower_by(batch, "triton", block_size=size).forward
+        batch = Batch(self.instance, self.tokens, torch.device("cpu"), mask.layer, queries, keys)
+        lists = lower_by(batch, "triton", head=mask.head, block_size=size).forward
         lengths = [axis.length for axis in self.axes]
         height, width = (math.ceil(length / size) for length in lengths)
         step = max(1, math.ceil(max(height, width) / _BLOCK_CELLS))  # blocks to a cell's side

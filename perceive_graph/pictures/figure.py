@@ -11,7 +11,8 @@ import numpy as np
 
 from perceive_graph.compiler.checks.verdicts import Hop, describe_params
 from perceive_graph.compiler.diff import Edge, diff
-from perceive_graph.compiler.ir.instance import Instance, instantiate
+from perceive_graph.compiler.ir.definition import MaskKind
+from perceive_graph.compiler.ir.instance import instantiate
 from perceive_graph.compiler.proof.document import Document, contains
 from perceive_graph.compiler.spec import Spec
 from perceive_graph.compiler.support.arguments import require_spec
@@ -51,6 +52,7 @@ def draw(
     subject: "Spec | Batch",
     *inputs: str,
     layer: str | None = None,
+    head: str | None = None,
     blocks: int | None = None,
     witness: str | None = None,
     against: Spec | None = None,
@@ -63,6 +65,7 @@ def draw(
         subject: A spec or a batch.
         inputs: `lengths` as words, such as "prompt=900". Repeat a segment for its next span.
         layer: The one kind of layer to show.
+        head: The one kind of head to show.
         blocks: A block size at which to add the block lists.
         witness: The name of a refuted check, whose chain is shown.
         against: An older spec. The picture shows what has changed since.
@@ -76,23 +79,25 @@ def draw(
     inputs += tuple(f"{name}={value}" for name, value in lengths.items())
     if blocks is not None and (not isinstance(blocks, Integral) or blocks < 1):
         raise BindError(f"blocks takes a block size of at least 1, not {blocks!r}")
+    chosen = MaskKind(layer, head)
     if not isinstance(subject, Spec):
         if inputs or witness or against:
             raise BindError("a batch has its own sequence; inputs, witness and against need a spec")
-        return _batch_page(subject, item, layer, blocks).render()
+        return _batch_page(subject, item, chosen, blocks).render()
     subject.definition.require_layer(layer)
+    subject.definition.require_head(head)
     if len([option for option in (blocks, witness, against) if option is not None]) > 1:
         raise BindError("one picture shows blocks, a witness or a diff; choose one of them")
     if witness is not None:
-        if inputs or layer:
-            raise BindError("a witness has its own sequence and uses every layer; leave those out")
+        if inputs or layer or head:
+            raise BindError("a witness has its own sequence and uses every mask; leave those out")
         return _witness_page(subject, witness).render()
     if against is not None:
         require_spec(against, "against")
-        return _diff_page(against, subject, inputs, layer).render()
+        return _diff_page(against, subject, inputs, chosen).render()
     scene = _scene(sample(subject.instance, inputs, blocks))
-    page = _page(scene, layer, blocks)
-    page.graph = flow_diagram(subject.instance, layer)
+    page = _page(scene, chosen, blocks)
+    page.graph = flow_diagram(subject.instance, chosen)
     return page.render()
 
 
@@ -100,16 +105,12 @@ def _scene(document: Document) -> Scene:
     return Scene(document.instance, document.tokens)
 
 
-def _kinds(instance: Instance, layer: str | None) -> Sequence[str | None]:
-    return [layer] if layer else instance.definition.mask_kinds
-
-
-def _page(scene: Scene, layer: str | None, blocks: int | None = None) -> Page:
+def _page(scene: Scene, chosen: MaskKind, blocks: int | None = None) -> Page:
     definition = scene.instance.definition
     texts = dict.fromkeys(rule.text for rule in definition.rules)
     pens = {text: Pen(colour) for text, colour in zip(texts, cycle(_COLOURS))}
     panels = []
-    for kind in _kinds(scene.instance, layer):
+    for kind in definition.kinds_like(chosen):
         panels.append(Panel(scene.axes, scene.by_rule(kind), _captions(scene, kind)))
         if blocks:
             cells, edges, counts = scene.blocks(kind, blocks)
@@ -119,7 +120,7 @@ def _page(scene: Scene, layer: str | None, blocks: int | None = None) -> Page:
     return Page(definition.name, describe_params(scene.instance.params), pens | _PENS, panels)
 
 
-def _captions(scene: Scene, kind: str | None, prefix: str = "") -> list[str]:
+def _captions(scene: Scene, kind: MaskKind, prefix: str = "") -> list[str]:
     rows, keys = scene.axes
     size = f"{rows.length:,} x {keys.length:,}"
     caveats = []
@@ -127,11 +128,11 @@ def _captions(scene: Scene, kind: str | None, prefix: str = "") -> list[str]:
         caveats.append("spans are not to scale")
     if not (rows.is_exact and keys.is_exact):
         caveats.append("a cell holds many tokens")
-    layers = f"{kind} layers: " if kind else ""
-    return [f"{prefix}{layers}rows see columns, {size}", "; ".join(caveats)]
+    label = f"{kind}: " if any(kind) else ""
+    return [f"{prefix}{label}rows see columns, {size}", "; ".join(caveats)]
 
 
-def _batch_page(batch: "Batch", item: int, layer: str | None, blocks: int | None) -> Page:
+def _batch_page(batch: "Batch", item: int, chosen: MaskKind, blocks: int | None) -> Page:
     if not hasattr(batch, "tokens"):
         raise BindError(f"draw takes a Spec or a Batch, not {type(batch).__name__}")
     size = batch.shape[0]
@@ -146,7 +147,8 @@ def _batch_page(batch: "Batch", item: int, layer: str | None, blocks: int | None
 
     rectangle = own(batch.query_columns), own(batch.key_columns)
     scene = Scene(batch.instance, batch.tokens, item, *rectangle)
-    page = _page(scene, batch.layer(layer).layer_kind, blocks)
+    narrowed = batch.layer(chosen.layer).head(chosen.head)
+    page = _page(scene, MaskKind(narrowed.layer_kind, narrowed.head_kind), blocks)
     page.subtitle = "; ".join(filter(None, [f"item {item} of {size:,}", page.subtitle]))
     return page
 
@@ -162,10 +164,10 @@ def _witness_page(spec: Spec, name: str) -> Page:
     scene = _scene(document)
 
     ends = [*witness.chain[:2], *witness.chain[-2:], witness.target]
-    graph = flow_diagram(instance, None, {token.index for token in ends})
+    graph = flow_diagram(instance, MaskKind(), [token.indices for token in ends])
 
     def arrow(hop: Hop) -> Arrow:
-        seen, seer = (graph.node_of(end.segment, end.index) for end in (hop.key, hop.query))
+        seen, seer = (graph.node_of(end.segment, end.indices) for end in (hop.key, hop.query))
         return Arrow(seen, seer, _SAMPLED if hop.kind == "sampling" else _CHAIN)
 
     chain = dict.fromkeys(map(arrow, witness.hops))
@@ -175,18 +177,19 @@ def _witness_page(spec: Spec, name: str) -> Page:
         f"{spec.name}: {name} is refuted",
         report[name].check.text,
         _PENS,
-        [_chain_panel(scene, document, witness.hops, kind) for kind in document.kinds],
+        [_chain_panel(scene, document, witness.hops, kind) for kind in spec.definition.kinds],
         replace(graph, arrows=[*others, *chain]),
-        {graph.node_of(end.segment, end.index) for end in (*witness.chain, witness.target)},
+        {graph.node_of(end.segment, end.indices) for end in (*witness.chain, witness.target)},
         _without_folders(str(witness), spec).splitlines(),
     )
 
 
-def _chain_panel(scene: Scene, document: Document, hops: Sequence[Hop], kind: str | None) -> Panel:
+def _chain_panel(scene: Scene, document: Document, hops: Sequence[Hop], kind: MaskKind) -> Panel:
     seen = [
         (number, hop.query.pos, hop.key.pos)
         for number, hop in enumerate(hops, 1)
-        if contains(document.row(hop.query.pos, kind), hop.key.pos)
+        if contains(document.row(hop.query.pos, *kind), hop.key.pos)
+        and (hop.layer is None or document.definition.kind_of_layer(hop.layer) == kind.layer)
     ]
     visible = scene.visible(kind)
     chain = np.zeros_like(visible)
@@ -196,7 +199,7 @@ def _chain_panel(scene: Scene, document: Document, hops: Sequence[Hop], kind: st
     return Panel(scene.axes, cells, _captions(scene, kind), hops=seen[:_MARKED_HOPS])
 
 
-def _diff_page(old: Spec, new: Spec, inputs: Sequence[str], layer: str | None) -> Page:
+def _diff_page(old: Spec, new: Spec, inputs: Sequence[str], chosen: MaskKind) -> Page:
     def names(spec: Spec) -> set[str]:
         return {*spec.segments, *spec.definition.tags, *spec.definition.attrs}
 
@@ -206,8 +209,11 @@ def _diff_page(old: Spec, new: Spec, inputs: Sequence[str], layer: str | None) -
 
     before = sample(old.instance, words(old, new), beside=new.instance)
     after = sample(new.instance, words(new, old), beside=old.instance)
-    old_layer = layer if layer in old.definition.layer_kinds else None
-    old_kinds, new_kinds = _kinds(old.instance, old_layer), _kinds(new.instance, layer)
+    old_chosen = MaskKind(
+        chosen.layer if chosen.layer in old.definition.layer_kinds else None,
+        chosen.head if chosen.head in old.definition.head_kinds else None,
+    )
+    old_kinds, new_kinds = old.definition.kinds_like(old_chosen), new.definition.kinds_like(chosen)
     was, now = _scene(before), _scene(after)
     panels = []
     if before.spans == after.spans and (len(old_kinds) == 1 or old_kinds == new_kinds):
@@ -220,7 +226,8 @@ def _diff_page(old: Spec, new: Spec, inputs: Sequence[str], layer: str | None) -
                 cells = {"visible": scene.visible(kind)}
                 panels.append(Panel(scene.axes, cells, _captions(scene, kind, word)))
 
-    old_graph, new_graph = flow_diagram(old.instance, old_layer), flow_diagram(new.instance, layer)
+    old_graph = flow_diagram(old.instance, old_chosen)
+    new_graph = flow_diagram(new.instance, chosen)
     had, has = set(old_graph.edges), set(new_graph.edges)
     arrows = [Arrow(*ends, SAME if ends in had else GAINED) for ends in new_graph.edges]
     arrows += [Arrow(*ends, LOST) for ends in old_graph.edges if ends not in has]

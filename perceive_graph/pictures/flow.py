@@ -2,10 +2,11 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from itertools import groupby
 from typing import NamedTuple
 
+from perceive_graph.compiler.ir.definition import MaskKind
 from perceive_graph.compiler.ir.instance import Instance
+from perceive_graph.compiler.layout.automaton import Indices
 from perceive_graph.compiler.proof.graph import attention_graph
 
 _WHOLE_REPEATS = 5  # with more, the middle ones share a node
@@ -27,23 +28,25 @@ class Arrow(NamedTuple):
 class FlowDiagram:
     nodes: dict[str, bool]  # by name: whether the node stands for several spans
     arrows: list[Arrow]
-    homes: dict[tuple[str, int | None], str]  # the node of each span, or of a whole segment
+    homes: dict[tuple[str, Indices | None], str]  # the node of each span, or of a whole segment
 
     @property
     def edges(self) -> list[tuple[str, str]]:
         """The nodes that any arrow joins."""
         return list(dict.fromkeys(arrow.ends for arrow in self.arrows))
 
-    def node_of(self, segment: str, index: int) -> str:
-        return self.homes.get((segment, index)) or self.homes[segment, None]
+    def node_of(self, segment: str, indices: Indices) -> str:
+        return self.homes.get((segment, indices)) or self.homes[segment, None]
 
 
-def flow_diagram(instance: Instance, layer: str | None, kept: Collection[int] = ()) -> FlowDiagram:
-    """Spans with a `kept` index have nodes of their own."""
-    instance.definition.require_layer(layer)
-    graph = attention_graph(instance.definition, instance.params, layer, spans_below=_SPANS_BELOW)
-    folded = _folded(instance, kept)
-    spans = {name: (facts["segment"], facts["index"]) for name, facts in graph.nodes(data=True)}
+def flow_diagram(instance: Instance, kind: MaskKind, kept: Collection[Indices] = ()) -> FlowDiagram:
+    """Spans with `kept` indices have nodes of their own."""
+    definition = instance.definition
+    definition.require_layer(kind.layer)
+    definition.require_head(kind.head)
+    graph = attention_graph(definition, instance.params, *kind, spans_below=_SPANS_BELOW)
+    spans = {name: (facts["segment"], facts["indices"]) for name, facts in graph.nodes(data=True)}
+    folded = {span: name for span in spans.values() if (name := _fold(instance, *span, kept))}
     homes = {span: folded.get(span, name) for name, span in spans.items()}
     nodes = {name: span in folded or span[1] is None for span, name in homes.items()}
     arrows = (
@@ -54,15 +57,21 @@ def flow_diagram(instance: Instance, layer: str | None, kept: Collection[int] = 
     return FlowDiagram(nodes, list(dict.fromkeys(arrows)), homes)
 
 
-def _folded(instance: Instance, kept: Collection[int]) -> dict[tuple[str, int | None], str]:
-    names: dict[tuple[str, int | None], str] = {}
-    for block, count in zip(instance.layout, instance.counts, strict=True):
-        if count is None or not _WHOLE_REPEATS < count < _SPANS_BELOW:
-            continue
-        segments = [segment.name for segment in block.segments]
-        middle = range(_SHOWN_AT_EACH_END, count - _SHOWN_AT_EACH_END)
-        for is_kept, run in groupby(middle, kept.__contains__):
-            if len(indices := list(run)) > 1 and not is_kept:
-                name = f"{', '.join(segments)} [{indices[0]} to {indices[-1]}]"
-                names.update({(segment, i): name for segment in segments for i in indices})
-    return names
+def _fold(
+    instance: Instance, segment: str, indices: Indices | None, kept: Collection[Indices]
+) -> str | None:
+    """The node that a span shares with the middle rounds of the outermost long repeat, if any."""
+    if indices is None:
+        return None
+    for depth, block in enumerate(instance.blocks_around[segment]):
+        count, index = instance.optional(block.count) or 0, indices[depth]
+        ends = [*range(_SHOWN_AT_EACH_END), *range(count - _SHOWN_AT_EACH_END, count)]
+        shown = {*ends, *(each[depth] for each in kept if depth < len(each))}
+        if count > _WHOLE_REPEATS and index not in shown:
+            first = max(each for each in shown if each < index) + 1
+            last = min(each for each in shown if each > index) - 1
+            if first < last:
+                names = ", ".join(each.name for each in block.segments)
+                rounds = [*map(str, indices[:depth]), f"{first} to {last}"]
+                return f"{names} [{', '.join(rounds)}]"
+    return None

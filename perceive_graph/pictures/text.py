@@ -2,6 +2,7 @@
 
 from html import escape
 
+from perceive_graph.compiler.ir.definition import MaskKind
 from perceive_graph.compiler.spec import Spec
 from perceive_graph.compiler.support.arguments import require_spec
 from perceive_graph.compiler.support.errors import printable
@@ -16,10 +17,10 @@ def one_line(text: str) -> str:
     return text if len(text) <= _LONGEST_LINE else text[: _LONGEST_LINE - 1] + "…"
 
 
-def mermaid(spec: Spec, layer: str | None = None) -> str:
+def mermaid(spec: Spec, layer: str | None = None, head: str | None = None) -> str:
     """The graph of `spec` as Mermaid text. Arrows run from what is seen to what sees it.
 
-    With `layer`, only that kind of layer counts.
+    With `layer` or `head`, only that kind of layer or head counts.
 
     >>> print(pg.mermaid(pg.loads("{layout: [a, b], rules: [b sees a]}")), end="")
     flowchart TD
@@ -33,14 +34,14 @@ def mermaid(spec: Spec, layer: str | None = None) -> str:
         return f'"{"".join(plain)}"'
 
     require_spec(spec)
-    graph = flow_diagram(spec.instance, layer)
+    graph = flow_diagram(spec.instance, MaskKind(layer, head))
     lines = [f"n{number}[{quoted(name)}]" for number, name in enumerate(graph.nodes)]
     lines += [f"n{a} -->|{quoted(rule)}| n{b}" for a, b, rule in _numbered(graph)]
     return "\n    ".join(["flowchart TD", *lines]) + "\n"
 
 
-def dot(spec: Spec, layer: str | None = None) -> str:
-    """The graph of `spec` for Graphviz, as `mermaid` has it. `layer` picks a kind of layer.
+def dot(spec: Spec, layer: str | None = None, head: str | None = None) -> str:
+    """The graph of `spec` for Graphviz, as `mermaid` has it. `layer` and `head` pick kinds.
 
     >>> pg.dot(pg.loads("{layout: [a, b], rules: [b sees a]}")).splitlines()[-2].strip()
     'n0 -> n1 [label="b sees a"];'
@@ -50,7 +51,7 @@ def dot(spec: Spec, layer: str | None = None) -> str:
         return '"' + escape(one_line(text)).replace("\\", "\\\\") + '"'
 
     require_spec(spec)
-    graph = flow_diagram(spec.instance, layer)
+    graph = flow_diagram(spec.instance, MaskKind(layer, head))
     lines = ['node [shape=box, style=rounded, fontname="sans-serif"];']
     lines += ['edge [fontname="sans-serif", fontsize=9];']
     lines += [f"n{number} [label={quoted(name)}];" for number, name in enumerate(graph.nodes)]

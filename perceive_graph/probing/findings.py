@@ -10,7 +10,7 @@ Outcome = Literal["holds", "leaks", "untested", "skipped"]
 
 @dataclass(frozen=True)
 class Finding:
-    """`untested` means that a leak could not have been seen; `skipped`, that an `if` is false."""
+    """`untested`: a leak could not have been seen. `skipped`: the claim is not in force."""
 
     name: str
     claim: str

@@ -19,6 +19,7 @@ class Stage(NamedTuple):
     layer: str
     where: str  # such as "in layers.3"
     rows: Tensor  # [B, L, ...] with no trial, and otherwise the trial's sources
+    depth: int  # how many layers they have been through
 
 
 class ProbeHooks:
@@ -50,6 +51,7 @@ class ProbeHooks:
         self._trial, self._amount, self._met = trial, amount, 0
         self._noise = torch.Generator().manual_seed(0)
         self._stages: list[Stage] = []
+        self._depth = 0
         with ExitStack() as undo, torch.set_grad_enabled(isinstance(amount, Tensor)):
             hook = self.model.register_forward_pre_hook(self._enter_model, with_kwargs=True)
             undo.enter_context(hook)
@@ -76,6 +78,7 @@ class ProbeHooks:
 
     def _leave(self, layer: nn.Module, arguments: Any, output: Any) -> Any:
         name = self.names[layer]
+        self._depth += 1
         self._record(name, f"in {name} ({type(layer).__name__})", output)
         return _mapped(output, {}, partial(self._altered, disturb=False, hold=True))[0]
 
@@ -83,7 +86,7 @@ class ProbeHooks:
         if (states := self._states(value)) is not None:
             rows, trial = self._by_item(states), self._trial
             rows = rows.clone() if trial is None else rows[trial.item, trial.sources]
-            self._stages.append(Stage(layer, where, rows))
+            self._stages.append(Stage(layer, where, rows, self._depth))
 
     def _altered(self, tensor: Tensor, disturb: bool, hold: bool) -> Tensor:
         if not self._is_per_token(tensor):

@@ -31,12 +31,18 @@ def load_model(name: str) -> Any:
 
 
 def probe_pretrained(batch: Batch, model: Any) -> Findings:
-    """The tokens are random, and each layer gets the mask of its kind."""
+    """The tokens are random, and each layer and head gets the mask of its kind."""
     if model.config.is_encoder_decoder:
         raise BindError(f"{type(model).__name__} has an encoder and a decoder; a spec covers one")
     decoder = model.get_decoder()
     kinds = batch.instance.definition.mask_kinds
-    masks = {kind: dense(batch, dtype=model.dtype, layer=kind).to(model.device) for kind in kinds}
+    heads = decoder.config.num_attention_heads if batch.instance.definition.heads else None
+    masks = {
+        kind: dense(batch, dtype=model.dtype, layer=kind, heads=heads).to(model.device)
+        for kind in kinds
+    }
+    if batch.instance.definition.depth:
+        batch.instance.definition.require_depth(decoder.config.num_hidden_layers, BindError)
     served = []
 
     def own_mask(module: Any, args: Any, keywords: dict[str, Any]) -> Any:

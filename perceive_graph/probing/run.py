@@ -65,7 +65,7 @@ def probe(
         raise BindError("give either the model's arguments or call=, not both")
     planner = TrialPlanner(batch)
     claims = planner.claims()
-    if not any(claim.in_force for claim in claims):
+    if all(claim.skipped for claim in claims):
         name = batch.instance.definition.name
         raise BindError(f"{name} has no `never` check in force, so there is nothing to probe")
     with ExitStack() as undo:
@@ -73,6 +73,7 @@ def probe(
             undo.callback(setattr, module, "training", module.training)
         model.eval()
         hooks = ProbeHooks(model, call or partial(model, *args, **keywords), batch.shape, layers)
+        batch.instance.definition.require_depth(hooks.baseline[-1].depth, BindError)
         unusable = _unusable(hooks, batch.valid)
         blind = unusable or _blind(hooks, planner)
         return Findings(tuple(_finding(hooks, planner, each, unusable, blind) for each in claims))
@@ -105,8 +106,8 @@ def _finding(
     hooks: ProbeHooks, planner: TrialPlanner, claim: Claim, unusable: str | None, blind: str | None
 ) -> Finding:
     found = partial(Finding, claim.name, claim.text)
-    if not claim.in_force:
-        return found("skipped", "its condition is false at these params")
+    if claim.skipped:
+        return found("skipped", claim.skipped)
     if claim.gap:
         return found("untested", claim.gap)
     if not claim.trials:
@@ -117,7 +118,8 @@ def _finding(
     leaks = [(leak, trial) for trial in claim.trials if (leak := _first_leak(hooks, trial))]
     if not leaks:
         pairs = sum(len(trial.sources) * len(trial.targets) for trial in claim.trials)
-        tested = f"{pairs:,} pair(s) of tokens, through {len(hooks.layers)} layer(s)"
+        layers = max(min(trial.within, len(hooks.layers)) for trial in claim.trials)
+        tested = f"{pairs:,} pair(s) of tokens, through {layers} layer(s)"
         return found("untested", blind) if blind else found("holds", tested)
     leak, trial = min(leaks, key=lambda entry: (not entry[0].is_certain, entry[0].stage))
     stage = hooks.baseline[leak.stage]
@@ -150,6 +152,8 @@ def _first_leak(hooks: ProbeHooks, trial: Trial) -> _Leak | None:
     faint: list[_Leak] = []
     clear = None
     for number, (stage, usual) in enumerate(zip(hooks.run(trial), hooks.baseline, strict=True)):
+        if stage.depth > trial.within:
+            break
         now, before = stage.rows.flatten(1), usual.rows[trial.item, trial.sources].flatten(1)
         if now.equal(before):
             continue

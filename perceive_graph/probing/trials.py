@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from math import inf
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +29,7 @@ class Trial(NamedTuple):
     targets: Array
     sources: Array
     cut: Array
+    within: float = inf  # sources may move after more layers than this
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Claim:
     name: str
     text: str
     trials: list[Trial]
-    in_force: bool = True
+    skipped: str | None = None  # why it is not in force
     gap: str | None = None  # why the trials may miss pairs that the claim speaks of
 
 
@@ -83,8 +85,13 @@ class TrialPlanner:
         instance = self.batch.instance
         for check in instance.definition.checks:
             if check.claim != "reaches":
-                in_force = substitute(check.condition, instance.values) is not False
-                yield Claim(check.name, check.text, [], in_force), self._of_check(check)
+                claim = Claim(check.name, check.text, [])
+                if check.broken_on_purpose:
+                    yield replace(claim, skipped="the spec breaks it on purpose"), []
+                elif substitute(check.condition, instance.values) is False:
+                    yield replace(claim, skipped="its condition is false at these params"), []
+                else:
+                    yield claim, self._of_check(check)
         if any(self._of_padding()):
             yield Claim("(padding)", "no token depends on padding", []), self._of_padding()
         if any(self._of_packing()):
@@ -92,19 +99,19 @@ class TrialPlanner:
 
     def _of_check(self, check: Check) -> Iterator[Trial]:
         for item, columns, document in self.documents:
-            groups: dict[tuple[int, int], int] = defaultdict(int)
+            groups: dict[tuple[int, int, float], int] = defaultdict(int)
             for search in searches(document, check):
-                cut = search.cut
-                if check.claim == "never sees":
-                    # With every row held still between layers, what is left is a single edge.
-                    cut = (1 << document.length) - 1
+                # With every row held still between layers, what is left is a single edge.
+                cut = (1 << document.length) - 1 if check.claim == "never sees" else search.cut
+                within = inf if check.within is None or search.depth is None else search.depth
                 for source in members(search.sources):
                     if targets := search.targets(source):
-                        groups[targets, cut] |= 1 << source
+                        groups[targets, cut, within] |= 1 << source
                         if len(groups) > MOST_PASSES:
                             raise _too_many(check.name)
-            for (targets, cut), sources in groups.items():
-                yield Trial(item, *(_at(columns, each) for each in (targets, sources, cut)))
+            for (targets, cut, within), sources in groups.items():
+                picked = _at(columns, targets), _at(columns, sources), _at(columns, cut)
+                yield Trial(item, *picked, within)
 
     def _of_padding(self) -> Iterator[Trial]:
         for item, valid in enumerate(self.valid):

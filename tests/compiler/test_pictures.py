@@ -16,6 +16,7 @@ from typer.testing import CliRunner
 
 import perceive_graph as pg
 from perceive_graph.cli import app
+from perceive_graph.compiler.ir.definition import MaskKind
 from perceive_graph.compiler.language.inheritance import bundled
 from perceive_graph.pictures import cells as kinds
 from perceive_graph.pictures.cells import Scene, boxes
@@ -65,15 +66,15 @@ def test_each_cell_has_the_colour_of_the_first_rule_that_allows_it(name):
     batch = spec.bind_tokens(**labels_of(oracle, items))
     item = max((0, 1), key=lambda number: sum(token.valid for token in items[number]))
     valid = batch.tokens.valid[item]
-    for layer in spec.definition.mask_kinds:
-        cells = Scene(spec.instance, batch.tokens, item).by_rule(layer)
+    for kind in spec.definition.kinds:
+        cells = Scene(spec.instance, batch.tokens, item).by_rule(kind)
         taken = np.zeros((len(valid),) * 2, bool)
         for rule in text["rules"]:
             alone = naive.Oracle(text | {"rules": [rule], "self_edges": False}, **params)
-            own = np.array(alone.mask(items[item], layer)) > taken
+            own = np.array(alone.mask(items[item], *kind)) > taken
             assert np.array_equal(cells.get(rule, own & False)[valid], own[valid]), rule
             taken |= own
-        whole = pg.dense(batch, layer=layer)[item, 0].numpy()
+        whole = pg.dense(batch.layer(kind.layer).head(kind.head))[item, 0].numpy()
         assert np.array_equal(sum(cells.values()), whole)
 
 
@@ -107,7 +108,7 @@ def test_single_tokens_stay_visible_among_a_hundred_thousand():
     assert len(rows.cells) < 500
     latents = np.arange(100_064, 100_129)
     assert np.diff(rows.place(latents)).min() > 1 / 150
-    chain = scene.by_rule(None)["look[i] sees think[i-1] if chain_links"]
+    chain = scene.by_rule(MaskKind())["look[i] sees think[i-1] if chain_links"]
     expected = [[rows.cell_of(look), keys.cell_of(look - 1)] for look in latents[2:-1:2]]
     assert np.argwhere(chain).tolist() == expected
 
@@ -120,7 +121,7 @@ def test_thin_stripes_and_rare_rows_survive_in_cells_of_many_tokens():
     wide = torch.arange(20_000)[None] % 97 == 50
     batch = spec.bind(text=20_000, wide=wide)
     scene = Scene(spec.instance, batch.tokens)
-    stripe, rows, _ = scene.by_rule(None).values()
+    stripe, rows, _ = scene.by_rule(MaskKind()).values()
     assert stripe[:, scene.axes[1].cell_of(777)].all()
     assert stripe.sum() == len(stripe)
     cells = sorted({scene.axes[0].cell_of(token) for token in wide[0].nonzero()[:, 0].tolist()})
@@ -130,7 +131,7 @@ def test_thin_stripes_and_rare_rows_survive_in_cells_of_many_tokens():
 def test_blocks_are_those_of_the_mask():
     spec = pg.load("sliding_window", window=20)
     batch = spec.bind(text=pg.from_lengths([40, 64]))
-    cells, _, counts = Scene(spec.instance, batch.tokens, item=1).blocks(None, 8)
+    cells, _, counts = Scene(spec.instance, batch.tokens, item=1).blocks(MaskKind(), 8)
     tiles = pg.dense(batch)[1, 0].numpy().reshape(8, 8, 8, 8)
     full, some = tiles.all(axis=(1, 3)), tiles.any(axis=(1, 3))
     assert np.array_equal(cells[kinds.FULL], full)
@@ -141,7 +142,7 @@ def test_blocks_are_those_of_the_mask():
 def test_a_diff_shows_the_cells_gained_and_lost():
     old, new = pg.load("perceive_deliberate"), pg.load("local_visual_chain")
     words = "prompt=4", "question=2", "answer=2", "visual=1:3"
-    cells = scene_of(new, *words).against(scene_of(old, *words), None, None)
+    cells = scene_of(new, *words).against(scene_of(old, *words), MaskKind(), MaskKind())
     given = {"prompt": 4, "question": 2, "answer": 2, "visual": torch.tensor([[0, 1, 1, 0]]) > 0}
     before, after = (pg.dense(spec.bind(**given))[0, 0].numpy() for spec in (old, new))
     assert np.array_equal(cells[kinds.GAINED], after > before)
@@ -159,7 +160,7 @@ def test_specs_with_other_layouts_are_compared_side_by_side():
 @pytest.mark.parametrize("name", bundled())
 def test_the_drawn_arrows_are_the_edges_of_the_graph(name):
     spec = pg.load(name)
-    graph = flow_diagram(spec.instance, None)
+    graph = flow_diagram(spec.instance, MaskKind())
     layering = in_layers(dict.fromkeys(graph.nodes, 40), graph.arrows)
     drawn = {*layering.direct}.union(*(carried(bus, layering.layer) for bus in layering.buses))
     edges = spec.graph().edges(data="rules")
@@ -170,7 +171,7 @@ def test_the_drawn_arrows_are_the_edges_of_the_graph(name):
 @pytest.mark.parametrize(("pairs", "nodes"), [(32, 12), (2_000, 5)])
 def test_a_long_repeat_is_folded_and_no_labels_overlap(pairs, nodes):
     spec = pg.load("transition_conditioned", pairs=pairs)
-    assert len(flow_diagram(spec.instance, None).nodes) == nodes
+    assert len(flow_diagram(spec.instance, MaskKind()).nodes) == nodes
     figure = draw(spec, "prompt=5000").figure
     extents = [text.get_window_extent() for text in figure.axes[0].texts if text.get_text()]
     assert all(extent.count_overlaps(extents) == 1 for extent in extents)

@@ -69,11 +69,11 @@ def test_a_faithful_model_passes_and_one_without_the_mask_leaks(name):
         if param in spec.params
     }
     spec = spec.with_params(**small)
-    words = ["node=4", "enter=0,1,3,6", "exit=5,2,4,7"] * (name == "draft_tree")
+    words = ["node=4", "enter=0,1,3,6", "exit=5,2,4,7"] if name == "draft_tree" else []
     batch = spec.bind_tokens(
         **example(spec.instance, words, 6 if "window" in small else 3).labels()
     )
-    masks = [pg.dense(batch, layer=kind) for kind in spec.definition.mask_kinds]
+    masks = [pg.dense(batch.layer(kind.layer).head(kind.head)) for kind in spec.definition.kinds]
     findings = probed(batch, masks=masks)
     assert findings.ok, str(findings)
     unmasked = probed(batch, masks=[None])

@@ -1,7 +1,7 @@
 """Holds a hand-written mask against a spec."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -31,11 +31,13 @@ class Mismatch:
     key: str  # a segment, "padding" or "another document"
     count: int
     example: tuple[int, int, int]  # item, row, column
+    head_kind: str | None = None  # of the heads in which they do, where the spec has several
 
     def __str__(self) -> str:
         item, row, column = self.example
+        heads = f" of {self.head_kind} heads" if self.head_kind else ""
         return (
-            f"{self.kind}: {self.query} sees {self.key} in {self.count:,} cell(s), "
+            f"{self.kind}: {self.query} sees {self.key} in {self.count:,} cell(s){heads}, "
             f"first at item {item}, row {row}, column {column}"
         )
 
@@ -62,13 +64,17 @@ class Audit:
         return "\n".join(lines)
 
 
-def audit(batch: Batch, mask: Any, *, layer: int | str | None = None) -> Audit:
+def audit(
+    batch: Batch, mask: Any, *, layer: int | str | None = None, heads: int | None = None
+) -> Audit:
     """Compare a hand-written mask with the spec's, on the valid rows of one batch.
 
     Args:
         batch: The bound spec.
         mask: A `mask_mod`, a `BlockMask`, or a boolean or additive tensor.
         layer: The number or kind of the layer that uses the mask, where the spec has several.
+        heads: The number of query heads, where the mask does not show it, as a `mask_mod` cannot.
+            By default, the length of the spec's pattern of heads, or 1.
 
     >>> batch = pg.load("causal").bind(text=3)
     >>> found = pg.audit(batch, torch.ones(3, 3, dtype=torch.bool))
@@ -79,42 +85,84 @@ def audit(batch: Batch, mask: Any, *, layer: int | str | None = None) -> Audit:
     batch.require_whole("an audit")
     batch = batch.layer(layer)
     host = batch.to("cpu")
-    expected = lower(host, "dense")[:, 0].numpy()
-    heads = _visible(mask, batch)
-    some, every = heads.any(axis=1), heads.all(axis=1)
+    definition = batch.instance.definition
+    if heads is None:
+        heads = 1 if batch.head_kind else len(definition.heads) or 1
+    host.heads(heads)  # refuses a bad count
+    by_kind = _by_head_kind(_visible(mask, batch, heads), host)
     rows = batch.tokens.valid[:, :, None]
-    extra, missing = some & ~expected & rows, expected & ~every & rows
-    mismatches = (*_by_segment("extra", extra, batch), *_by_segment("missing", missing, batch))
+    mismatches: list[Mismatch] = []
+    differs = np.zeros(batch.shape, bool)
+    # Whichever head a leak is in, it counts; an edge counts only if all heads of a kind have it.
+    some = _in_any_head(host, [kind for kind in definition.head_kinds if kind not in by_kind])
+    every = some.copy()
+    for kind, own in by_kind.items():
+        expected = lower(host, "dense", head=kind)[:, 0].numpy()
+        in_any, in_all = own.any(axis=1), own.all(axis=1)
+        extra, missing = in_any & ~expected & rows, expected & ~in_all & rows
+        mismatches += _by_segment("extra", extra, batch, kind)
+        mismatches += _by_segment("missing", missing, batch, kind)
+        differs |= (extra | missing).any(axis=2)
+        some |= in_any
+        every |= in_all
+    return Audit(tuple(mismatches), *_tried_checks(host, some, every, differs))
 
+
+def _by_head_kind(visible: Array, batch: Batch) -> dict[str | None, Array]:
+    """The mask's heads, as [B or 1, heads, L, L] for each kind. A lone one serves all kinds."""
+    kinds = batch.instance.definition.head_kinds
+    if batch.head_kind or len(kinds) < 2:
+        return {batch.head_kind or batch.instance.definition.kinds[0].head: visible}
+    if visible.shape[1] == 1:
+        return dict.fromkeys(kinds, visible)
+    of_heads = np.array([each.head_kind for each in batch.heads(visible.shape[1])])
+    return {kind: visible[:, of_heads == kind] for kind in kinds}
+
+
+def _in_any_head(batch: Batch, kinds: Iterable[str | None]) -> Array:
+    """Bool [B, L, L]: what the spec lets a head of any of these kinds see."""
+    size, length = batch.shape
+    seen = np.zeros((size, length, length), bool)
+    for kind in kinds:
+        seen |= lower(batch, "dense", head=kind)[:, 0].numpy()
+    return seen
+
+
+def _tried_checks(
+    batch: Batch, some: Array, every: Array, differs: Array
+) -> tuple[dict[str, Result], dict[str, str]]:
+    """The checks that break, and those that cannot be tried, with other layers as in the spec."""
     definition = batch.instance.definition
     kind = batch.layer_kind or definition.mask_kinds[0]
     others: dict[str | None, Array] = {
-        each: lower(host, "dense", layer=each)[:, 0].numpy()
+        each: _in_any_head(batch.layer(each), definition.head_kinds or [None])
         for each in definition.layer_kinds
         if each != kind
     }
-    some, every = np.broadcast_to(some, expected.shape), np.broadcast_to(every, expected.shape)
+    claimed = [check for check in definition.checks if not check.broken_on_purpose]
     broken: dict[str, Result] = {}
     untested: dict[str, str] = {}
-    differs = (extra | missing).any(axis=2)
     for item, columns in documents_with(batch, batch.tokens.valid):
         # Where nothing differs, binding has vouched for each check but those it let go unproved.
-        checks = [c for c in definition.checks if c.may_stay_unproved]
-        if differs[item, columns].any():
-            checks = list(definition.checks)
+        is_changed = differs[item, columns].any()
+        checks = [
+            c for c in claimed if (is_changed or c.may_stay_unproved) and c.name not in broken
+        ]
         if not checks:
             continue
         valid = batch.tokens.valid[item, columns]
         cells = np.ix_(valid, valid)
         own = some[item, columns, columns]
-        edges = {
-            "never sees": own[cells],
-            "never reaches": _through_padding(own, valid),
-            "reaches": every[item, columns, columns][cells],
-        }
+        by_any_route = _through_padding(own, valid)
         rest = {each: whole[item, columns, columns][cells] for each, whole in others.items()}
-        for check in (check for check in checks if check.name not in broken):
-            document = document_at(batch, item, columns, {**rest, kind: edges[check.claim]})
+        for check in checks:
+            if check.claim == "reaches":
+                edges = every[item, columns, columns][cells]
+            elif check.claim == "never sees" or check.within is not None or definition.depth:
+                edges = own[cells]  # a chain through padding would pass for a single layer
+            else:
+                edges = by_any_route
+            document = document_at(batch, item, columns, {**rest, kind: edges})
             try:
                 failures = (search.first_failure() for search in searches(document, check))
                 if witness := next(filter(None, failures), None):
@@ -122,17 +170,17 @@ def audit(batch: Batch, mask: Any, *, layer: int | str | None = None) -> Audit:
                     untested.pop(check.name, None)
             except Undecided as reason:
                 untested[check.name] = str(reason)
-    return Audit(mismatches, broken, untested)
+    return broken, untested
 
 
-def _visible(mask: Any, batch: Batch) -> Array:
+def _visible(mask: Any, batch: Batch, heads: int) -> Array:
     """Any form of mask as bool [B or 1, heads, L, L]."""
     from torch.nn.attention.flex_attention import BlockMask, create_mask
 
     size, length = batch.shape
 
-    def evaluated(mask_mod: Callable[..., Any], heads: int = 1) -> torch.Tensor:
-        return create_mask(mask_mod, size, heads, length, length, device=batch.device)
+    def evaluated(mask_mod: Callable[..., Any], count: int) -> torch.Tensor:
+        return create_mask(mask_mod, size, count, length, length, device=batch.device)
 
     if isinstance(mask, BlockMask):
         if tuple(mask.seq_lengths) != (length, length):
@@ -140,12 +188,13 @@ def _visible(mask: Any, batch: Batch) -> Array:
         # Kernels skip unlisted blocks and do not mask full ones, whatever `mask_mod` says.
         cells = partial(_listed_cells, mask.BLOCK_SIZE, length)
         seen = cells(mask.kv_num_blocks, mask.kv_indices)
-        seen = seen & evaluated(mask.mask_mod, mask.kv_indices.shape[1])
+        listed_heads = mask.kv_indices.shape[1]
+        seen = seen & evaluated(mask.mask_mod, heads if listed_heads == 1 else listed_heads)
         if mask.full_kv_num_blocks is not None:
             seen = seen | cells(mask.full_kv_num_blocks, mask.full_kv_indices)
         mask = seen
     elif callable(mask):
-        mask = evaluated(mask)
+        mask = evaluated(mask, heads)
     mask = torch.as_tensor(mask).detach()
     shaped = mask[None] if mask.ndim == 2 else mask
     if shaped.ndim == 3:
@@ -177,7 +226,7 @@ def _listed_cells(block: tuple[int, int], length: int, counts: Any, indices: Any
 
 
 def _by_segment(
-    kind: Literal["extra", "missing"], cells: Array, batch: Batch
+    kind: Literal["extra", "missing"], cells: Array, batch: Batch, head_kind: str | None
 ) -> Iterator[Mismatch]:
     tokens = batch.tokens
     names = [*batch.instance.segments, "padding", "another document"]
@@ -197,7 +246,7 @@ def _by_segment(
             known = found.get(pair)
             example = known.example if known else (item, row, int(columns[(keys == key).argmax()]))
             count = int(counts[key]) + (known.count if known else 0)
-            found[pair] = Mismatch(kind, names[pair[0]], names[key], count, example)
+            found[pair] = Mismatch(kind, names[pair[0]], names[key], count, example, head_kind)
     return (found[pair] for pair in sorted(found))
 
 

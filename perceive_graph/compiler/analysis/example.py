@@ -1,15 +1,17 @@
 """An example sequence from a few `NAME=VALUE` words, for drawing and for building masks."""
 
+import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from perceive_graph.compiler.analysis.made_up import Columns, made_up_fields
 from perceive_graph.compiler.ir.definition import Block
 from perceive_graph.compiler.ir.instance import Instance
-from perceive_graph.compiler.layout.automaton import UNLIMITED, automaton_of
+from perceive_graph.compiler.layout.automaton import UNLIMITED, Indices, automaton_of
 from perceive_graph.compiler.proof.document import Document, by_position
 from perceive_graph.compiler.proof.places import Span
 from perceive_graph.compiler.support import limits
@@ -27,7 +29,7 @@ class Example:
     """Spans side by side, each padded on the right to its longest item."""
 
     instance: Instance
-    spans: list[tuple[str, int]]  # segment and index
+    spans: list[tuple[str, Indices]]
     lengths: Array  # [items, spans]
     fields: Mapping[str, Array]  # [items, L]
 
@@ -36,14 +38,21 @@ class Example:
         ids = self.instance.definition.segment_ids
         span, offset = _addresses(self.lengths)
         valid = offset < self.lengths[:, span]
-        table = np.array([(ids[name], index) for name, index in self.spans], int).reshape(-1, 2)
-        segment, index = (np.broadcast_to(column[span], valid.shape) for column in table.T)
-        return {"segment": segment, "index": index, "valid": valid, **self.fields}
+        depth = self.instance.definition.nesting
+        segment = np.array([ids[name] for name, _ in self.spans], int)[span]
+        index = np.array([indices for _, indices in self.spans], int).reshape(-1, depth)[span]
+        index = np.broadcast_to(index, (*valid.shape, depth))
+        return {
+            "segment": np.broadcast_to(segment, valid.shape),
+            "index": index[..., 0] if depth == 1 else index,
+            "valid": valid,
+            **self.fields,
+        }
 
     def document(self) -> Document:
         """The first item, without its padding."""
         pairs = zip(self.spans, self.lengths[0].tolist(), strict=True)
-        spans = [Span.of(self.instance.definition, name, [index], n) for (name, index), n in pairs]
+        spans = [Span.of(self.instance.definition, *span, length) for span, length in pairs]
         valid = self.labels()["valid"][0]
         fields = {name: by_position(column[0, valid]) for name, column in self.fields.items()}
         return Document(self.instance, spans, fields)
@@ -71,10 +80,8 @@ def example(instance: Instance, words: Sequence[str], usual_length: int | None =
             raise BindError(f"'{name}' is given twice; list all its values in one word")
         else:
             values[name] = value
-    every = automaton_of(instance).spans(
-        lambda block, _: _rounds(block, lengths, usual_length is not None)
-    )
-    spans = [(name, indices[0]) for name, indices in every]
+    may_make_up = usual_length is not None
+    spans = _spans(instance, [name for name, _ in lengths], may_make_up)
     planned = _lengths(instance, spans, lengths, usual_length)
     sizes = {len(each) for each in planned} - {1}
     if len(sizes) > 1:
@@ -84,27 +91,81 @@ def example(instance: Instance, words: Sequence[str], usual_length: int | None =
     table = np.array(for_each_item, int).reshape(-1, size).T
     if size * table.max(axis=0, initial=0).sum() > limits.BATCH_TOKENS:
         raise BindError(f"a batch may hold at most {limits.BATCH_TOKENS:,} tokens")
+    return Example(instance, spans, table, _fields(instance, spans, table, values, may_make_up))
+
+
+def _spans(instance: Instance, named: list[str], may_make_up: bool) -> list[tuple[str, Indices]]:
+    """Where the layout leaves rounds open, the segments that are named show them."""
+    shown: dict[tuple[int, Indices], list[int]] = {}
+    for block in instance.layout:
+        inside = {segment.name for segment in block.segments}
+        own = [name for name in named if name in inside]
+        if len(block.units) > 1 or any(inner.count is None for inner in block.blocks[1:]):
+            shown |= _rounds_in_order(instance, own)
+        elif own:
+            shown[id(block), ()] = [0] * _rounds_by_count(instance, own)
+
+    def rounds(block: Block, outer: Indices) -> list[int]:
+        if may_make_up and not any(segment.name in named for segment in block.segments):
+            return list(range(len(block.units))) * _OPEN_REPEATS
+        return shown.get((id(block), outer), [])
+
+    return automaton_of(instance).spans(rounds)
+
+
+def _rounds_by_count(instance: Instance, named: list[str]) -> int:
+    """All rounds of the block are alike, so the order of the words does not matter."""
+
+    def spans_in_a_round(name: str) -> int:
+        return math.prod(instance.value(b.count or 1) for b in instance.blocks_around[name][1:])
+
+    return max(math.ceil(n / spans_in_a_round(name)) for name, n in Counter(named).items())
+
+
+def _rounds_in_order(instance: Instance, named: list[str]) -> dict[tuple[int, Indices], list[int]]:
+    """The unit of each round, by block and outer round. A word is the nearest span that fits."""
+    automaton = automaton_of(instance)
+    rounds: dict[tuple[int, Indices], dict[tuple[int, int], None]] = defaultdict(dict)
+    state = automaton.initial
+    for name in named:
+        entered = automaton.enter(state, instance.definition.segment_ids[name])
+        if entered is None:
+            raise BindError(f"the layout has no room for '{name}' after the spans named before it")
+        state, indices = entered, automaton.indices_of(entered)
+        for depth, block in enumerate(instance.blocks_around[name]):
+            rounds[id(block), indices[:depth]][block.unit_of(name), indices[depth]] = None
+    return {where: [unit for unit, _ in own] for where, own in rounds.items()}
+
+
+def _fields(
+    instance: Instance,
+    spans: list[tuple[str, Indices]],
+    lengths: Array,
+    values: Mapping[str, str],
+    may_make_up: bool,
+) -> dict[str, Array]:
+    span, offset = _addresses(lengths)
+    definition = instance.definition
+    segment = np.array([definition.segment_ids[name] for name, _ in spans], int)[span]
+    columns = {}
+    if may_make_up:
+        index = np.array([indices[0] for _, indices in spans], int)[span]
+        columns = made_up_fields(
+            instance, Columns(segment, index, offset, lengths[0, span]), values
+        )
     fields = {}
     for name in (*definition.tags, *definition.attrs):
-        if name in values or usual_length is not None:
-            carried = [name in definition.segments[segment].fields for segment, _ in spans]
-            fields[name] = _field(name, values.get(name), name in definition.tags, table, carried)
-    return Example(instance, spans, table, fields)
-
-
-def _rounds(block: Block, words: list[_Word], may_make_up: bool) -> list[int]:
-    """The unit of each round. Where the layout leaves the rounds open, the words show them."""
-    units = {s.name: at for at, unit in enumerate(block.units) for s in unit}  # type: ignore[union-attr]
-    named = [name for name, _ in words if name in units]
-    if not named:
-        return list(range(len(block.units))) * _OPEN_REPEATS if may_make_up else []
-    if len(block.units) > 1:
-        return [units[name] for name in named]
-    return [0] * max(Counter(named).values())
+        carriers = np.array([name in each.fields for each in instance.segments.values()])[segment]
+        if name in values:
+            columns[name] = _given(name, values[name], name in definition.tags, offset, carriers)
+        if name in columns:
+            is_real = carriers & (offset < lengths[:, span])
+            fields[name] = np.where(is_real, columns[name], np.zeros_like(columns[name]))
+    return fields
 
 
 def _lengths(
-    instance: Instance, spans: list[tuple[str, int]], words: list[_Word], usual: int | None
+    instance: Instance, spans: list[tuple[str, Indices]], words: list[_Word], usual: int | None
 ) -> list[list[int]]:
     """For each span, its length in all items or in each."""
     given = {name: [each for other, each in words if other == name] for name in instance.segments}
@@ -113,11 +174,13 @@ def _lengths(
         if len(own) not in (0, 1, totals[name]):
             raise BindError(f"'{name}' has {totals[name]} span(s), but is given {len(own)} times")
     found = []
-    for name, index in spans:
+    earlier: Counter[str] = Counter()
+    for name, _ in spans:
         shortest, longest = instance.lengths[name]
         longest = UNLIMITED if longest is None else longest
         if own := given[name]:
-            lengths = own[0] if len(own) == 1 else own[index]
+            lengths = own[0] if len(own) == 1 else own[earlier[name]]
+            earlier[name] += 1
         elif shortest == longest or usual is not None:
             lengths = [max(shortest, min(usual or 0, longest))]
         else:
@@ -130,21 +193,14 @@ def _lengths(
     return found
 
 
-def _field(
-    name: str, value: str | None, is_tag: bool, lengths: Array, carried: list[bool]
-) -> Array:
-    span, offset = _addresses(lengths)
-    carriers = np.array(carried, bool)[span]
-    column = np.zeros(len(span), int)
-    if value is None:
-        column = (offset >= lengths[0, span] // 2) if is_tag else offset
-    elif is_tag and (bounds := _RANGE.fullmatch(value)):
-        column = (int(bounds[1]) <= offset) & (offset < int(bounds[2]))
-    elif len(numbers := _numbers(name, value)) in (1, carriers.sum()):
-        column[carriers] = numbers
-    else:
+def _given(name: str, value: str, is_tag: bool, offset: Array, carriers: Array) -> Array:
+    if is_tag and (bounds := _RANGE.fullmatch(value)):
+        return np.asarray((int(bounds[1]) <= offset) & (offset < int(bounds[2])))
+    if len(numbers := _numbers(name, value)) not in (1, carriers.sum()):
         raise BindError(f"'{name}' takes one value, or one for each of its {carriers.sum()} tokens")
-    return np.where(carriers & (offset < lengths[:, span]), column, np.zeros_like(column))
+    column = np.zeros(len(offset), int)
+    column[carriers] = numbers
+    return column
 
 
 def _addresses(lengths: Array) -> tuple[Array, Array]:

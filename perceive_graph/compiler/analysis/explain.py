@@ -1,10 +1,11 @@
 """Whether and how one set of tokens reaches another."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from perceive_graph.compiler.checks.decide import decide
 from perceive_graph.compiler.checks.verdicts import Witness, abridged, indented
-from perceive_graph.compiler.ir.definition import Check, Selection, as_side
+from perceive_graph.compiler.ir.definition import Check, Selection, as_side, index_field
 from perceive_graph.compiler.ir.expr import Var, make
 from perceive_graph.compiler.ir.instance import Instance
 from perceive_graph.compiler.language.loader import read_selector
@@ -49,6 +50,18 @@ class Explanation:
         )
 
 
+def _narrowest(
+    segment: str, indices: tuple[int, ...], is_crossed: Callable[[Selection], bool]
+) -> tuple[int, ...]:
+    """The longest start of a span's indices that still picks tokens which each chain crosses."""
+    tests = []
+    for depth, index in enumerate(indices):
+        tests.append(make("==", Var("key", index_field(depth)), index))
+        if not is_crossed({segment: make("all", *tests)}):
+            return indices[:depth]
+    return indices
+
+
 def explain(instance: Instance, fixed: dict[str, int], source: str, target: str) -> Explanation:
     definition = instance.definition
     text = f"{source} never reaches {target}"
@@ -74,14 +87,10 @@ def explain(instance: Instance, fixed: dict[str, int], source: str, target: str)
     inner = result.witness.chain[1:-1]
     for segment in dict.fromkeys(token.segment for token in inner):
         if is_crossed({segment: True}):
-            indices = dict.fromkeys(token.index for token in inner if token.segment == segment)
-            spans = [
-                definition.span_name(segment, index)
-                for index in indices
-                if not definition.block_of[segment].is_lone
-                and is_crossed({segment: make("==", Var("key", "index"), index)})
-            ]
-            crossings += spans or [segment]
+            on_chain = dict.fromkeys(token.indices for token in inner if token.segment == segment)
+            spans = [_narrowest(segment, indices, is_crossed) for indices in on_chain]
+            names = [definition.span_name(segment, indices) for indices in spans if indices]
+            crossings += list(dict.fromkeys(names)) or [segment]
     hops = result.witness.hops
     return Explanation(
         source,

@@ -83,7 +83,8 @@ def _idle_spans(flow: Flow, instance: Instance) -> Iterator[Problem]:
     if not any(segment.generated for segment in segments.values()):
         return
     graph = flow.attention
-    if sum(count or 1 for count in instance.counts) <= _MOST_SPANS:  # an open count is one node
+    rounds = sum(max(instance.fixed_rounds[s.name] for s in b.segments) for b in instance.layout)
+    if rounds <= _MOST_SPANS:
         graph = attention_graph(instance.definition, instance.params, exact=False)
     spans = {s: [n for n in graph if graph.nodes[n]["segment"] == s] for s in segments}
     outputs = [span for name in segments if segments[name].generated for span in spans[name]]
@@ -121,13 +122,14 @@ def _blind_in(instance: Instance, segment: str) -> Document | None:
     """Tries the shortest sequence with a token of the segment, and a fuller one."""
     sequence = SymbolicSequence(instance.definition, instance.params)
     sequence.some_token([segment])
+    kinds = instance.definition.kinds
     with suppress(Undecided, BindError):
         if found := smallest(sequence, [f"(<= {TOTAL} {_MOST_TOKENS})"]):
             for document in found.document, padded_out(found.document, False):
                 rows = [
                     pos for pos in range(document.length) if document.at(pos).segment == segment
                 ]
-                if not all(document.row(row, kind) for row in rows for kind in document.kinds):
+                if not all(document.row(row, *kind) for row in rows for kind in kinds):
                     return document
     return None
 

@@ -150,6 +150,15 @@ class Block:
         own = make(">=", self.count or 0, 0)
         return [own, *(test for part in self.parts for test in part.conditions)]
 
+    def unit_of(self, segment: str) -> int:
+        """The number of the unit that holds a segment."""
+        for number, unit in enumerate(self.units):
+            for part in unit:
+                inside = part.segments if isinstance(part, Block) else [part]
+                if any(each.name == segment for each in inside):
+                    return number
+        raise KeyError(segment)
+
     def paths(self) -> Iterator[tuple[Segment, tuple["Block", ...]]]:
         """Each segment, with the repeats and mixes around it from this one inwards."""
         own = () if self.is_lone else (self,)
@@ -349,6 +358,14 @@ class Definition:
         indices = index if isinstance(index, Sequence) else [index]
         shown = ", ".join(map(str, indices[: len(self.blocks_around[segment])]))
         return f"{segment}[{shown}]" if shown else segment
+
+    def kinds_like(self, chosen: MaskKind) -> list[MaskKind]:
+        """The masks of a kind of layer and a kind of head, where None stands for any."""
+        return [
+            kind
+            for kind in self.kinds
+            if chosen.layer in (None, kind.layer) and chosen.head in (None, kind.head)
+        ]
 
     def require_layer(self, kind: str | None, error: type[ValueError] = SpecError) -> None:
         if kind is not None and kind not in self.layer_kinds:

@@ -1,5 +1,6 @@
 """A definition with a value for every param."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -53,6 +54,14 @@ class Instance:
     def counts(self) -> tuple[int | None, ...]:
         """How often each block at the top of the layout repeats, where params fix that."""
         return tuple(self.optional(block.count) for block in self.layout)
+
+    @cached_property
+    def fixed_rounds(self) -> dict[str, int]:
+        """For each segment, the product of the fixed counts around it."""
+        return {
+            name: math.prod(self.value(block.count) for block in blocks if block.count is not None)
+            for name, blocks in self.blocks_around.items()
+        }
 
     @cached_property
     def fields_read(self) -> frozenset[str]:
@@ -126,6 +135,9 @@ def _within_bounds(definition: Definition, fixed: Mapping[str, object]) -> Insta
         count = instance.value(block.count or 0)
         _require_between("a repeat count", count, limits.REPEAT_COUNT, block.place)
     for segment in instance.segments.values():
+        rounds = instance.fixed_rounds[segment.name]
+        what = f"the product of the counts around '{segment.name}'"
+        _require_between(what, rounds, limits.REPEAT_COUNT, segment.place)
         _require_possible_facts(segment)
     for name, (shortest, longest) in instance.lengths.items():
         most = limits.INTEGER if longest is None or longest == shortest else longest
