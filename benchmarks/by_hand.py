@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-WINDOW, CHUNK, SINKS, KERNEL, PAIRS = 1024, 2048, 4, 7, 8
+WINDOW, CHUNK, SINKS, KERNEL, PAIRS, FRAMES = 1024, 2048, 4, 7, 8, 4
 
 
 def grid(length: int) -> dict[str, int]:
@@ -97,6 +97,35 @@ def natten(d: Any, b: Any, q: Any, k: Any) -> Any:
         (q % width).clamp(half, width - 1 - half),
     )
     return ((row - k // width).abs() <= half) & ((column - k % width).abs() <= half)
+
+
+def dialogue(d: Any, b: Any, q: Any, k: Any) -> Any:
+    """Segments: 0 image, 1 question, 2 look, 3 think, 4 answer."""
+    query, key = d.segment[b, q], d.segment[b, k]
+    text = ((query == 1) | (query == 4)) & ((key == 1) | (key == 4))
+    image = (key == 0) & ((query == 0) | (query == 2))
+    latent = ((query == 2) | (query == 3)) & ((key == 1) | (q - k <= 1))
+    in_turn = same(d.index[..., 0], b, q, k) & (image | latent)
+    return (k <= q) & (text | in_turn | ((query == 4) & (key == 3)))
+
+
+def tool_chat(d: Any, b: Any, q: Any, k: Any) -> Any:
+    return (k <= q) & ((d.segment[b, k] != 2) | same(d.index[..., 0], b, q, k))
+
+
+def cameras(d: Any, b: Any, q: Any, k: Any) -> Any:
+    age = d.index[b, q, 0] - d.index[b, k, 0]
+    return (d.segment[b, k] == 0) | ((d.segment[b, q] > 0) & (age >= 0) & (age < FRAMES))
+
+
+def multiverse(d: Any, b: Any, q: Any, k: Any) -> Any:
+    in_branches = (d.segment[b, q] == 1) & (d.segment[b, k] == 1)
+    apart = in_branches & same(d.index[..., 0], b, q, k) & ~same(d.index[..., 1], b, q, k)
+    return (k <= q) & ~apart
+
+
+def streaming(d: Any, b: Any, q: Any, k: Any) -> Any:
+    return (k <= q) & ((k > q - WINDOW) | (k < SINKS))
 
 
 def packed(d: Any, b: Any, q: Any, k: Any) -> Any:

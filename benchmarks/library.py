@@ -20,10 +20,11 @@ import torch
 
 import perceive_graph as pg
 from benchmarks import by_hand
-from benchmarks.by_hand import CHUNK, PAIRS, SINKS, WINDOW
+from benchmarks.by_hand import CHUNK, FRAMES, PAIRS, SINKS, WINDOW
 
-Data = dict[str, torch.Tensor]  # the keywords of `bind_tokens`, each [B, L]
+Data = dict[str, torch.Tensor]  # the keywords of `bind_tokens`, each [B, L] or [B, L, depth]
 Row = dict[str, np.ndarray]  # the same for the valid tokens of one item
+Span = tuple[int, int, float]  # a segment, an inner index and a typical length; 0 is one token
 
 
 @cache
@@ -39,6 +40,7 @@ class Case:
     params: Callable[[int], dict[str, int]] = field(default=lambda length: {})
     layer: str | None = None
     ragged: bool = True
+    head: str | None = None
 
     def spec(self, length: int) -> "pg.Spec":
         return _load(self.source, **self.params(length))
@@ -49,23 +51,27 @@ class Case:
         rows = [self.row(int(each) if self.ragged else length, rng) for each in lengths]
         rows = [{**row, "valid": np.ones(len(row["segment"]), bool)} for row in rows]
         return {
-            name: torch.from_numpy(
-                np.stack([np.pad(row[name], (0, length - len(row[name]))) for row in rows])
-            )
+            name: torch.from_numpy(np.stack([_padded(row[name], length) for row in rows]))
             for name in rows[0]
         }
 
     def bind(self, data: Data) -> "pg.Batch":
-        return self.spec(data["segment"].shape[1]).bind_tokens(**data).layer(self.layer)
+        batch = self.spec(data["segment"].shape[1]).bind_tokens(**data)
+        return batch.layer(self.layer).head(self.head)
 
     def mask_mod(self, data: Data) -> Callable[..., torch.Tensor]:
         columns = SimpleNamespace(**data)
         return lambda b, h, q, k: columns.valid[b, k] & self.sees(columns, b, q, k)
 
 
+def _padded(labels: np.ndarray, length: int) -> np.ndarray:
+    padding = np.zeros((length - len(labels), *labels.shape[1:]), labels.dtype)
+    return np.concatenate([labels, padding])
+
+
 def spans(segments: Any, lengths: Any, indices: Any = None) -> Row:
     row = {"segment": np.repeat(segments, lengths)}
-    return row if indices is None else row | {"index": np.repeat(indices, lengths)}
+    return row if indices is None else row | {"index": np.repeat(indices, lengths, axis=0)}
 
 
 def cut(total: int, shares: Any, rng: np.random.Generator) -> np.ndarray:
@@ -102,6 +108,46 @@ def mixed(*typical: float) -> Callable[[int, np.random.Generator], Row]:
         return spans(segments, cut(length, np.take(typical, segments), rng), indices)
 
     return row
+
+
+def nested(
+    before: list[float], turn: Callable[[np.random.Generator], list[Span]]
+) -> Callable[[int, np.random.Generator], Row]:
+    """A `repeat: any` with a block inside. `turn` draws the spans of one round."""
+
+    def row(length: int, rng: np.random.Generator) -> Row:
+        found = [(segment, 0, 0, typical) for segment, typical in enumerate(before)]
+        total, number = sum(before), 0
+        while number < 2 or total < length:
+            drawn = turn(rng)
+            found += [(segment, number, inner, typical) for segment, inner, typical in drawn]
+            total, number = total + sum(typical for _, _, typical in drawn), number + 1
+        segments, outer, inner, shares = zip(*found, strict=True)
+        return spans(segments, cut(length, shares, rng), np.stack([outer, inner], axis=1))
+
+    return row
+
+
+def _dialogue_turn(rng: np.random.Generator) -> list[Span]:
+    latents = [(segment, pair, 0) for pair in range(PAIRS) for segment in (2, 3)]
+    return [(0, 0, 576), (1, 0, 30), *latents, (4, 0, 100)]
+
+
+def _chat_turn(rng: np.random.Generator) -> list[Span]:
+    calls = rng.integers(4)
+    steps = [[(3, call, 3), (4, call, 120), (2, call, 400)] for call in range(calls + 1)]
+    return [(1, 0, 60), *[span for step in steps for span in step][:-1]]
+
+
+def _frame(rng: np.random.Generator) -> list[Span]:
+    return [
+        (1, 0, 4),
+        *((camera, 0, 64) for camera in rng.permutation([2, 3, 4])[: rng.integers(2, 4)]),
+    ]
+
+
+def _branches(rng: np.random.Generator) -> list[Span]:
+    return [*((1, branch, 300) for branch in range(rng.integers(2, 6))), (2, 0, 100)]
 
 
 def _look_think(scattered: bool) -> Callable[[int, np.random.Generator], Row]:
@@ -151,6 +197,20 @@ def _tree(length: int, rng: np.random.Generator) -> Row:
     return spans([0, 1], [length - nodes, nodes]) | names
 
 
+def _rollouts(length: int, rng: np.random.Generator) -> Row:
+    """Each stretch of tokens goes on from the end of the one before, or of one above that."""
+    end, depth = np.zeros((2, length), np.int64)
+    path: list[slice] = []
+    start = 0
+    for count in cut(length, [1] * max(4, length // 400), rng):
+        path = [*path[: rng.integers(1, 4)], slice(start, start + count)]
+        depth[path[-1]] = sum(each.stop - each.start for each in path[:-1]) + np.arange(count)
+        start += count
+        for stretch in path:
+            end[stretch] = start - 1
+    return spans([0], length) | {"end": end, "depth": depth}
+
+
 def _patches(length: int, rng: np.random.Generator) -> Row:
     return spans([0], length // isqrt(length) * isqrt(length))
 
@@ -173,12 +233,7 @@ _CASES = [
         lambda d, b, q, k: (k <= q) & (k > q - WINDOW),
         _fixed(window=WINDOW),
     ),
-    Case(
-        "attention_sinks",
-        _text,
-        lambda d, b, q, k: (k <= q) & ((k > q - WINDOW) | (k < SINKS)),
-        _fixed(window=WINDOW, sinks=SINKS),
-    ),
+    Case("attention_sinks", _text, by_hand.streaming, _fixed(window=WINDOW, sinks=SINKS)),
     Case(
         "chunked",
         _text,
@@ -221,6 +276,18 @@ _CASES = [
     _variant("transition_conditioned", by_hand.transition),
     _variant("local_visual_chain", by_hand.chain),
     _variant("final_pair_only", by_hand.final),
+    Case("perceive_dialogue", nested([], _dialogue_turn), by_hand.dialogue, _fixed(pairs=PAIRS)),
+    Case("tool_chat", nested([300], _chat_turn), by_hand.tool_chat),
+    Case("multi_camera", nested([16], _frame), by_hand.cameras, _fixed(window=FRAMES)),
+    Case("parallel_paths", nested([300], _branches), by_hand.multiverse),
+    Case("prefix_tree", _rollouts, lambda d, b, q, k: (k <= q) & (d.end[b, k] >= q)),
+    Case(
+        "streaming_heads",
+        _text,
+        by_hand.streaming,
+        _fixed(window=WINDOW, sinks=SINKS),
+        head="streaming",
+    ),
 ]
 CASES: dict[str, Case] = {case.source: case for case in _CASES}
 

@@ -3,6 +3,7 @@
 Families: one item of 16,000 tokens, with new data for every call. Ours is `bind_tokens` plus
 `block_mask`. The peer is compiled `create_block_mask` with the hand-written `mask_mod` of
 benchmarks/by_hand.py, which is tested to be the same mask; its compilation is not timed.
+`streaming_heads` has a row for one kind of head, and one for a mask with a head axis.
 
 Spans: the same work on ten times the spans, at the same length and at ten times the length. The
 ratio is ten times the smaller case's time over the larger one's, so 1 is linear.
@@ -16,16 +17,20 @@ import torch
 from torch.nn.attention.flex_attention import create_block_mask
 
 import perceive_graph as pg
+from benchmarks import by_hand
 from benchmarks.harness import Options, Row, race
 from benchmarks.library import CASES, HARD_CASES, Case, Data
 
 LENGTH = 16_000
+HEADS = 4  # the fewest that hold the pattern of `streaming_heads`
 
 
 def run(options: Options) -> Iterator[Row]:
     for name, case in (CASES | HARD_CASES).items():
         if options.wants(name):
             yield _family(name, case, options)
+    if options.wants(name := f"streaming_heads, {HEADS} heads"):
+        yield _by_head(name, options)
     yield from _scaling(options)
 
 
@@ -46,6 +51,23 @@ def _family(name: str, case: Case, options: Options) -> Row:
         "peer": lambda data: create(case.mask_mod(data), 1, None, LENGTH, LENGTH, options.device),
     }
     ours, theirs = _race(contenders, fresh, options)
+    return Row(name, ours, "compiled create_block_mask", theirs, target=100)
+
+
+def _by_head(name: str, options: Options) -> Row:
+    spec = CASES["streaming_heads"].spec(LENGTH)
+    torch.compiler.reset()
+    create = torch.compile(create_block_mask, dynamic=False)
+    text = torch.zeros(1, LENGTH, dtype=torch.int64, device=options.device)
+
+    def mask_mod(b: Any, h: Any, q: Any, k: Any) -> Any:
+        return torch.where(h % HEADS == 0, k <= q, by_hand.streaming(None, b, q, k))
+
+    contenders = {
+        "ours": lambda _: pg.block_mask(spec.bind_tokens(text), heads=HEADS),
+        "peer": lambda _: create(mask_mod, 1, HEADS, LENGTH, LENGTH, options.device),
+    }
+    ours, theirs = _race(contenders, lambda: None, options)
     return Row(name, ours, "compiled create_block_mask", theirs, target=100)
 
 

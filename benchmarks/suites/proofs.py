@@ -20,6 +20,15 @@ from benchmarks.harness import Options, Row, in_fresh_process, race
 from benchmarks.large_specs import generated_spec
 
 PEER = "import torch"
+# Each should take under a second, where the peer takes 1.4.
+NESTED_FACTS_AND_HEADS = (
+    "perceive_dialogue",
+    "tool_chat",
+    "multi_camera",
+    "parallel_paths",
+    "prefix_tree",
+    "streaming_heads",
+)
 
 
 def _process(*arguments: str) -> Callable[[Any], str]:
@@ -63,6 +72,11 @@ def run(options: Options) -> Iterator[Row]:
             "check one spec, 100,000 pairs": (
                 _check("transition_conditioned", "--set", "pairs=100000"),
                 2.0,
+            ),
+            **{f"check {name}": (_check(name), 1.4) for name in NESTED_FACTS_AND_HEADS},
+            "check perceive_dialogue, 100,000 pairs": (
+                _check("perceive_dialogue", "--set", "pairs=100000"),
+                1.4,
             ),
             "check the library": (_check("--library"), 1.0),
         }

@@ -21,3 +21,25 @@ def test_the_hand_written_mask_mod_is_the_same_mask(name, size, length):
     by_hand = create_mask(case.mask_mod(data), size, 1, length, length, device="cpu")
     differs = (pg.dense(case.bind(data)) != by_hand)[:, 0].any(dim=-1)
     assert not torch.any(differs & data["valid"])
+
+
+@pytest.mark.parametrize(
+    "name", ["perceive_dialogue", "tool_chat", "multi_camera", "parallel_paths"]
+)
+def test_lanes_do_not_grow_with_the_turns(name):
+    turns, lanes = [], []
+    for length in 8_000, 200_000:
+        data = CASES[name].draw(1, length, np.random.default_rng(0))
+        turns.append(int(data["index"][..., 0].max()) + 1)
+        lanes.append(len(CASES[name].bind(data).visibility.lanes))
+    assert turns[1] > 15 * turns[0]
+    assert lanes[1] <= lanes[0] <= 4
+
+
+@pytest.mark.parametrize("name", ["perceive_dialogue", "tool_chat", "multi_camera"])
+def test_the_labels_show_the_indices(name):
+    data = CASES[name].draw(2, 3000, np.random.default_rng(0))
+    without_index = {key: labels for key, labels in data.items() if key != "index"}
+    batch, expected = CASES[name].bind(without_index), CASES[name].bind(data)
+    for selector in "all[1]", "all[*, 0]", "all[2, 1]":
+        assert torch.equal(batch.where(selector), expected.where(selector))

@@ -111,6 +111,44 @@ def private(segment, reader):
     return direct(sees)
 
 
+def dialogue(q, k):
+    turn, pair = q.indices[:2]
+    key = k.segment, *k.indices[:2]
+    if q.segment == "look":
+        return q is k or key in [
+            ("image", turn, 0),
+            ("question", turn, 0),
+            ("think", turn, pair - 1),
+        ]
+    if q.segment == "think":
+        return q is k or key in [("question", turn, 0), ("look", turn, pair)]
+    if q.segment == "image":
+        return k.pos <= q.pos and key == ("image", turn, 0)
+    is_read = k.segment in ("question", "answer") or (q.segment, k.segment) == ("answer", "think")
+    return k.pos <= q.pos and is_read
+
+
+def tool_chat(doc):
+    """A user's message hides all the results before it."""
+    mask = torch.ones(len(doc), len(doc), dtype=torch.bool).tril()
+    for message in (token for token in doc if token.segment == "user"):
+        mask[message.pos :, [t.pos for t in doc[: message.pos] if t.segment == "tool"]] = False
+    return mask
+
+
+def cameras(q, k):
+    return k.segment == "task" or (q.segment != "task" and q.index - k.index in (0, 1))
+
+
+def multiverse(doc):
+    """Branches with no merge between them are hidden from each other."""
+    mask = torch.ones(len(doc), len(doc), dtype=torch.bool).tril()
+    for segment, run in itertools.groupby(doc, lambda token: token.segment):
+        for k, q in itertools.combinations(run, 2):
+            mask[q.pos, k.pos] = segment != "branch" or q.indices == k.indices
+    return mask
+
+
 def transformers_builder(create):
     return lambda doc: built(create, len(doc))[0]
 
@@ -150,6 +188,10 @@ PEERS = [
     ("compressed_thoughts", {}, None, private("thought", "summary")),
     ("helper_images", {}, None, private("helper", "latent")),
     ("shared_prefix", {}, None, branches),
+    ("perceive_dialogue", {"pairs": 2}, None, direct(dialogue)),
+    ("tool_chat", {}, None, tool_chat),
+    ("multi_camera", {"window": 2}, None, direct(cameras)),
+    ("parallel_paths", {}, None, multiverse),
 ]
 
 
@@ -202,7 +244,9 @@ def scattered(name, documents, rng, **params):
     columns = sorted(rng.sample(range(sum(lengths) + 5), sum(lengths)))
     labels["valid"] = torch.ones(1, len(columns), dtype=torch.long)
     for key, values in labels.items():
-        labels[key] = torch.full((1, len(columns) + 5), 0 if key == "valid" else -1)
+        labels[key] = torch.full(
+            (1, len(columns) + 5, *values.shape[2:]), 0 if key == "valid" else -1
+        )
         labels[key][:, columns] = values
     batch = load(name, **params).bind_tokens(**labels)
     rows = pg.dense(batch)[0, 0, columns]
@@ -235,6 +279,53 @@ def test_media_cross_attention_equals_attn_gym(seed):
     is_text = torch.tensor([s for document in documents for s in document["segment"]]) == 1
     assert torch.equal(mask[is_text][:, ~is_text], torch.block_diag(*expected))
     assert mask.sum() == sum(each.sum() for each in expected)
+
+
+def test_streaming_heads_equal_causal_heads_and_heads_with_sinks():
+    valid = pg.from_lengths([11, 7], padding="left")
+    found = pg.dense(load("streaming_heads", window=3, sinks=2).bind(text=valid), heads=8)
+    for masks, keep in zip(found, valid, strict=True):
+        doc = [SimpleNamespace(pos=pos) for pos in range(keep.sum())]
+        expected = [CAUSAL(doc), *[direct(sinks)(doc)] * 3] * 2
+        assert torch.equal(masks[:, keep][:, :, keep], torch.stack(expected))
+        assert not masks[:, keep][:, :, ~keep].any()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_prefix_tree_equals_a_run_for_each_rollout(seed):
+    rng = random.Random(seed)
+    documents, expected, ids = [], [], []
+    for _ in range(2):
+        rollouts = [tuple(rng.choices("aab", k=rng.randint(1, 6))) for _ in range(6)]
+        nodes = sorted({each[: n + 1] for each in rollouts for n in range(len(each))})
+        is_prefix = torch.tensor([[q[: len(k)] == k for k in nodes] for q in nodes])
+        depth = [len(node) - 1 for node in nodes]
+        end = [int(below.nonzero().max()) for below in is_prefix.T]
+        documents.append({"segment": [0] * len(nodes), "end": end, "depth": depth})
+        expected.append(is_prefix)
+        ids += depth
+    found = scattered("prefix_tree", documents, rng)
+    assert torch.equal(found.mask, torch.block_diag(*expected))
+    assert found.ids == ids
+
+
+@pytest.mark.parametrize(
+    ("enter", "leave"),
+    [
+        pytest.param([0, 1, 5, 2], [7, 4, 6, 3], id="one clock"),
+        pytest.param([0, 1, 3, 2], [3, 1, 2, 0], id="preorder and postorder"),
+        pytest.param([0, 1, 3, 2], [3, 2, 3, 2], id="closed"),
+        pytest.param([0, 1, 3, 2], [4, 3, 4, 3], id="half-open"),
+    ],
+)
+def test_a_draft_tree_takes_any_depth_first_numbering(enter, leave):
+    labels = {"segment": [1] * 4, "enter": enter, "exit": leave, "depth": [0, 1, 1, 2]}
+    found = scattered("draft_tree", [labels], random.Random(0))
+    assert torch.equal(found.mask, jetspec.build_tree_ancestor_matrix([-1, 0, 0, 1], "cpu").bool())
+    with pytest.raises(pg.BindError, match="tree"):
+        scattered(
+            "draft_tree", [{key: each[::-1] for key, each in labels.items()}], random.Random(0)
+        )
 
 
 def tree_labels(prefix, parents):
@@ -308,6 +399,14 @@ def test_every_patch_has_as_many_neighbours(height, width, kernel):
         ("block_causal", {"segment": [0, 0, 1, 2, 3]}, [0, 1, 2, 3, 4]),
         ("noised_splits", {"segment": [0, 0, 2, 2, 1, 1, 0]}, [0, 1, 2, 2, 2, 2, 3]),
         ("shared_prefix", {"segment": [0, 0, 1, 1, 1], "index": [0, 0, 0, 0, 1]}, [0, 1, 2, 3, 2]),
+        (
+            "parallel_paths",
+            {
+                "segment": [0, 1, 1, 1, 1, 2, 1, 1, 1, 2],
+                "index": [[0, 0]] * 4 + [[0, 1], [0, 0], [1, 0], [1, 1], [1, 1], [1, 0]],
+            },
+            [0, 1, 2, 3, 1, 4, 5, 5, 6, 7],
+        ),
         (
             "anchored_drafts",
             {"segment": [0] + [1] * 16, "anchor": [0] + [5] * 16},
