@@ -1,5 +1,6 @@
 """Lays the token ids of each segment side by side, as the inputs of a `MaskedModel`."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -9,11 +10,15 @@ from torch import Tensor
 
 from perceive_graph.compiler.binding.batch import Batch
 from perceive_graph.compiler.binding.collate import from_lengths
+from perceive_graph.compiler.ir.definition import Block
 from perceive_graph.compiler.ir.instance import Instance
-from perceive_graph.compiler.layout.automaton import automaton_of
+from perceive_graph.compiler.layout.automaton import Indices, automaton_of
 from perceive_graph.compiler.spec import Spec
+from perceive_graph.compiler.support.arrays import Array
 from perceive_graph.compiler.support.errors import BindError
-from perceive_graph.models.labels import IGNORED
+from perceive_graph.models.labels import IGNORED, predictors
+from perceive_graph.models.seams import Seams, piece_of
+from perceive_graph.models.splittable import splittable
 
 _TYPE_IDS = "token_type_ids", "mm_token_type_ids"
 PER_TOKEN = "input_ids", *_TYPE_IDS
@@ -25,17 +30,25 @@ class _SpanOfAllItems(NamedTuple):
     inputs: dict[str, Any]
 
 
-def collate(spec: Spec, latents: Mapping[str, int], given: Mapping[str, Any]) -> dict[str, Any]:
+def collate(
+    spec: Spec, latents: Mapping[str, int], seams: Seams, given: Mapping[str, Any]
+) -> dict[str, Any]:
     given = {name: value for name, value in given.items() if value is not None}
     for name in given:
         if name in latents:
             raise BindError(f"'{name}' is latent, so it takes no token ids")
     spans = {name: _span(name, given[name]) for name in spec.segments if name in given}
-    places = written_spans(spec.instance, latents, dict.fromkeys(spans, 1))
+    spans = _joined(seams, spans, given)
+    around = spec.definition.blocks_around
+    firsts = {name: [(0,) * spec.definition.nesting] for name in spans}
     # With no list at all, `bind` would fill in a span of fixed length, for which there are no ids.
     widths: dict[str, Any] = {name: [] for name in spec.segments}
-    for name, _ in places:
-        widths[name].append(latents[name] if name in latents else spans[name].valid)
+    for name, indices in written_spans(spec.instance, latents, firsts):
+        innermost = widths[name]
+        for index in indices[: max(0, len(around[name]) - 1)]:
+            innermost += [[] for _ in range(index + 1 - len(innermost))]
+            innermost = innermost[index]
+        innermost.append(latents[name] if name in latents else spans[name].valid)
     batch = spec.bind(**given | widths, unfinished=True)
 
     tokens = batch.tokens
@@ -59,12 +72,11 @@ def with_labels(
     tokens, ids = batch.tokens, inputs["input_ids"]
     segments = batch.instance.segments.values()
     generated = [number for number, segment in enumerate(segments) if segment.generated]
-    labelled = torch.from_numpy(
-        np.isin(tokens.segment, generated) & tokens.valid & (tokens.pos > 0)
-    )
+    labelled = torch.from_numpy(np.isin(tokens.segment, generated) & (predictors(batch) >= 0))
     if is_content is not None:
         labelled &= is_content
-    return inputs | {"batch": batch, "labels": ids.where(labelled.to(ids.device), IGNORED)}
+    labels = ids.where(labelled.to(ids.device), IGNORED)
+    return inputs | {"batch": splittable(batch), "labels": labels}
 
 
 def refuse_labels(segment: str, inputs: Mapping[str, Any]) -> None:
@@ -76,37 +88,69 @@ def refuse_labels(segment: str, inputs: Mapping[str, Any]) -> None:
 
 
 def written_spans(
-    instance: Instance, latents: Collection[str], counts: Mapping[str, int]
-) -> list[tuple[str, int]]:
-    """The segment and index of the spans given, with the latents up to the first that is not."""
-    rounds: dict[str, int] = {}
-    automaton = automaton_of(instance)
-    for block, count in zip(instance.layout, instance.counts, strict=True):
-        names = [segment.name for segment in block.segments]
-        most = max(counts.get(name, 0) for name in names)
-        if len(block.units) > 1 and most:
+    instance: Instance, latents: Collection[str], given: Mapping[str, Collection[Indices]]
+) -> list[tuple[str, Indices]]:
+    """The spans given in the layout's order, with the latents up to the first that is not."""
+
+    def rounds(block: Block, outer: Indices) -> list[int]:
+        names, depth = [segment.name for segment in block.segments], len(outer)
+        own = [at[depth] for name in names for at in given.get(name, ()) if at[:depth] == outer]
+        if own and len(block.units) > 1:
             raise BindError(
                 f"the order of {', '.join(names)} differs per item, so {_BY_ROWS}, each a list of "
                 "(segment, token ids) pairs"
             )
-        if count is not None and most > count:
-            name = next(name for name in names if counts.get(name) == most)
-            raise BindError(f"'{name}' has {count} span(s), but {most} are given")
-        rounds[names[0]] = most
-    places: list[tuple[str, int]] = []
+        return [0 for _ in range(max(own, default=-1) + 1)]
+
+    spans = automaton_of(instance).spans(rounds)
+    admitted = Counter(name for name, at in spans if at in given.get(name, ()))
+    for name, own in given.items():
+        if len(own) > admitted[name]:
+            raise BindError(f"'{name}' has {admitted[name]} span(s), but {len(own)} are given")
+    places: list[tuple[str, Indices]] = []
     missing = None
-    for name, (index, *_) in automaton.spans(lambda block, _: [0] * rounds[block.segments[0].name]):
-        if index >= counts.get(name, 0) and name not in latents:
+    for name, indices in spans:
+        if indices not in given.get(name, ()) and name not in latents:
             if missing is None:
-                missing = instance.definition.span_name(name, index)
+                missing = instance.definition.span_name(name, indices)
         elif not missing:
-            places.append((name, index))
+            places.append((name, indices))
         elif name not in latents:
             raise BindError(
                 f"'{missing}' is missing before '{name}': give its token ids, or list its "
                 "segment in the model's latents="
             )
     return places
+
+
+def _joined(
+    seams: Seams, spans: dict[str, _SpanOfAllItems], given: Mapping[str, Any]
+) -> dict[str, _SpanOfAllItems]:
+    """The spans less the tokens that a tokenizer added where they meet."""
+    if len({len(span.valid) for span in spans.values()}) != 1:
+        return spans  # binding says which differs
+    ids = {name: span.inputs["input_ids"].numpy(force=True) for name, span in spans.items()}
+    valid = {name: span.valid.numpy(force=True) != 0 for name, span in spans.items()}
+    dropped = {name: np.zeros_like(each) for name, each in valid.items()}
+    for item in range(len(next(iter(ids.values())))):
+        pieces = [piece_of(n, ids[n][item, valid[n][item]], given[n], item) for n in spans]
+        for name, kept in zip(spans, seams.kept(pieces), strict=True):
+            (columns,) = valid[name][item].nonzero()
+            dropped[name][item, np.delete(columns, kept)] = True
+    return {name: _without(span, dropped[name]) for name, span in spans.items()}
+
+
+def _without(span: _SpanOfAllItems, dropped: Array) -> _SpanOfAllItems:
+    if not dropped.any():
+        return span
+    kept = torch.from_numpy(~dropped).to(span.valid.device)
+
+    def cut(values: Tensor) -> Tensor:
+        rows = [row[own] for row, own in zip(values, kept, strict=True)]
+        return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+
+    inputs = {key: cut(each) if key in PER_TOKEN else each for key, each in span.inputs.items()}
+    return _SpanOfAllItems(cut(span.valid), inputs)
 
 
 def _span(name: str, value: Any) -> _SpanOfAllItems:

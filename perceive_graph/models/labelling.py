@@ -1,7 +1,6 @@
 """Says which segment each token is in, for inputs that come with no batch."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -15,10 +14,12 @@ from perceive_graph.compiler.support.arrays import Array, changes
 from perceive_graph.compiler.support.errors import BindError
 from perceive_graph.models.chat.messages import chat_of, is_chat, read_chat, tokenised
 from perceive_graph.models.chat.roles import Roles
+from perceive_graph.models.chat.template import tokenizer_of
 from perceive_graph.models.collate import collate, with_labels
 from perceive_graph.models.markers import Markers, Step
 from perceive_graph.models.placing import Placing, Span, nearest_indices
-from perceive_graph.models.rows import collate_rows
+from perceive_graph.models.rows import collate_rows, naming
+from perceive_graph.models.seams import Seams
 
 
 class Labelled(NamedTuple):
@@ -29,7 +30,10 @@ class Labelled(NamedTuple):
 
 
 class Labelling:
-    """How a model's inputs get their segments. The arguments are those of `MaskedModel`."""
+    """How a model's inputs get their segments. The arguments are those of `MaskedModel`.
+
+    `bos` is the model's, by which `collate` knows spans that were each tokenised as a whole text.
+    """
 
     def __init__(
         self,
@@ -38,6 +42,7 @@ class Labelling:
         markers: Mapping[str, Any] | None = None,
         processor: Any = None,
         roles: Mapping[str, str] | None = None,
+        bos: int | None = None,
     ) -> None:
         if processor is not None and not hasattr(processor, "apply_chat_template"):
             raise BindError(f"processor= takes a tokenizer or a processor, not {processor!r}")
@@ -47,16 +52,12 @@ class Labelling:
         self._given_roles = None if roles is None else dict(roles)
         self._markers = None if markers is None else Markers(spec, latents, markers)
         self._roles = None if processor is None else Roles(spec, latents, processor, roles or {})
+        self._seams = Seams(tokenizer_of(processor), bos)
         written = [name for name in spec.segments if name not in latents]
         self._only = written[0] if len(written) == 1 else None
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        settings = self.settings()
-        arguments = self.latents, settings["markers"], self.processor, settings["roles"]
-        return type(self), (self.spec, *arguments)
 
     def settings(self) -> dict[str, Any]:
         """`markers` and `roles` in a form that JSON can hold."""
@@ -90,7 +91,7 @@ class Labelling:
             documents = []
             for number, own in enumerate(np.split(ids[item, kept], starts)[1:]):
                 placing = Placing(self.spec.instance, latents)
-                with _naming(f"item {item}" + (f", document {number}" if len(starts) > 1 else "")):
+                with naming(f"item {item}" + (f", document {number}" if len(starts) > 1 else "")):
                     place(own, placing)
                 documents.append(placing.finished(is_last=number == len(starts) - 1))
             items.append(documents)
@@ -99,12 +100,12 @@ class Labelling:
     def collate(self, rows: Sequence[Any] | None, segments: Mapping[str, Any]) -> dict[str, Any]:
         """As `MaskedModel.collate`. With rows of messages, the keywords go to the template."""
         if rows is None:
-            return collate(self.spec, self.latents, segments)
+            return collate(self.spec, self.latents, self._seams, segments)
         if isinstance(rows, list | tuple) and any(map(is_chat, rows)):
             return self._collate_chats(rows, segments)
         if segments:
             raise BindError("give collate either rows or keywords, not both")
-        return collate_rows(self.spec, self.latents, rows)
+        return collate_rows(self.spec, self.latents, self._seams, rows)
 
     def _placer(self, has_ids: bool) -> Callable[[Array, Placing], None]:
         if self._markers and has_ids:
@@ -129,7 +130,7 @@ class Labelling:
             raise BindError("rows of messages need the model's processor=, with a chat template")
         form, chats, items = self._roles.form, [], []
         for item, row in enumerate(rows):
-            with _naming(f"item {item}"):
+            with naming(f"item {item}"):
                 chats.append(chat_of(row, options))
         inputs = tokenised(self.processor, chats)
         lengths = np.array([len(ids) for ids in inputs["input_ids"]])
@@ -137,7 +138,7 @@ class Labelling:
         is_content = np.full(valid.shape, bool(self._only))
         for item, (chat, ids) in enumerate(zip(chats, inputs["input_ids"], strict=True)):
             placing = Placing(self.spec.instance, self.latents)
-            with _naming(f"item {item}"):
+            with naming(f"item {item}"):
                 if self._only:
                     self._place_only(ids, placing)
                 else:
@@ -191,11 +192,3 @@ def _spread(values: Array, valid: Array) -> Array:
     spread = np.full((*valid.shape, *values.shape[1:]), -1)
     spread[valid] = values
     return spread
-
-
-@contextmanager
-def _naming(place: str) -> Iterator[None]:
-    try:
-        yield
-    except BindError as error:
-        raise BindError(f"{place}: {error}") from None

@@ -108,7 +108,7 @@ def test_rows_that_do_not_fit(rows, reason):
 
 def test_a_span_needs_the_attrs_that_rules_read():
     asked = ("user", {"input_ids": [3], "rank": [1]})
-    with pytest.raises(pg.BindError, match="item 1: a rule reads 'rank'"):
+    with pytest.raises(pg.BindError, match="item 1: a rule or a fact reads 'rank'"):
         MaskedModel(tiny("llama"), CHAT).collate([[asked], [("user", [3])]])
 
 
