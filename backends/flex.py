@@ -58,7 +58,7 @@ def block_mask(
         return torch.from_numpy(array).to(batch.device)
 
     def with_head_axis(array: Array) -> Tensor:
-        by_kind = on_device(array).unflatten(0, (size, len(kinds)))
+        by_kind = on_device(array.reshape(size, len(kinds), *array.shape[1:]))
         return by_kind if len(kinds) == len(by_head) else by_kind[:, kind_of_head]
 
     # Allocated apart, long lists go back to the system after each call, which doubles its time.

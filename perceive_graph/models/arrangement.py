@@ -28,7 +28,7 @@ class Arrangement:
             elif name == "deepstack_visual_embeds" and value is not None:
                 rows = self._picture_rows(inputs["visual_pos_masks"])
                 arranged[name] = [each[rows] for each in value]
-            elif _is_per_token(name, value, self.shape):
+            elif is_per_token(name, value, self.shape):
                 arranged[name] = _take(value, self.source)
         return inputs | arranged
 
@@ -67,9 +67,12 @@ def flat(columns: Array, length: int) -> Array:
     return np.where(columns >= 0, columns + np.arange(len(columns))[:, None] * length, -1)
 
 
-def _is_per_token(name: str, value: Any, shape: tuple[int, int]) -> bool:
-    is_of_pictures = any(word in name for word in ("pixel", "image_", "video_", "grid"))
-    return isinstance(value, Tensor) and value.shape[:2] == shape and not is_of_pictures
+def is_per_token(name: str, value: Any, shape: tuple[int, int]) -> bool:
+    return isinstance(value, Tensor) and value.shape[:2] == shape and not is_of_pictures(name)
+
+
+def is_of_pictures(name: str) -> bool:
+    return any(word in name for word in ("pixel", "image_", "video_", "grid"))
 
 
 def _take(values: Tensor, numbers: Array) -> Tensor:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -40,6 +40,9 @@ class Call:
     ) -> None:
         self.owner, self.batch, self.positions, self.attend = owner, batch, positions, attend
         self.columns, self.arrangement = columns, arrangement
+        # It may change the rows to run, once the decoder and its inputs are known.
+        self.rearrange: Callable[[Call, nn.Module, dict[str, Any]], None] | None = None
+        self.hooks = ExitStack()  # which stay until the outermost model returns
         self.passed: set[str] = set()  # the keywords that the decoder got
         self.decoder_runs = 0
         self.is_in_decoder = False
@@ -61,7 +64,8 @@ current: ContextVar[Call | None] = ContextVar("perceive_graph_call", default=Non
 def running(call: Call) -> Iterator[None]:
     before = current.set(call)
     try:
-        yield
+        with call.hooks:
+            yield
     finally:
         current.reset(before)
 

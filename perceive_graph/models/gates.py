@@ -94,6 +94,8 @@ def _run_decoder(
         )
     wants_tuple = inputs.get("return_dict") is False
     inputs = {name: value for name, value in inputs.items() if name != "position_ids"}
+    if call.rearrange is not None:
+        call.rearrange(call, decoder, inputs)
     if call.arrangement is not None:
         inputs = call.arrangement.inputs(inputs)
     shape = call.positions.shape[-2:]

@@ -61,7 +61,7 @@ def load(
     if settings["has_processor"]:
         own.setdefault("processor", AutoProcessor.from_pretrained(folder / PROCESSOR))
     own = (
-        {"latents": settings["latents"], "backend": settings["backend"]}
+        {name: settings[name] for name in ("latents", "backend", "share_prefixes")}
         | settings["labelling"]
         | own
     )

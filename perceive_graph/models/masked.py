@@ -36,6 +36,8 @@ class MaskedModel(ModelWrapper):
         markers: The options of `label_tokens`, by which it labels ids that come with no batch.
         processor: In place of those, a tokenizer or processor with a chat template.
         roles: For a chat's role, its segment, where the two differ in name.
+        share_prefixes: Whether to run the prefixes that rows have in common once, where that
+            changes no result.
 
     >>> from transformers import LlamaConfig, LlamaForCausalLM
     >>> from perceive_graph.models import MaskedModel

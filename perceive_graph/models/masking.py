@@ -20,6 +20,7 @@ from perceive_graph.models.labelling import Labelling
 from perceive_graph.models.labels import predictors
 from perceive_graph.models.latents import Latents
 from perceive_graph.models.numbering import numbering
+from perceive_graph.models.sharing import share_prefixes
 from perceive_graph.runtime.attention import attend
 
 
@@ -33,6 +34,7 @@ class Masking:
     backend: str
     conventions: Conventions
     predicts_next: bool  # False for masked LMs, classifiers and bare backbones
+    share_prefixes: bool = False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Masking":
         """Only the latents change, so a copy shares the rest."""
@@ -66,6 +68,8 @@ class Masking:
         in_layer = _attend_with_weights if read.inputs.get("output_attentions") else attend
         in_layer = partial(in_layer, backend=self.backend)
         call = Call(self, read.batch, positions, in_layer, arrangement=arrangement)
+        if self.share_prefixes:
+            call.rearrange = partial(share_prefixes, model, self.conventions, read.inputs)
         # The decoder takes the call's ids. With none here, some models would work out their own.
         return call, read.inputs | {"position_ids": valid.cumsum(dim=1) - valid.long()}
 

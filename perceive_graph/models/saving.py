@@ -78,6 +78,7 @@ def write_settings(model: ModelWrapper, folder: Path, adapters: dict[str, Any] |
         "labelling": labelling.settings(),
         "has_processor": labelling.processor is not None,
         "backend": model.backend,
+        "share_prefixes": model.share_prefixes,
         "adapters": adapters,
         "architecture": type(base).__name__.removeprefix("FSDP"),
         "base_path": base.name_or_path,

@@ -43,6 +43,8 @@ class ShardedModel(MaskedModel):
     def __init__(self, *arguments: Any, group: Any = None, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self.group = group
+        if self.share_prefixes:
+            raise BindError("a ShardedModel splits each row, so it cannot share their prefixes")
         for name in self.masking.conventions.adaptive_ropes:
             refuse(self.base, f"'{name}' adapts to the largest position, which differs by rank")
 

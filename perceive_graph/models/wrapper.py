@@ -52,6 +52,7 @@ class ModelWrapper(PreTrainedModel):
         markers: Mapping[str, Any] | None = None,
         processor: Any = None,
         roles: Mapping[str, str] | None = None,
+        share_prefixes: bool = False,
     ) -> None:
         nn.Module.__init__(self)  # `PreTrainedModel`'s own would set up a config and new weights
         require_spec(spec)
@@ -65,7 +66,9 @@ class ModelWrapper(PreTrainedModel):
         conventions = Conventions(decoder, base.get_input_embeddings())
         require_same_output(base, conventions)
         tables = Latents(spec.instance, lengths, base.get_input_embeddings())
-        self.masking = Masking(spec, labelling, tables, backend, conventions, base.can_generate())
+        self.masking = Masking(
+            spec, labelling, tables, backend, conventions, base.can_generate(), share_prefixes
+        )
         self.latents = tables
         gates.install(base, self.masking, references.name_for(self.masking))
 
@@ -94,6 +97,15 @@ class ModelWrapper(PreTrainedModel):
     @backend.setter
     def backend(self, name: str) -> None:
         self.masking.backend = name
+
+    @property
+    def share_prefixes(self) -> bool:
+        """Whether a forward pass runs the prefixes that rows have in common once."""
+        return self.masking.share_prefixes
+
+    @share_prefixes.setter
+    def share_prefixes(self, is_on: bool) -> None:
+        self.masking.share_prefixes = is_on
 
     @property
     def _hf_peft_config_loaded(self) -> bool:  # type: ignore[override]

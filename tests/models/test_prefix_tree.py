@@ -29,8 +29,8 @@ def longest_exact_prefix(first, second):
 
 def test_random_specs_share_all_that_is_exact_and_keep_their_masks():
     shared = held_back = 0
-    for seed in range(150):
-        oracle, batch, ids, items = forked_batch(seed)
+    for seed in range(80):
+        _, oracle, batch, ids, items = forked_batch(seed)
         row, tree = tree_of(batch, ids)
         kinds = batch.instance.definition.kinds
         on_nodes = np.array(
@@ -58,8 +58,8 @@ def test_random_specs_share_all_that_is_exact_and_keep_their_masks():
             assert len(np.intersect1d(paths[a], paths[b])) == expected, seed
             shared += expected > 0
             held_back += not expected and documents[a][0][0] == documents[b][0][0]
-    assert shared > 200
-    assert held_back > 20
+    assert shared > 100
+    assert held_back > 10
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from tests.support.rich_specs import RichSpec
 
 
 def forked_batch(seed):
-    """The oracle, the batch, its ids, and its items as token lists."""
+    """The spec, its oracle, the batch, its ids, and its items as token lists."""
     generator = RichSpec(seed)
     rng, params = generator.rng, random_params(generator.rng)
     oracle = Oracle(generator.spec, **params)
@@ -23,7 +23,8 @@ def forked_batch(seed):
     for item in items:
         item += [_padding(item[-1])] * (length - len(item))
     ids = torch.tensor([[1 + (rng.random() < 0.1) for _ in item] for item in items])
-    return oracle, generator.load(**params).bind_tokens(**labels_of(oracle, items)), ids, items
+    spec = generator.load(**params)
+    return spec, oracle, spec.bind_tokens(**labels_of(oracle, items)), ids, items
 
 
 def _varied(oracle, rng, item):
