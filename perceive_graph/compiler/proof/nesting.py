@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from perceive_graph.compiler.ir.definition import Block, Definition, Segment, param_values
-from perceive_graph.compiler.ir.expr import Expr
+from perceive_graph.compiler.ir.expr import Expr, Var, variables
 
 
 @dataclass(eq=False)
@@ -46,6 +46,18 @@ class Nesting:
         layout = definition.layout_given(param_values(fixed))
         self.blocks = [self._add(block, ()) for block in layout]
         self.conditions = [test for block in layout for test in block.conditions]
+
+    @property
+    def factors(self) -> list[Var]:
+        """The open params in counts and lengths that repeat, by which the solver must multiply."""
+        counts = (unit.count for unit in self.units if unit.around)
+        lengths = (
+            bound
+            for segment, path in zip(self.segments, self.paths, strict=True)
+            if not path[0].is_lone
+            for bound in (segment.min_length, segment.max_length)
+        )
+        return variables(*(expr or 0 for expr in (*counts, *lengths)))
 
     def block_at(self, segment: int, depth: int) -> list[Unit]:
         """The units of the block that stands around a segment at some depth."""

@@ -6,7 +6,7 @@ from contextlib import suppress
 from perceive_graph.compiler.ir.expr import Var
 from perceive_graph.compiler.ir.instance import Instance
 from perceive_graph.compiler.proof.document import Document
-from perceive_graph.compiler.proof.filling import has_facts, sample
+from perceive_graph.compiler.proof.filling import sample
 from perceive_graph.compiler.proof.geometry import TOTAL, mixed_before
 from perceive_graph.compiler.proof.places import Span, TokenAt, typed_fields
 from perceive_graph.compiler.proof.solution import Pin, Solution
@@ -16,6 +16,7 @@ from perceive_graph.compiler.solver.solver import Term, Undecided, all_of, integ
 from perceive_graph.compiler.support import limits
 
 _BEYOND_ATTRS = 2**61
+_MOST_SHOWN_ROUNDS = 4
 _MOST_SOLVED_TOKENS = 12  # in a sequence whose every tag and attr the solver is asked for
 
 
@@ -118,7 +119,7 @@ def smallest(sequence: SymbolicSequence, facts: Sequence[Term] = ()) -> Solution
         return None
     with suppress(Undecided):
         found = solve(sequence, _tightened(sequence, facts)) or found
-    return _meeting_facts(sequence, facts, found)
+    return _repaired(sequence, facts, found)
 
 
 def small(sequence: SymbolicSequence) -> Solution | None:
@@ -127,24 +128,37 @@ def small(sequence: SymbolicSequence) -> Solution | None:
         return None
     for most in 16, 64, 512, 2**14:
         if found := solve(sequence, [f"(<= (+ {TOTAL} {sequence.geometry.size}) {most})"]):
-            if has_facts(sequence.definition) and not found.can_be_built:
+            if found.breaks_facts or found.hidden_rounds:
                 break
             return found
     return smallest(sequence)
 
 
-def _meeting_facts(sequence: SymbolicSequence, facts: Sequence[Term], found: Solution) -> Solution:
-    """Where plain values for the other tokens break a fact, the solver is asked for all of them."""
-    if not has_facts(sequence.definition) or found.can_be_built:
-        return found
-    tokens = []
+def _repaired(sequence: SymbolicSequence, facts: Sequence[Term], found: Solution) -> Solution:
+    """Asks again, for more, where the document would not bear the solution out."""
     with suppress(Undecided), sequence.assuming():
-        for length in range(1, _MOST_SOLVED_TOKENS + 1):
-            tokens.append(sequence.token_at(str(length - 1)))
-            sequence.solver.assume(*in_one_path(sequence, tokens))
-            if solve(sequence, short := [*facts, f"(<= {TOTAL} {length})"]):
-                return solve(sequence, _tightened(sequence, short)) or found
+        for _ in range(_MOST_SHOWN_ROUNDS):
+            if not found.hidden_rounds:
+                break
+            sequence.show_last_round(*found.hidden_rounds[0])
+            if not sequence.solver.possible(*facts):
+                return found
+            found = solve(sequence, _tightened(sequence, facts)) or found
+        if found.breaks_facts:
+            return _with_all_fields(sequence, facts) or found
     return found
+
+
+def _with_all_fields(sequence: SymbolicSequence, facts: Sequence[Term]) -> Solution | None:
+    """A short sequence in which the solver chooses the tags and attrs of every token."""
+    tokens = []
+    for length in range(1, _MOST_SOLVED_TOKENS + 1):
+        tokens.append(sequence.token_at(str(length - 1)))
+        sequence.solver.assume(*in_one_path(sequence, tokens))
+        short = [*facts, f"(<= {TOTAL} {length})"]
+        if sequence.solver.possible(*short):
+            return solve(sequence, _tightened(sequence, short))
+    return None
 
 
 def by_segments(

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from perceive_graph.compiler.ir.expr import Expr, Var
 from perceive_graph.compiler.ir.instance import Instance, instantiate
 from perceive_graph.compiler.layout.automaton import Automaton
 from perceive_graph.compiler.proof.document import Document
-from perceive_graph.compiler.proof.filling import sample
+from perceive_graph.compiler.proof.filling import has_facts, sample
 from perceive_graph.compiler.proof.nesting import Nesting, Unit
 from perceive_graph.compiler.proof.places import Span, TokenAt
 from perceive_graph.compiler.proof.symbolic import SymbolicToken
@@ -56,23 +57,39 @@ class Solution:
                 fields.setdefault(name, {})[token.pos] = int(value)
         return fields
 
-    @cached_property
+    @property
     def document(self) -> Document:
         """`Undecided` if it is too large to build, or if its other tokens cannot meet the facts."""
-        if max(self.length, self.size) > limits.WITNESS_TOKENS:
+        if self._built is None:
             raise Undecided
-        try:
-            instance = instantiate(self.instance.definition, self.instance.params)
-        except SpecError:
-            raise Undecided from None
-        return sample(instance, self.spans(), self.fields)
+        return self._built
+
+    @cached_property
+    def _built(self) -> Document | None:
+        if max(self.length, self.size) <= limits.WITNESS_TOKENS:
+            with suppress(SpecError, Undecided):
+                instance = instantiate(self.instance.definition, self.instance.params)
+                return sample(instance, self.spans(), self.fields)
+        return None
 
     @property
-    def can_be_built(self) -> bool:
-        try:
-            return self.document is not None
-        except Undecided:
-            return False
+    def breaks_facts(self) -> bool:
+        """Whether the spec has facts, and no document shows that all tokens can meet them."""
+        return has_facts(self.instance.definition) and self._built is None
+
+    @cached_property
+    def hidden_rounds(self) -> list[tuple[SymbolicToken, int]]:
+        """Each token and depth whose `last` is a round with no span, which no document shows."""
+        if all(unit.has_own_segment for unit in self.nesting.units):
+            return []
+        if self._built is None:
+            return []
+        return [
+            (token, depth)
+            for token, place in self.tokens.items()
+            for depth, last in enumerate(self._built.at(place.pos).lasts)
+            if last != place.lasts[depth]
+        ]
 
     def pinned_spans(self) -> list[Span]:
         return [pin.span for pin in sorted(self.pins.values(), key=lambda pin: pin.start)]

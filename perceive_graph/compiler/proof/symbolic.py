@@ -24,6 +24,7 @@ from perceive_graph.compiler.solver.solver import (
     all_of,
     any_of,
     declare_params,
+    integer,
     negated,
     render,
     render_test,
@@ -75,6 +76,10 @@ class SymbolicSequence:
         self.nesting = Nesting(definition, fixed)
         solver.assume(*map(self.test, self.nesting.conditions))
         self.geometry = Geometry(solver, self.nesting, self.number)
+        solver.guesses = [
+            f"(= {self.params[name]} {integer(definition.params[name].default)})"
+            for _, name in self.nesting.factors
+        ]
         solver.declare("check-index", 1)
         solver.declare("tag", definition.nesting + 3, "Bool")
         solver.declare("attr", definition.nesting + 3)
@@ -125,6 +130,16 @@ class SymbolicSequence:
         if among is not None:
             self.solver.assume(self.within(among, token))
         return token
+
+    def show_last_round(self, token: SymbolicToken, depth: int) -> None:
+        """Assume that there is a span in the last round of the token's unit at some depth."""
+        other = self._unknown_in(self.solver.fresh())
+        indices = *token.indices[:depth], f"(last-{depth} {token.span})"
+        self.solver.assume(
+            f"(is-span {other.span})",
+            f"(= (unit-{depth} {other.segment}) (unit-{depth} {token.segment}))",
+            *(f"(= {own} {index})" for own, index in zip(other.indices, indices, strict=False)),
+        )
 
     def token_at(self, pos: Term) -> SymbolicToken:
         """The token at a position; it exists exactly if the sequence reaches that far."""

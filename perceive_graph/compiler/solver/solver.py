@@ -1,7 +1,7 @@
 """z3, spoken to in SMT-LIB text, which is many times faster than building its Python terms."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import count
 from typing import TypeAlias
@@ -46,6 +46,7 @@ class Solver:
     def __init__(self) -> None:
         self._pending = [_PRELUDE]
         self._names = count()
+        self.guesses: list[Term] = []  # facts under which an example is quicker to find
 
     def state(self, command: str) -> None:
         self._pending.append(command)
@@ -79,6 +80,13 @@ class Solver:
 
     def example(self, facts: Sequence[Term], wanted: Sequence[Term] = ()) -> list[int] | None:
         """The values of `wanted` in some case where the facts hold, or None if there is none."""
+        if self.guesses:
+            with suppress(Undecided):
+                if (found := self._example([*facts, *self.guesses], wanted)) is not None:
+                    return found
+        return self._example(facts, wanted)
+
+    def _example(self, facts: Sequence[Term], wanted: Sequence[Term]) -> list[int] | None:
         Solver.questions_asked += 1
         with self.assuming(*facts):
             answer = self._ask("(check-sat)")
