@@ -93,7 +93,12 @@ def check_path(name, takes, case, rng):
 def check_on_a_map(name, takes, case, rng):
     """The Triton kernel's own function, on a map of the caller's."""
     block = tuple(rng.choices([16, 32, 48], k=2))
-    attend = partial(triton.attention, sparsity=pg.sparsity_map(case.cut, block))
+    case = _mostly_with_all_heads(case, rng)
+
+    def attend(q, k, v, **options):
+        sparsity = pg.sparsity_map(case.cut, block, heads=q.shape[1])
+        return triton.attention(q, k, v, sparsity=sparsity, **options)
+
     check_attend(attend, takes._replace(options=("scale",)), case, rng)
 
 

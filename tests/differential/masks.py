@@ -94,6 +94,11 @@ def check_masks_by_head(case, rng):
         return False
     case = case.with_all_heads()
     assert_masks_by_head(pg, case.batch, case, rng)
+    count, block = len(case.oracle.heads), random_block(rng)
+    sparsity = pg.sparsity_map(case.cut, block, heads=count)
+    attended = case.masks_by_head(count) & case.valid_rows[:, None, :, None]
+    assert sparsity.heads == count
+    _assert_sparsity_map(sparsity, attended.reshape(case.size * count, *attended.shape[2:]), block)
     return True
 
 
@@ -150,13 +155,16 @@ def _assert_certain(full, partial, mask, block):
 
 def check_sparsity_map(case, rng):
     block = random_block(rng)
-    sparsity = pg.sparsity_map(case.cut, block)
-    size, queries, keys = shape = case.mask.shape
+    _assert_sparsity_map(pg.sparsity_map(case.cut, block), case.attended, block)
+
+
+def _assert_sparsity_map(sparsity, attended, block):
+    size, queries, keys = shape = attended.shape
     assert (sparsity.shape, sparsity.block_size) == (shape, block)
     height, width = -(-queries // block[0]), -(-keys // block[1])
     forward = _compressed_grids(sparsity.forward, size, height, width)
     assert_same(_compressed_grids(sparsity.backward, size, width, height).mT, forward, "backward")
-    _assert_certain(*forward, case.attended, block)
+    _assert_certain(*forward, attended, block)
 
     at_query = sparsity.query_columns.numpy()[:, :, :, None]
     at_key, key = sparsity.key_columns.numpy()[:, :, None], np.arange(keys)
@@ -167,7 +175,7 @@ def check_sparsity_map(case, rng):
         for value, low, high in lane.bands:
             allowed &= (at_query[low] <= at_key[value]) & (at_key[value] < at_query[high])
         seen = seen | allowed
-    assert_same(seen, case.attended, "the mask in the columns")
+    assert_same(seen, attended, "the mask in the columns")
 
 
 def _compressed_grids(lists, size, lines, width):
