@@ -66,8 +66,8 @@ def _grouped(by_head: Sequence[Batch], key_heads: int) -> list[HeadGroup]:
     return [
         HeadGroup(
             batch,
-            torch.tensor([*heads_by_key.values()], device=batch.device).flatten(),
-            torch.tensor([*heads_by_key], device=batch.device),
+            torch.tensor([*heads_by_key.values()]).flatten().to(batch.device),
+            torch.tensor([*heads_by_key]).to(batch.device),
         )
         for (batch, _), heads_by_key in alike.items()
     ]
