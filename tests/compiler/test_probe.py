@@ -48,7 +48,7 @@ def look_think(name="perceive_deliberate", **params):
 
 
 def probed(batch, model=None, masks=None, **options):
-    ids = torch.arange(batch.shape[1]).expand(batch.shape)
+    ids = torch.arange(batch.shape[1]).expand(batch.shape) % 50
     return probe(batch, model or Model(), ids, masks or [pg.dense(batch)], **options)
 
 

@@ -130,3 +130,23 @@ def test_bad_input_exits_2(tmp_path, llama):
     result = run("causal", tmp_path, "text=9")
     assert result.exit_code == 2
     assert "does not run on this sample" in result.output
+
+
+def test_each_head_gets_the_mask_of_its_kind_and_another_depth_is_refused():
+    model = tiny("llama").model
+    model.set_attn_implementation("eager")
+    text = """
+        layout: [a: 2, b: 2, c: 2]
+        heads: [far, near]
+        rules: [b sees a if far, c sees b if near]
+        checks: {apart: c never sees a, later: c never reaches a within 1 layer}
+        """
+    masks = []
+    model.layers[0].register_forward_pre_hook(
+        lambda _, args, keywords: masks.append(keywords["attention_mask"]), with_kwargs=True
+    )
+    assert probe_pretrained(pg.loads(text).bind(), model).ok
+    pairs = model.config.num_attention_heads // 2
+    assert (masks[0][0, :, 2, 0] == 0).tolist() == [True, False] * pairs
+    with pytest.raises(pg.BindError, match="exactly 9 layers"):
+        probe_pretrained(pg.loads(text + "layers: {once: [plain: 9]}").bind(), model)
