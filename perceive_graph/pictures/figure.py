@@ -76,6 +76,8 @@ def draw(
     >>> "<svg" in picture.svg()
     True
     """
+    if head is not None and isinstance(subject, Spec) and _is_input(subject, head):
+        head, lengths = None, {"head": head, **lengths}
     inputs += tuple(f"{name}={value}" for name, value in lengths.items())
     if blocks is not None and (not isinstance(blocks, Integral) or blocks < 1):
         raise BindError(f"blocks takes a block size of at least 1, not {blocks!r}")
@@ -99,6 +101,15 @@ def draw(
     page = _page(scene, chosen, blocks)
     page.graph = flow_diagram(subject.instance, chosen)
     return page.render()
+
+
+def _is_input(spec: Spec, head: str) -> bool:
+    """Whether `head=` gives a length or a field, in a spec that has one of that name."""
+    return "head" in _input_names(spec) and head not in spec.definition.head_kinds
+
+
+def _input_names(spec: Spec) -> set[str]:
+    return {*spec.segments, *spec.definition.tags, *spec.definition.attrs}
 
 
 def _scene(document: Document) -> Scene:
@@ -200,11 +211,8 @@ def _chain_panel(scene: Scene, document: Document, hops: Sequence[Hop], kind: Ma
 
 
 def _diff_page(old: Spec, new: Spec, inputs: Sequence[str], chosen: MaskKind) -> Page:
-    def names(spec: Spec) -> set[str]:
-        return {*spec.segments, *spec.definition.tags, *spec.definition.attrs}
-
     def words(spec: Spec, other: Spec) -> list[str]:
-        foreign = names(other) - names(spec)
+        foreign = _input_names(other) - _input_names(spec)
         return [word for word in inputs if word.partition("=")[0].strip() not in foreign]
 
     before = sample(old.instance, words(old, new), beside=new.instance)

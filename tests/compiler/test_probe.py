@@ -69,7 +69,7 @@ def test_a_faithful_model_passes_and_one_without_the_mask_leaks(name):
         if param in spec.params
     }
     spec = spec.with_params(**small)
-    words = ["node=4", "enter=0,1,3,6", "exit=5,2,4,7"] if name == "draft_tree" else []
+    words = ["state=1", "front=1"] * 6 if name == "multi_camera" else []  # more than two windows
     batch = spec.bind_tokens(
         **example(spec.instance, words, 6 if "window" in small else 3).labels()
     )

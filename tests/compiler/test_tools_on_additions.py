@@ -298,6 +298,7 @@ def test_pictures_show_each_kind_of_head_and_inner_indices():
     assert "near heads" in svg
     assert "far heads" not in pg.draw(pg.loads(HEADS).bind(text=4).head("near"), blocks=2).svg()
     assert "look[1, 1]" in pg.draw(pg.loads(TURNS).bind(image=2, answer=1)).svg()
+    assert "7 x 7" in pg.draw(pg.loads("layout: [head, tail: 2]"), head=5).svg()
     nodes = flow_diagram(pg.loads(TURNS, turns=7, pairs=8).instance, MaskKind()).nodes
     assert [name for name, is_folded in nodes.items() if is_folded] == [
         "look, think [0, 2 to 5]",
