@@ -49,17 +49,21 @@ class Inputs:
         """Integers as int64. They may share memory with the caller's tensor."""
         return as_integers(name, self.array(name, value))
 
+    def labels(self, name: str, value: Any) -> Array:
+        """As `integers`, for values whose range the caller tests once per span."""
+        return _as_int64(name, self.array(name, value))
+
     def indices(self, name: str, value: Any, depth: int) -> Array:
         """[B, L, depth] integers, whose last axis may be left out for a depth of 1."""
         shape = getattr(value, "shape", None)
         if shape is None or (depth == 1 and len(shape) != 3):
-            return self.integers(name, value)[..., None]
+            return self.labels(name, value)[..., None]
         if len(shape) != 3 or shape[2] != depth:
             raise BindError(
                 f"'{name}' must have shape [B, L, {depth}], with an index for each depth of the "
                 f"layout from the outermost, not {list(shape)}"
             )
-        flat = self.integers(name, value.reshape(shape[0], shape[1] * depth))
+        flat = self.labels(name, value.reshape(shape[0], shape[1] * depth))
         return flat.reshape(shape)
 
     def array(self, name: str, value: Any, advice: str = "") -> Array:
@@ -119,12 +123,17 @@ def as_tensor(array: Array, device: torch.device) -> torch.Tensor:
 
 
 def as_integers(name: str, array: Array) -> Array:
-    if array.dtype.kind not in "biu":
-        raise BindError(f"'{name}' must hold integers, not {array.dtype}")
+    integers = _as_int64(name, array)
     if array.itemsize == 8 and array.size:
         least, most = int(array.min()), int(array.max())
         if not -_LARGEST_FIELD < least <= most < _LARGEST_FIELD:
             raise BindError(f"'{name}' must hold integers between -2**61 and 2**61")
+    return integers
+
+
+def _as_int64(name: str, array: Array) -> Array:
+    if array.dtype.kind not in "biu":
+        raise BindError(f"'{name}' must hold integers, not {array.dtype}")
     return array.astype(np.int64, copy=False)
 
 

@@ -87,6 +87,8 @@ def _read(instance: Instance, given: Mapping[str, Any], inputs: Inputs) -> dict[
                 require_batch_fits(*shape[:2])
             if name == "index":
                 arrays[name] = inputs.indices(name, value, instance.definition.nesting)
+            elif name == "segment":
+                arrays[name] = inputs.labels(name, value)
             elif name == "valid" or name in tags:
                 arrays[name] = inputs.mask(name, value)
             else:

@@ -1,5 +1,7 @@
 """Hands a batch to a back end."""
 
+from collections.abc import Callable
+from functools import lru_cache
 from inspect import signature
 from typing import TYPE_CHECKING, Any
 
@@ -53,7 +55,12 @@ def lower(
     if heads is None:
         return build(view, **options)
     by_head = view.heads(heads)
-    if "heads" in signature(build).parameters:
+    if _takes_heads(build):
         return build(view, heads=heads, **options)
     built = {kind: build(kind, **options) for kind in dict.fromkeys(by_head)}
     return tuple(built[by_head[number % len(by_head)]] for number in range(heads))
+
+
+@lru_cache(maxsize=256)
+def _takes_heads(build: Callable[..., Any]) -> bool:
+    return "heads" in signature(build).parameters

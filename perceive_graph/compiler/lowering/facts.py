@@ -32,7 +32,8 @@ class _Members:
     def __init__(self, instance: Instance, tokens: Tokens, among: Collection[str]) -> None:
         self._tokens, self._names = tokens, list(instance.segments)
         is_among = np.array([name in among for name in self._names] + [False])
-        self._is_member = tokens.spread(is_among[tokens.spans.segment]) & tokens.valid
+        is_member = tokens.spread(is_among[tokens.spans.segment]) & tokens.valid
+        self._at = np.flatnonzero(is_member)  # counted through all items
 
     def has(self, field: str) -> bool:
         return field in self._tokens.fields
@@ -41,33 +42,35 @@ class _Members:
         return self._own(self._tokens.column(field)).astype(np.int64, copy=False)
 
     def opens_span(self) -> Array:
-        return self._opens(np.arange(len(self._tokens.spans.segment)))
+        return self._opens(np.ones(len(self._tokens.spans.segment), bool))
 
     def opens_document(self) -> Array:
-        return self._opens(self._tokens.spans.document)
+        heads = self._tokens.spans.document_head
+        return self._opens(heads == np.arange(len(heads)))
 
     def name(self, member: int) -> str:
-        return f"token {np.argwhere(self._is_member)[member, 1]}"
+        return f"token {self._at[member] % self._tokens.shape[1]}"
 
     def fail(self, member: int, cause: str, fact: str) -> NoReturn:
-        item, token = np.argwhere(self._is_member)[member]
+        place = f"item {self._at[member] // self._tokens.shape[1]}, {self.name(member)}"
         segment = self._names[self._own(self._tokens.segment)[member]]
-        raise BindError(
-            f"item {item}, token {token}: {cause}, which breaks `{fact}` of '{segment}'"
-        )
+        raise BindError(f"{place}: {cause}, which breaks `{fact}` of '{segment}'")
 
     def _own(self, column: Array) -> Array:
-        if len(column) != len(self._is_member):
-            column = np.broadcast_to(column, self._is_member.shape)
-        own: Array = column.ravel()[self._is_member.ravel()]
+        if column.shape != self._tokens.shape:
+            column = np.broadcast_to(column, self._tokens.shape)
+        own: Array = column.take(self._at)
         return own
 
-    def _opens(self, by_span: Array) -> Array:
-        """Which members differ from the one before in their item, or in their span's label."""
-        opens_item = np.zeros(self._is_member.shape, bool)
-        if opens_item.size:
-            opens_item[np.arange(len(opens_item)), self._is_member.argmax(axis=1)] = True
-        return changes(self._own(self._tokens.spread(by_span)), heads=self._own(opens_item))
+    def _opens(self, is_chosen: Array) -> Array:
+        """Which members are the first since the start of one of the chosen spans."""
+        tokens = self._tokens
+        starts = (tokens.widths.cumsum() - tokens.widths)[is_chosen]
+        if tokens.spans.rows == 1:  # then each item has these spans
+            starts = starts + np.arange(tokens.shape[0])[:, None] * tokens.shape[1]
+        opens = np.zeros(len(self._at) + 1, bool)
+        opens[self._at.searchsorted(starts)] = True
+        return opens[:-1]
 
 
 def _require_of_segment(fact: Fact, members: _Members) -> None:
@@ -93,7 +96,10 @@ def _require_rising(field: str, members: _Members) -> None:
 def _require_forest(tree: Tree, members: _Members) -> None:
     """A token is above another if it is entered no later and left no sooner."""
     opens, leave = members.opens_document(), members.values(tree.exit)
-    entered = np.lexsort((-leave, members.values(tree.enter), np.cumsum(opens, dtype=np.int32)))
+    if tree.enter == "pos":
+        entered = np.arange(len(leave))
+    else:
+        entered = np.lexsort((-leave, members.values(tree.enter), opens.cumsum()))
     # Tokens that are entered in a row and left together are a path, which can stand as one node.
     (heads,) = changes(leave[entered], heads=opens).nonzero()
     forest = _Forest(opens[heads].cumsum(), leave[entered[heads]])

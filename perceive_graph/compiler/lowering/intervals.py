@@ -28,22 +28,22 @@ def value_range(
 
 
 class OrderedKeys:
-    """Keys sorted by group, such as their document, and then by value. A range is a run of them."""
+    """Keys sorted by document and then by value, so that a range of values is a run of keys."""
 
-    def __init__(self, group: Array, value: Array) -> None:
+    def __init__(self, document: Array, value: Array) -> None:
         self._least = int(value.min(initial=0))
         self._values = int(value.max(initial=0)) - self._least + 1
-        self._groups = int(group.max(initial=0)) + 1
+        self._documents = int(document.max(initial=0)) + 1
         # One number orders by both. It means nothing if it overflows, which `in_order` tests first.
-        self._rank = group * self._values + (value - self._least)
+        self._rank = document * self._values + (value - self._least)
 
     @property
     def in_order(self) -> bool:
-        fits = self._values * (self._groups + 1) < UNBOUNDED
+        fits = self._values * (self._documents + 1) < UNBOUNDED
         return fits and not (self._rank[1:] < self._rank[:-1]).any()
 
-    def count_before(self, group: Array, bound: Any) -> Array:
-        """How many keys lie in earlier groups, or in the same one with a value below `bound`."""
+    def count_before(self, document: Array, bound: Any) -> Array:
+        """How many keys lie in earlier documents, or in the same one with a value below `bound`."""
         within = np.minimum(np.maximum(bound, self._least), self._least + self._values)
-        wanted = np.minimum(group, self._groups) * self._values + (within - self._least)
+        wanted = np.minimum(document, self._documents) * self._values + (within - self._least)
         return np.asarray(self._rank.searchsorted(wanted))

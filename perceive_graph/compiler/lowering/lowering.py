@@ -12,9 +12,11 @@ from perceive_graph.compiler.lowering.plan import IntervalForm, LanePlan, MaskPl
 from perceive_graph.compiler.lowering.selector_bits import on_spans
 from perceive_graph.compiler.lowering.tokens import UNBOUNDED, Spans, Tokens
 from perceive_graph.compiler.lowering.visibility import Band, Lane, Visibility
+from perceive_graph.compiler.support import limits
 from perceive_graph.compiler.support.arrays import Array
 
 _INT32 = 2**31 - 1
+_INDICES = limits.INTEGER + 1  # how many values an index can have
 _KEY_POS = Var("key", "pos")
 
 
@@ -61,17 +63,24 @@ def _on_spans(plan: MaskPlan, spans: Spans) -> _SpanLanes:
         np.array([each.certain(spans) for each in side], np.int32).reshape(len(side), count)
         for side in (plan.wants, plan.bits)
     )
-    for number, lane in enumerate(plan.lanes):
-        may_want = plan.wants[number].possible(wants[number], spans)
-        may_have = plan.bits[lane.word].possible(bits[lane.word], spans) * spans.real
-        for clause in lane.clauses:
-            (queries,) = ((may_want & clause.bit) * clause.is_query[spans.segment]).nonzero()
-            (keys,) = (may_have & clause.bit).nonzero()
-            queries, begin, end = _key_spans(clause.form, queries, keys, spans)
-            first[number, queries] = np.minimum(first[number, queries], begin)
-            last[number, queries] = np.maximum(last[number, queries], end)
-            active[number, queries], causal[number, queries] = True, clause.form.causal
-    return _SpanLanes(first, last, causal, wants, bits, active)
+    lanes = _SpanLanes(first, last, causal, wants, bits, active)
+    for number in range(len(plan.lanes)):
+        _fill_lane(lanes, plan, number, spans)
+    return lanes
+
+
+def _fill_lane(lanes: _SpanLanes, plan: MaskPlan, number: int, spans: Spans) -> None:
+    lane, first, last = plan.lanes[number], lanes.first[number], lanes.last[number]
+    active, causal = lanes.active[number], lanes.causal[number]
+    may_want = plan.wants[number].possible(lanes.wants[number], spans)
+    may_have = plan.bits[lane.word].possible(lanes.bits[lane.word], spans) * spans.real
+    for clause in lane.clauses:
+        (queries,) = np.logical_and(may_want & clause.bit, clause.is_query[spans.segment]).nonzero()
+        (keys,) = (may_have & clause.bit).nonzero()
+        queries, begin, end = _key_spans(clause.form, queries, keys, spans)
+        first[queries] = np.minimum(first[queries], begin)
+        last[queries] = np.maximum(last[queries], end)
+        active[queries], causal[queries] = True, clause.form.causal
 
 
 def _key_spans(
@@ -84,13 +93,13 @@ def _key_spans(
         begin, end = key_group.searchsorted([query_group, query_group + 1])
     for depth, comparisons in enumerate(form.on_indices):
         low, high = value_range(comparisons, partial(on_spans, spans=spans, chosen=queries))
-        index = spans.indices[depth][keys]
-        ordered = OrderedKeys(key_group, index)
-        begin = ordered.count_before(query_group, -UNBOUNDED if low is None else low)
-        end = ordered.count_before(query_group, UNBOUNDED if high is None else high)
+        bounds = np.empty((2, len(queries)), np.int64)
+        bounds[0], bounds[1] = 0 if low is None else low, _INDICES if high is None else high
+        bounds = np.minimum(np.maximum(bounds, 0), _INDICES)
+        rank = key_group * _INDICES + spans.indices[depth][keys]
+        begin, end = rank.searchsorted(query_group * _INDICES + bounds)
         if depth + 1 < len(form.on_indices):  # a round goes by the number of its first key
-            query_group = np.where(begin < end, begin, len(keys))
-            key_group = ordered.count_before(key_group, index)
+            query_group, key_group = np.where(begin < end, begin, -1), rank.searchsorted(rank)
     some = begin < end
     return queries[some], keys[begin[some]], keys[end[some] - 1]
 
