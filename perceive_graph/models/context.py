@@ -15,6 +15,10 @@ from perceive_graph.compiler.binding.batch import Batch
 from perceive_graph.compiler.ir.definition import LATER, Definition
 from perceive_graph.compiler.ir.expr import operands
 from perceive_graph.compiler.support.arrays import Array
+from perceive_graph.models.inputs import Read
+from perceive_graph.models.labels import seen_in_any_mask
+from perceive_graph.models.masking import own_columns
+from perceive_graph.models.sampling import checks_on_sampling
 
 # Those of transformers that read no more of the ids than their number.
 _READ_NO_IDS = """
@@ -24,29 +28,37 @@ _READ_NO_IDS = """
 """
 
 
-def could_leak(definition: Definition, processors: Any) -> bool:
-    """Whether showing these processors all earlier tokens might break a check."""
-    if all(type(each).__name__ in _READ_NO_IDS.split() for each in processors):
-        return False
-    return any(
-        check.sampling and LATER not in operands("all", check.where) for check in definition.checks
-    )
+def guards_the_past(definition: Definition) -> bool:
+    """Whether some check says that a token must not depend on an earlier one."""
+    checks = checks_on_sampling(definition)
+    return any(LATER not in operands("all", check.where) for check in checks)
 
 
-def text_of(batch: Batch, latents: Collection[str], ids: Tensor) -> Tensor:
-    """Each item's real tokens, with no gaps, on the right."""
-    return _to_the_right(ids, _real(batch, latents))
+def reads_ids(processors: Any) -> bool:
+    return any(type(each).__name__ not in _READ_NO_IDS.split() for each in processors)
+
+
+def text_of(read: Read, latents: Collection[str], ids: Tensor, with_padding: bool) -> Tensor:
+    """Each item's real tokens, with no gaps, on the right.
+
+    `with_padding` leaves the padding on their left in place, as transformers does.
+    """
+    own = own_columns(read)
+    real = np.take_along_axis(_real(read.batch, latents), own, axis=1) & (own >= 0)
+    text = _to_the_right(ids, real)
+    if not with_padding:
+        return text
+    has_begun = read.inputs["attention_mask"].cumsum(dim=1) > 0
+    return text.where(has_begun.to(text.device), ids)
 
 
 def visible_text(batch: Batch, newest: Array, latents: Collection[str], text: Tensor) -> Tensor:
     """The text, less what the token in the [B, 1] columns `newest` sees in no layer."""
-    kinds = batch.instance.definition.mask_kinds
-    rows = (batch.layer(kind).visibility.of_queries(newest) for kind in kinds)
-    seen = np.logical_or.reduce([each.tile(slice(None), slice(None))[:, 0] for each in rows])
     real = _real(batch, latents) & (np.arange(batch.shape[1]) < newest)
-    shown = np.zeros(text.shape, bool)
-    shown[np.arange(text.shape[1])[::-1] < real.sum(axis=1, keepdims=True)] = seen[real]
-    return _to_the_right(text, shown)
+    seen = seen_in_any_mask(batch, newest)[:, 0] & real
+    on_the_right = np.take_along_axis(seen, real.argsort(axis=1, kind="stable"), axis=1)
+    width = text.shape[1]
+    return _to_the_right(text, np.pad(on_the_right, ((0, 0), (width, 0)))[:, batch.shape[1] :])
 
 
 def _real(batch: Batch, latents: Collection[str]) -> Array:
@@ -59,6 +71,8 @@ def _real(batch: Batch, latents: Collection[str]) -> Array:
 
 def _to_the_right(ids: Tensor, kept: Array) -> Tensor:
     """The kept ids, moved to the right. The first one fills the left, and adds no new id."""
+    if kept.all():
+        return ids
     keep = torch.from_numpy(kept).to(ids.device)
     ids = ids.where(keep, 0)
     first = ids.gather(1, keep.int().argmax(dim=1, keepdim=True))

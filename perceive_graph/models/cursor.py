@@ -2,24 +2,28 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from perceive_graph.compiler.ir.instance import Instance
-from perceive_graph.compiler.layout.automaton import Automaton, State, automaton_of
+from perceive_graph.compiler.layout.automaton import Automaton, Indices, State, automaton_of
 
 
 class Row(NamedTuple):
     """A token that is to be appended."""
 
     segment: str
-    index: int  # type: ignore[assignment]
+    indices: Indices
     token: int = 0
-    place: int = -1  # its number among the item's tokens in `feed`; -1 for a latent
+    place: int = -1  # its column in what the caller feeds; -1 for a learned latent
+
+
+Move: TypeAlias = tuple["Cursor", list[Row]]
+"""A cursor further on, and the rows on the way to it."""
 
 
 @dataclass(frozen=True)
 class Cursor:
-    """The span that takes the next token. Each move also returns the latent rows on its way."""
+    """The span that takes the next token."""
 
     instance: Instance
     latents: Mapping[str, int]
@@ -31,55 +35,77 @@ class Cursor:
         return self._automaton.names[self.state.segment]
 
     @property
-    def index(self) -> int:
-        return self._automaton.indices_of(self.state)[0]
-
-    @property
     def room(self) -> int:
-        """How many more tokens the span may take. A latent span takes none."""
-        if self.segment in self.latents:
-            return 0
-        return int(self._automaton.longest[self.state.segment]) - self.length
+        """How many more tokens the span may take."""
+        longest = self.latents.get(self.segment, self._automaton.longest[self.state.segment])
+        return max(0, int(longest) - self.length)
 
     @property
     def generates(self) -> bool:
         return self.room > 0 and self.segment in self._generated
 
-    def enter(self, target: str) -> tuple["Cursor", list[Row]] | None:
-        """Into the next span of `target`, and past it if it is latent. None if not admitted."""
-        automaton = self._automaton
-        entered = automaton.enter(self.state, self.instance.definition.segment_ids[target])
-        if entered is None or self.length < automaton.shortest[self.state.segment]:
-            return None
-        rows: list[Row] = []
-        for segment, (index, *_) in automaton.between(self.state, entered):
-            length = self.latents.get(automaton.names[segment], 0)
-            if length < automaton.shortest[segment]:
-                return None
-            rows += [Row(automaton.names[segment], index)] * length
-        cursor = replace(self, state=entered, length=self.latents.get(target, 0))
-        if target not in self.latents:
-            return (cursor, rows) if cursor.room else None
-        rows += [Row(target, cursor.index)] * cursor.length
-        cursor, further = cursor.onward(resume=self.segment)
-        return cursor, rows + further
+    def row(self, token: int = 0, place: int = -1) -> Row:
+        return Row(self.segment, self._automaton.indices_of(self.state), token, place)
 
-    def onward(self, resume: str | None = None) -> tuple["Cursor", list[Row]]:
+    def take(self, token: int, place: int, then: str | None = None) -> Move:
+        """Past a token, and into the segment `then` if the layout admits that."""
+        cursor = replace(self, length=self.length + 1)
+        move = None if then is None else cursor.enter(then)
+        cursor, latents = move or cursor.past_full_span()
+        return cursor, [self.row(token, place), *latents]
+
+    def past_full_span(self) -> Move:
+        """A full span leads on, but for a latent one: who feeds that also says what follows."""
+        return (self, []) if self.room or self.segment in self.latents else self.onward()
+
+    def enter(self, target: str, depth: int | None = None, learned: bool = True) -> Move | None:
+        """Into the nearest span of `target`, and past it if it is latent and `learned`.
+
+        With `depth`, the span is in a new round of the block at that depth. None if not admitted.
+        """
+        automaton = self._automaton
+        if self.length < automaton.shortest[self.state.segment]:
+            return None
+        for entered in automaton.moves(self.state, self.instance.definition.segment_ids[target]):
+            if depth is not None and automaton.rounds_kept(self.state, entered) > depth:
+                continue
+            rows = self._latents_before(entered)
+            if rows is None:
+                continue
+            cursor = replace(self, state=entered, length=0)
+            if target not in self.latents or not learned:
+                return (cursor, rows) if cursor.room else None
+            rows += [cursor.row()] * cursor.room
+            cursor, further = replace(cursor, length=cursor.room).onward(resume=self.segment)
+            return cursor, rows + further
+        return None
+
+    def onward(self, resume: str | None = None) -> Move:
         """Into the nearest generated span, in a `mix` that of `resume`, if there is one."""
         automaton, here = self._automaton, self.state.segment
 
-        def distance(name: str) -> tuple[bool, bool, bool]:
-            """This block comes first; in it, the segment to resume, and then those ahead."""
+        def distance(name: str) -> tuple[int, bool, bool, bool]:
+            """Inner blocks come first; in one, this round, the segment to resume, those ahead."""
             segment = self.instance.definition.segment_ids[name]
-            resumes = automaton.is_mixed[0, here] and name == resume
-            return (
-                automaton.block[0, segment] != automaton.block[0, here],
-                not resumes,
-                segment <= here,
-            )
+            around = zip(*map(automaton.blocks_around, (here, segment)), strict=False)
+            shared = sum(own is other for own, other in around)
+            depth, is_ahead = max(shared - 1, 0), segment > here
+            in_round = is_ahead and automaton.unit[depth, segment] == automaton.unit[depth, here]
+            resumes = automaton.is_mixed[depth, here] and name == resume
+            return -shared, not in_round, not resumes, not is_ahead
 
         moves = (self.enter(name) for name in sorted(self._generated, key=distance))
         return next(filter(None, moves), (self, []))
+
+    def _latents_before(self, entered: State) -> list[Row] | None:
+        """The rows of the spans that a move passes over, or None if one of them needs tokens."""
+        automaton, rows = self._automaton, []
+        for segment, indices in automaton.between(self.state, entered):
+            length = self.latents.get(automaton.names[segment], 0)
+            if length < automaton.shortest[segment]:
+                return None
+            rows += [Row(automaton.names[segment], indices)] * length
+        return rows
 
     @property
     def _automaton(self) -> Automaton:

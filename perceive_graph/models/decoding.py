@@ -1,30 +1,35 @@
 """Decodes a batch step by step, with a cache that drops dead keys."""
 
-import inspect
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from perceive_graph.compiler.analysis.liveness import frontiers
 from perceive_graph.compiler.binding.batch import Batch
-from perceive_graph.compiler.binding.inputs import Inputs, require_known
-from perceive_graph.compiler.proof.decoding import require_decodable
 from perceive_graph.compiler.support.arrays import Array
 from perceive_graph.compiler.support.errors import BindError, unknown
-from perceive_graph.models.collate import padded
-from perceive_graph.models.cursor import Cursor, Row
-from perceive_graph.models.growing import GrowingBatch
-from perceive_graph.models.numbering import numbering
-from perceive_graph.models.wrapper import ModelWrapper
+from perceive_graph.models.cursor import Move, Row
+from perceive_graph.models.sampling import require_safe_to_sample
+from perceive_graph.models.steps.feeding import read_fed
+from perceive_graph.models.steps.inputs import Fed
+from perceive_graph.models.steps.predictions import Pass
+from perceive_graph.models.steps.run import CachedRun, entering
 from perceive_graph.runtime.cache.cache import KeyCache
+from perceive_graph.runtime.cache.tree import DraftTree, kept_tokens, read_tree
+
+
+class _Draft(NamedTuple):
+    ids: Array
+    valid: Array
+    fed: Fed
+    tree: DraftTree | None
+    ran: Pass
 
 
 class Decoding:
-    """`logits` is [B, vocabulary], from each item's last row. `MaskedModel.start` makes one.
+    """A sequence that grows. `MaskedModel.start` makes one. A call that raises changes nothing.
 
     >>> from transformers import LlamaConfig, LlamaForCausalLM
     >>> from perceive_graph.models import MaskedModel
@@ -35,62 +40,52 @@ class Decoding:
     torch.Size([1, 16])
     """
 
-    logits: Tensor
+    def __init__(self, run: CachedRun) -> None:
+        self._run = run
+        self._draft: _Draft | None = None
 
-    def __init__(
-        self,
-        masked: ModelWrapper,
-        batch: Batch,
-        inputs: dict[str, Any],
-        segment: str | None,
-        drop_dead: bool,
-    ) -> None:
-        require_decodable(batch.instance)
-        self._masked = masked
-        self._cuts_logits = "logits_to_keep" in inspect.signature(masked.base.forward).parameters
-        self._device = inputs["attention_mask"].device
-        self.cache = KeyCache(drop_dead)
-        self._cursors: list[Cursor] = []
-        for item, end in enumerate(frontiers(batch.instance, batch.tokens)):
-            if end is None:
-                raise BindError(f"item {item} has no valid token to go on from")
-            latents = masked.latents.lengths
-            self._cursors.append(Cursor(masked.spec.instance, latents, end.state, end.length))
-        if segment is None:
-            moves = [(each, []) if each.generates else each.onward() for each in self._cursors]
-        else:
-            moves = self._entering(segment, anew=False)
-        self._sequence = GrowingBatch(masked.spec, batch, numbering(masked.base, batch, inputs))
-        self.logits = self._run(self._sequence, None, inputs)
-        self._append(moves, {})
+    @property
+    def logits(self) -> Tensor:
+        """[B, vocabulary], from the row that predicts each item's next token."""
+        return self._run.state.prediction["logits"]
+
+    @property
+    def hidden_state(self) -> Tensor:
+        """[B, width]: the last hidden state of that row."""
+        if "hidden_state" not in self._run.state.prediction:
+            raise BindError("for hidden states, pass output_hidden_states=True to `start`")
+        return self._run.state.prediction["hidden_state"]
+
+    @property
+    def outputs(self) -> Any:
+        """The model's own output in its latest pass, be that a draft or not."""
+        return self._run.outputs if self._draft is None else self._draft.ran.outputs
 
     @property
     def batch(self) -> Batch:
         """The sequence so far."""
-        return self._sequence.batch
+        return self._run.state.sequence.batch
+
+    @property
+    def cache(self) -> KeyCache:
+        """The keys of the sequence so far."""
+        return self._run.cache
 
     @property
     def segments(self) -> list[str | None]:
-        """The segment that takes each item's next token, or None if the layout has no room."""
-        return [cursor.segment if cursor.room else None for cursor in self._cursors]
+        """The segment that takes each item's next token, or None if its span has no room."""
+        return [cursor.segment if cursor.room else None for cursor in self._run.state.cursors]
 
-    @property
-    def generates(self) -> bool:
-        """Whether every item's next token belongs to a generated segment."""
-        return all(cursor.generates for cursor in self._cursors)
-
-    def upcoming(self, running: list[bool]) -> tuple[Batch, Array]:
-        """The batch as it would be with one more token in these items, and its [B, 1] columns."""
-        pairs = zip(self._cursors, running, strict=True)
-        rows = [[Row(cursor.segment, cursor.index)] if goes_on else [] for cursor, goes_on in pairs]
-        longer, new = self._sequence.extended(rows, {})
-        return longer.batch, new
-
-    def enter(self, segment: str | list[str | None]) -> Tensor:
-        """Begin a new span, after the latents that come before it.
+    def enter(
+        self, segment: str | list[str | None], depth: int | None = None, learned: bool = True
+    ) -> Tensor:
+        """Begins a new span, after the latents that come before it, and returns the new logits.
 
         Args:
             segment: Its segment. A list has one for each item, or None for an item that stays.
+            depth: In a nested layout, the depth of a block that begins a new round with it, from 0
+                for the outermost. By default it is the nearest span that the layout admits.
+            learned: With False, a latent segment waits for `feed` in place of its learned rows.
 
         >>> from transformers import LlamaConfig, LlamaForCausalLM
         >>> from perceive_graph.models import MaskedModel
@@ -101,17 +96,22 @@ class Decoding:
         >>> decoding.segments
         ['suffix']
         """
-        return self._append(self._entering(segment, anew=True), {})
+        nesting = self.batch.instance.definition.nesting
+        if depth is not None and depth not in range(nesting):
+            raise BindError(f"'depth' must lie between 0 and {nesting - 1}, not {depth!r}")
+        cursors = self._run.state.cursors
+        return self._append(entering(cursors, segment, True, depth=depth, learned=learned), Fed())
 
     def feed(
-        self, tokens: Any, starts_after: Mapping[int, str] | None = None, **fields: Tensor
+        self, tokens: Any = None, starts_after: Mapping[int, str] | None = None, **inputs: Any
     ) -> Tensor:
-        """Append tokens and return the new logits. A full span leads into the next generated one.
+        """Appends tokens and returns the new logits. A full span leads into the next generated one.
 
         Args:
-            tokens: [B] or [B, n] ids, or a list for each item.
-            starts_after: For a token, the segment that it leads into.
-            **fields: The tokens' tags and attrs, as [B, n].
+            tokens: [B] or [B, n] ids, a list for each item, or a tokenizer's or processor's output.
+            starts_after: For a token, the segment that it leads into if the layout admits that.
+            **inputs: The tokens' tags and attrs as [B, n], and inputs of the model such as
+                `pixel_values`. In place of tokens, `inputs_embeds` as [B, width] or [B, n, width].
 
         >>> from transformers import LlamaConfig, LlamaForCausalLM
         >>> from perceive_graph.models import MaskedModel
@@ -121,25 +121,91 @@ class Decoding:
         >>> decoding.feed(decoding.logits.argmax(dim=-1)).shape
         torch.Size([1, 16])
         """
-        ids, lengths = padded("tokens", _by_item(tokens))
-        if len(ids) != len(self._cursors):
-            raise BindError(f"there are {len(self._cursors)} item(s), but tokens for {len(ids)}")
-        definition = self._masked.spec.definition
-        require_known(self._masked.spec.instance, fields, [*definition.tags, *definition.attrs])
-        values = {name: Inputs().integers(name, each) for name, each in fields.items()}
-        for name, each in values.items():
-            if each.shape != ids.shape:
-                raise BindError(f"'{name}' must have shape {list(ids.shape)}, like the tokens")
+        segments = self.batch.instance.segments
+        for name in (starts_after or {}).values():
+            if name not in segments:
+                raise BindError(unknown("segment", name, segments))
+        ids, valid, fed = read_fed(self._run.masked, self.batch.shape[0], tokens, inputs)
+        moves = self._moves(ids, valid, starts_after or {})
+        self._require_safe(fed, [rows for _, rows in moves])
+        return self._append(moves, fed)
+
+    def draft(self, tokens: Any = None, parents: Any = None, **inputs: Any) -> Tensor:
+        """[B, n, vocabulary]: the logits of all these tokens. Nothing changes until `accept`.
+
+        Args:
+            tokens, **inputs: As in `feed`. They must fit into each item's present span.
+            parents: Makes them a tree: [n] or [B, n], the number of each token's parent, or -1 for
+                a token that follows the sequence.
+
+        >>> from transformers import LlamaConfig, LlamaForCausalLM
+        >>> from perceive_graph.models import MaskedModel
+        >>> config = LlamaConfig(vocab_size=16, hidden_size=64, num_hidden_layers=1)
+        >>> model = MaskedModel(LlamaForCausalLM(config), pg.load("prefix_lm"))
+        >>> decoding = model.start(**model.collate(prefix=[[1, 2]]))
+        >>> decoding.draft([[3, 4, 5]], parents=[-1, 0, 0]).shape
+        torch.Size([1, 3, 16])
+        """
+        run, state = self._run, self._run.state
+        ids, valid, fed = read_fed(run.masked, len(state.cursors), tokens, inputs)
+        tree = None if parents is None else read_tree(parents, *ids.shape)
+        if tree and (not valid.all() or fed.fields or fed.inputs.keys() - {"inputs_embeds"}):
+            raise BindError("a tree takes as many tokens in each item, and no other inputs")
+        if not ids.size or (valid[:, 1:] > valid[:, :-1]).any():
+            raise BindError("a draft takes one or more tokens, with any padding on the right")
+        counts = valid.sum(axis=1) if tree is None else tree.depth.max(axis=1) + 1
+        for item, (cursor, count) in enumerate(zip(state.cursors, counts, strict=True)):
+            if count > cursor.room:
+                raise BindError(
+                    f"item {item}: a draft must fit into the present span, and '{cursor.segment}' "
+                    f"has room for {cursor.room} more token(s)"
+                )
+        self._draft = None
+        rows = [
+            [cursor.row(token, place) for place, token in enumerate(own[kept].tolist())]
+            for cursor, own, kept in zip(state.cursors, ids, valid, strict=True)
+        ]
+        self._require_safe(fed, rows)
+        ran = run.draft(rows, fed, tree)
+        self._draft = _Draft(ids, valid, fed, tree, ran)
+        logits: Tensor = ran.outputs.logits
+        return logits
+
+    def accept(self, last: Any = None) -> Tensor:
+        """Keeps the latest draft or a part of it, without running it again, and returns the logits.
+
+        Args:
+            last: For each item or for all, the number of the last token to keep, or -1 for none.
+                The tokens before it are kept too, or in a tree its ancestors.
+
+        >>> from transformers import LlamaConfig, LlamaForCausalLM
+        >>> from perceive_graph.models import MaskedModel
+        >>> config = LlamaConfig(vocab_size=16, hidden_size=64, num_hidden_layers=1)
+        >>> model = MaskedModel(LlamaForCausalLM(config), pg.load("prefix_lm"))
+        >>> decoding = model.start(**model.collate(prefix=[[1, 2]]))
+        >>> _ = decoding.draft([[3, 4, 5]], parents=[-1, 0, 0])
+        >>> _ = decoding.accept(last=2)
+        >>> decoding.batch.shape
+        (1, 4)
+        """
+        if self._draft is None:
+            raise BindError("there is no draft to accept; any step or `reorder` ends a draft")
+        ids, valid, fed, tree, ran = self._draft
+        kept = valid if last is None else kept_tokens(last, np.where(valid, 0, -1), tree)
         moves = [
-            _moved_by(cursor, row[:length], starts_after or {}, item)
-            for item, (cursor, row, length) in enumerate(
-                zip(self._cursors, ids.tolist(), lengths, strict=True)
+            (
+                replace(cursor, length=cursor.length + len(places)),
+                [cursor.row(int(own[place]), place) for place in places.tolist()],
+            )
+            for cursor, own, places in zip(
+                self._run.state.cursors, ids, map(np.flatnonzero, kept), strict=True
             )
         ]
-        return self._append(moves, values)
+        self._run.accept(moves, fed, ran, last)
+        return self._append([cursor.past_full_span() for cursor, _ in moves], Fed())
 
     def reorder(self, items: Tensor) -> None:
-        """Go on with the [n] numbered `items`, in this order. One may be named several times.
+        """Goes on with the [n] numbered `items`, in this order. One may be named several times.
 
         >>> from transformers import LlamaConfig, LlamaForCausalLM
         >>> from perceive_graph.models import MaskedModel
@@ -150,90 +216,49 @@ class Decoding:
         >>> decoding.batch.shape
         (2, 2)
         """
-        self._sequence = self._sequence.reordered(items.numpy(force=True))
-        self._cursors = [self._cursors[item] for item in items.tolist()]
-        self.logits = self.logits[items]
-        self.cache.reorder(items)
+        self._run.reorder(items)
+        self._draft = None
 
-    def _entering(self, wanted: Any, anew: bool) -> list[tuple[Cursor, list[Row]]]:
-        size = len(self._cursors)
-        segments = wanted if isinstance(wanted, list | tuple) else [wanted] * size
-        if len(segments) != size:
-            raise BindError(f"there are {size} item(s), but segments for {len(segments)}")
-        moves = []
-        for item, (cursor, segment) in enumerate(zip(self._cursors, segments, strict=True)):
-            if segment not in (None, *self._masked.spec.segments):
-                raise BindError(unknown("segment", segment, self._masked.spec.segments))
-            stays = not anew and cursor.segment == segment and cursor.room > 0
-            move = (cursor, []) if stays or segment is None else cursor.enter(segment)
-            if move is None:
-                raise BindError(
-                    f"item {item}: the layout does not admit '{segment}' after {cursor.length} "
-                    f"token(s) of '{cursor.segment}', with only latents between"
-                )
-            moves.append(move)
-        return moves
+    def fork(self) -> Self:
+        """A decoding that goes its own way from here. It shares the model, and copies the cache.
 
-    def _append(self, moves: list[tuple[Cursor, list[Row]]], fields: Mapping[str, Array]) -> Tensor:
-        rows = [each for _, each in moves]
-        if any(rows):
-            longer, new = self._sequence.extended(rows, fields)
-            ids = [[row.token for row in each] + [0] * (new.shape[1] - len(each)) for each in rows]
-            inputs = {"input_ids": torch.tensor(ids, device=self._device)}
-            logits = self._run(longer, new, inputs)
-            if not all(rows):
-                idle = torch.tensor([not each for each in rows], device=logits.device)
-                logits = torch.where(idle[:, None], self.logits, logits)
-            self._sequence, self.logits = longer, logits
-        self._cursors = [cursor for cursor, _ in moves]
+        >>> from transformers import LlamaConfig, LlamaForCausalLM
+        >>> from perceive_graph.models import MaskedModel
+        >>> config = LlamaConfig(vocab_size=16, hidden_size=64, num_hidden_layers=1)
+        >>> model = MaskedModel(LlamaForCausalLM(config), pg.load("prefix_lm"))
+        >>> decoding = model.start(**model.collate(prefix=[[1, 2]]))
+        >>> _ = decoding.fork().feed([3])
+        >>> decoding.batch.shape
+        (1, 2)
+        """
+        return type(self)(self._run.fork())
+
+    def __copy__(self) -> Self:
+        return self.fork()
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self.fork()
+
+    def _append(self, moves: list[Move], fed: Fed) -> Tensor:
+        self._draft = None
+        self._run.append(moves, fed)
         return self.logits
 
-    @torch.no_grad()
-    def _run(self, sequence: GrowingBatch, new: Array | None, inputs: dict[str, Any]) -> Tensor:
-        """Runs the `new` columns, or all, and gives the logits of each item's last row."""
-        masked, batch = self._masked, sequence.batch
-        queries = None if new is None else torch.from_numpy(new)
+    def _moves(self, ids: Array, valid: Array, starts_after: Mapping[int, str]) -> list[Move]:
+        moves = []
+        for item, cursor in enumerate(self._run.state.cursors):
+            rows: list[Row] = []
+            for place in np.flatnonzero(valid[item]).tolist():
+                if not cursor.room:
+                    raise BindError(f"item {item}: the layout has no room after '{cursor.segment}'")
+                token = int(ids[item, place])
+                cursor, more = cursor.take(token, place, starts_after.get(token))
+                rows += more
+            moves.append((cursor, rows))
+        return moves
 
-        def in_layer(*arguments: Any, dropout_p: float, **options: Any) -> Tensor:
-            options |= {"backend": masked.backend, "queries": queries}
-            return self.cache.attend(*arguments, **options)
-
-        if new is None:
-            ids, last = sequence.numbering.ids(batch), sequence.ends - 1
-        else:
-            ids, last = sequence.positions(new), new.argmax(axis=1)
-        inputs = inputs | {"position_ids": torch.tensor(ids, device=self._device)}
-        if self._cuts_logits and ids.shape[-1] > 1:
-            rows, last = np.unique(last, return_inverse=True)
-            inputs["logits_to_keep"] = torch.from_numpy(rows).to(self._device)
-        outputs = masked.run(batch, inputs, in_layer, new)
-        logits: Tensor = outputs.logits[np.arange(len(last)), last]
-        return logits
-
-
-def _by_item(tokens: Any) -> Any:
-    if isinstance(tokens, list | tuple):
-        return [[each] if isinstance(each, int | np.integer) else each for each in tokens]
-    return tokens[:, None] if getattr(tokens, "ndim", 0) == 1 else tokens
-
-
-def _moved_by(
-    cursor: Cursor, tokens: list[int], starts_after: Mapping[int, str], item: int
-) -> tuple[Cursor, list[Row]]:
-    """The cursor after one item's tokens, and the rows that they add, latents included.
-
-    A delimiter that the layout does not admit at its place counts as any other token.
-    """
-    rows = []
-    for place, token in enumerate(tokens):
-        if not cursor.room:
-            raise BindError(f"item {item}: the layout has no room after '{cursor.segment}'")
-        rows.append(Row(cursor.segment, cursor.index, token, place))
-        cursor = replace(cursor, length=cursor.length + 1)
-        move = cursor.enter(starts_after[token]) if token in starts_after else None
-        if move is None and not cursor.room:
-            move = cursor.onward()
-        if move is not None:
-            cursor, latents = move
-            rows += latents
-    return cursor, rows
+    def _require_safe(self, fed: Fed, rows: list[list[Row]]) -> None:
+        """Nothing shows where an embedding comes from, so it counts as a state that is fed back."""
+        if "inputs_embeds" in fed.inputs:
+            segments = frozenset(row.segment for own in rows for row in own if row.place >= 0)
+            require_safe_to_sample(self._run.masked.spec.instance, segments, "feeding states into")

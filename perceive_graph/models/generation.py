@@ -1,25 +1,43 @@
-"""Sampling under a spec. transformers prepares the processors and criteria, and we run the loop."""
+"""Generation under a spec. transformers runs its own loops, on a stand-in for the model."""
 
 import inspect
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import StoppingCriteriaList, StopStringCriteria
-from transformers.generation.utils import GenerateDecoderOnlyOutput
+from transformers import Cache, GenerationMixin
 
 from perceive_graph.compiler.binding.batch import Batch
-from perceive_graph.compiler.ir.instance import Instance
-from perceive_graph.compiler.label_tokens import TokenIds, markers
-from perceive_graph.compiler.layout.automaton import automaton_of
+from perceive_graph.compiler.label_tokens import TokenIds
 from perceive_graph.compiler.support.errors import BindError
-from perceive_graph.models.context import could_leak, text_of, visible_text
-from perceive_graph.models.decoding import Decoding
-from perceive_graph.models.sampling import require_safe_to_sample
+from perceive_graph.models.context import text_of
+from perceive_graph.models.masking import in_batch_shape
+from perceive_graph.models.steps.run import CachedRun
+from perceive_graph.models.steps.sampler import Sampler
+from perceive_graph.models.steps.stand_in import StandIn
 from perceive_graph.models.wrapper import ModelWrapper
+from perceive_graph.runtime.cache.cache import KeyCache
 
-_MODES = "greedy_search", "sample"
+_OF_THE_LOOP = {*inspect.signature(GenerationMixin.generate).parameters, "tokenizer"}
+_MODES = "greedy_search", "sample", "beam_search", "beam_sample"
+_DRAFTS = "speculate with `start`, `draft` and `accept`"
+_OWN_CACHE = "the spec decides what the cache holds"
+# Each with its harmless values, and the reason. Some are options of the loop, some of the config.
+_REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
+    "assistant_model": ((), _DRAFTS),
+    "assistant_early_exit": ((), _DRAFTS),
+    "prompt_lookup_num_tokens": ((), _DRAFTS),
+    "use_mtp": ((False,), _DRAFTS),
+    "custom_generate": ((), "write a loop of your own with `start`"),
+    "guidance_scale": ((1,), "it would run the model a second time, without the mask"),
+    "token_healing": ((False,), "it would change tokens that have their labels already"),
+    "cache_implementation": (("dynamic",), _OWN_CACHE),
+    "cache_config": ((), _OWN_CACHE),
+    "compile_config": ((), "a step of the cache ends the graph"),
+    "prefill_chunk_size": ((), "feed the prompt in parts with `start` and `feed`"),
+    "dola_layers": ((), "generation is greedy, sampled or by beams"),
+    "num_beam_groups": ((1,), "generation is greedy, sampled or by beams"),
+}
 
 
 def generate(
@@ -30,119 +48,67 @@ def generate(
     drop_dead: bool,
     options: dict[str, Any],
 ) -> Any:
-    base = masked.base
-    options.pop("labels", None)
-    streamer = options.pop("streamer", None)
-    model_inputs = options.keys() & inspect.signature(base.forward).parameters.keys()
-    batch, inputs = masked.checked(batch, {name: options.pop(name) for name in model_inputs})
-    listed = markers(masked.spec, starts_after)
-    if any(len(marker) > 1 for marker in listed):
-        raise BindError("in generation, a marker in starts_after is one token")
-    delimiters = {token: name for (token,), name in listed.items()}
-    if options.get("assistant_model") is not None:
-        raise BindError("'assistant_model' cannot be used under a spec")
-    # transformers does not hand the tokenizer on when the loop is not its own.
-    config = options.get("generation_config") or base.generation_config
-    if strings := options.get("stop_strings", config.stop_strings):
-        if options.get("tokenizer") is None:
-            raise BindError("'stop_strings' needs tokenizer=")
-        criteria = options.get("stopping_criteria") or []
-        stop = StopStringCriteria(options["tokenizer"], strings)
-        options |= {"stopping_criteria": StoppingCriteriaList([*criteria, stop])}
-        options |= {"stop_strings": None}
-    prompt = inputs.get("input_ids", torch.zeros_like(inputs["attention_mask"], dtype=torch.int64))
+    config, given, options = _sorted_options(masked.base, options)
+    prompt, embeddings = given.get("input_ids"), given.get("inputs_embeds")
+    if prompt is None and embeddings is None and config.bos_token_id is not None:
+        prompt = given["input_ids"] = torch.tensor([[config.bos_token_id]], device=masked.device)
+    ends = (
+        [] if config.eos_token_id is None else torch.tensor(config.eos_token_id).view(-1).tolist()
+    )
+    pad = next(each for each in (config.pad_token_id, *ends, 0) if each is not None)
+    # As in transformers, the padding id marks padding unless it also ends a text.
+    marks_padding = batch is None and config.pad_token_id is not None and pad not in ends
+    if marks_padding and isinstance(prompt, Tensor) and given.get("attention_mask") is None:
+        given["attention_mask"] = prompt != pad
+    read = masked.masking.read(masked.base, given | {"batch": batch})
 
-    def loop(
-        _: Any,
-        ids: Tensor,
-        logits_processor: Any,
-        stopping_criteria: Any,
-        generation_config: Any,
-        **__: Any,
-    ) -> Any:
-        _require_plain(generation_config)
-        decoding = Decoding(masked, batch, inputs, segment, drop_dead)
-        if None in decoding.segments or (segment is None and not decoding.generates):
-            raise BindError("no generated span can follow these inputs; is a segment missing?")
-        sampled = {*filter(None, decoding.segments), *delimiters.values()}
-        if not any(each.generated for each in masked.spec.instance.segments.values()):
-            sampled |= _from_here_on(masked.spec.instance, sampled)
-        require_safe_to_sample(
-            masked.spec.instance, frozenset(sampled - masked.latents.lengths.keys())
-        )
-        items = torch.arange(len(prompt)).repeat_interleave(len(ids) // len(prompt))
-        if len(items) > len(prompt):
-            decoding.reorder(items)
-        if streamer is not None:
-            streamer.put(prompt[items].cpu())
-        settings = logits_processor, stopping_criteria, generation_config, streamer
-        output = _sample(masked, decoding, ids, delimiters, *settings)
-        sequences = torch.cat([prompt[items], output.pop("ids")[:, prompt.shape[1] :]], dim=1)
-        if generation_config.return_dict_in_generate:
-            return GenerateDecoderOnlyOutput(sequences, **output)  # type: ignore[arg-type]
-        return sequences
+    if prompt is None:
+        prompt = text = read.inputs["attention_mask"][:, :0].long()
+    elif prompt.shape != read.inputs["attention_mask"].shape:
+        raise BindError("'input_ids' and 'inputs_embeds' must hold the same tokens")
+    else:
+        text = text_of(read, masked.latents.lengths, prompt, with_padding=batch is None)
+    if embeddings is not None:
+        options["inputs_embeds"] = embeddings[..., :0]  # the loop reads only their number
 
-    text = text_of(batch, masked.latents.lengths, prompt)
-    # With these given, `generate` works out no positions of its own and stores none on the model.
-    unused = {"attention_mask": torch.ones_like(prompt), "position_ids": torch.zeros_like(prompt)}
-    return base.generate(text, custom_generate=loop, **unused, **options)
+    def prefill() -> CachedRun:
+        return CachedRun(masked, read.batch, in_batch_shape(read), segment, KeyCache(drop_dead))
+
+    sampler = Sampler(masked, prefill, segment is not None, starts_after, config.num_beams > 1)
+    # All ones, since the batch has the padding, on whichever side.
+    valid = torch.ones_like(read.inputs["attention_mask"], device=prompt.device)
+    output = StandIn(masked, sampler, text, pad).generate(prompt, attention_mask=valid, **options)
+    return _finished(output, prompt.shape[1], pad)
 
 
-def _sample(
-    masked: ModelWrapper,
-    decoding: Decoding,
-    ids: Tensor,
-    delimiters: Mapping[int, str],
-    processors: Any,
-    criteria: Any,
-    config: Any,
-    streamer: Any,
-) -> dict[str, Any]:
-    fillers = config.pad_token_id, config.eos_token_id, 0
-    pad = int(torch.as_tensor(next(each for each in fillers if each is not None)).flatten()[0])
-    wanted = {"scores": config.output_scores, "logits": config.output_logits}
-    kept: dict[str, Any] = {name: () for name in wanted if wanted[name]}
-    running = torch.ones(len(ids), dtype=torch.bool, device=ids.device)
-    hides_ids = could_leak(masked.spec.definition, processors)
-    if hides_ids and any(type(each).__name__.startswith("Encoder") for each in processors):
-        raise BindError("the options 'encoder_...' read the whole prompt, which a check forbids")
-    is_proved = masked.spec.check_at_params().ok
-    while running.any():
-        shown = ids
-        if hides_ids or not is_proved:  # binding tries unproved checks on the token to come
-            upcoming, columns = decoding.upcoming(running.tolist())
-            if hides_ids:
-                shown = visible_text(upcoming, columns, masked.latents.lengths, ids)
-        logits = decoding.logits.to(ids.device, torch.float32)
-        scores = processors(shown, logits.clone())
-        latest = {"scores": scores, "logits": logits}
-        kept = {name: (*earlier, latest[name]) for name, earlier in kept.items()}
-        chosen = scores.softmax(-1).multinomial(1)[:, 0] if config.do_sample else scores.argmax(-1)
-        chosen = chosen.where(running, pad)
-        ids = torch.cat([ids, chosen[:, None]], dim=1)
-        if streamer is not None:
-            streamer.put(chosen.cpu())
-        running = running & ~criteria(ids, kept.get("scores"))
-        pairs = zip(chosen.tolist(), running.tolist(), strict=True)
-        decoding.feed([[token] if goes_on else [] for token, goes_on in pairs], delimiters)
-        running &= torch.tensor([each is not None for each in decoding.segments]).to(running)
-    if streamer is not None:
-        streamer.end()
-    return kept | {"ids": ids}
-
-
-def _from_here_on(instance: Instance, segments: set[str]) -> set[str]:
-    """Where no segment is marked, a full span leads into whichever comes next."""
-    automaton, ids = automaton_of(instance), instance.definition.segment_ids
-    first = min(ids[name] for name in segments)
-    return {name for name in ids if not automaton.comes_too_late(first, ids[name])}
-
-
-def _require_plain(config: Any) -> None:
+def _sorted_options(model: Any, options: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
+    """The generation config, the model's inputs, and the options of transformers' loop."""
+    if not model.can_generate():
+        raise BindError(f"{type(model).__name__} does not generate")
+    of_loop = {name: value for name, value in options.items() if name in _OF_THE_LOOP}
+    others = {name: value for name, value in options.items() if name not in _OF_THE_LOOP}
+    config, inputs = model._prepare_generation_config(of_loop.get("generation_config"), **others)
+    for name, (harmless, reason) in _REFUSED.items():
+        if options.get(name, getattr(config, name, None)) not in (None, *harmless):
+            raise BindError(f"'{name}' cannot be used under a spec: {reason}")
     if (mode := config.get_generation_mode().value) not in _MODES:
-        raise BindError(f"under a spec, generation is greedy or sampled, not '{mode}'")
-    if config.guidance_scale not in (None, 1):
-        raise BindError("'guidance_scale' would run the model a second time, without the mask")
-    for name in "output_attentions", "output_hidden_states":
-        if getattr(config, name):
-            raise BindError(f"generation under a spec has no '{name}'")
+        raise BindError(f"under a spec, generation is greedy, sampled or by beams, not '{mode}'")
+    model._validate_model_kwargs(
+        {name: inputs[name] for name in inputs.keys() - {"past_key_values"}}
+    )
+    for name in others:
+        if name not in inputs or hasattr(config, name):
+            of_loop[name] = others[name]
+    if not config.use_cache:  # the results are the same, and beams are reordered only with it
+        of_loop["use_cache"] = True
+    return config, inputs, of_loop
+
+
+def _finished(output: Any, width: int, pad: int) -> Any:
+    """Without the loop's own empty cache, and with padding where it marks ended beams by -1."""
+    if isinstance(output, Tensor):
+        new = output[:, width:]
+        new.masked_fill_(new < 0, pad)
+        return output
+    kept = {name: value for name, value in output.items() if not isinstance(value, Cache)}
+    return type(output)(**kept | {"sequences": _finished(output.sequences, width, pad)})

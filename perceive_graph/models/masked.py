@@ -21,7 +21,9 @@ from perceive_graph.models.generation import generate
 from perceive_graph.models.inputs import Read
 from perceive_graph.models.loss import aligned_loss, next_token_loss, require_plain_shift
 from perceive_graph.models.masking import predicting_rows
+from perceive_graph.models.steps.run import CachedRun
 from perceive_graph.models.wrapper import ModelWrapper
+from perceive_graph.runtime.cache.cache import KeyCache
 
 
 class MaskedModel(ModelWrapper):
@@ -126,7 +128,7 @@ class MaskedModel(ModelWrapper):
 
     def generate(
         self,
-        input_ids: Tensor | None = None,
+        inputs: Tensor | None = None,
         batch: Batch | None = None,
         *,
         segment: str | None = None,
@@ -134,11 +136,11 @@ class MaskedModel(ModelWrapper):
         drop_dead: bool = True,
         **options: Any,
     ) -> Any:
-        """As transformers' `generate`, greedy or sampled: `input_ids` and then the new tokens.
+        """As transformers' `generate`: the caller's ids and then the new tokens.
 
         Args:
-            input_ids: [B, L] token ids of the sequence so far.
-            batch: Its batch, as `collate` gives it.
+            inputs: [B, L] token ids of the sequence so far. They may also come as `input_ids`.
+            batch: Their batch, as `collate` gives it. With none, the model labels the ids.
             segment: Where the new tokens go; by default the next generated segment.
             starts_after: For a segment, the tokens that lead into it. Latents on the way are run,
                 but not returned.
@@ -152,7 +154,10 @@ class MaskedModel(ModelWrapper):
         >>> model.generate(**model.collate(prefix=[[1, 2]]), max_new_tokens=1).shape
         torch.Size([1, 3])
         """
-        options["input_ids"] = input_ids
+        if inputs is not None:
+            if options.get("input_ids") is not None:
+                raise BindError("give the ids as 'inputs' or as 'input_ids', not as both")
+            options["input_ids"] = inputs
         return generate(self, batch, segment, starts_after or {}, drop_dead, options)
 
     def start(
@@ -162,13 +167,16 @@ class MaskedModel(ModelWrapper):
         *,
         segment: str | None = None,
         drop_dead: bool = True,
+        gradients: bool = False,
         **inputs: Any,
     ) -> Decoding:
         """Runs the prefill, for a decoding loop of your own.
 
         Args:
             input_ids, batch, segment, drop_dead: As in `generate`.
-            **inputs: They go to the model, as `pixel_values` does.
+            gradients: Whether gradients flow through all steps, to train through the loop.
+            **inputs: They go to the model, as `pixel_values` does. `output_hidden_states` and
+                `output_attentions` hold for all steps.
 
         >>> from transformers import LlamaConfig, LlamaForCausalLM
         >>> from perceive_graph.models import MaskedModel
@@ -177,8 +185,8 @@ class MaskedModel(ModelWrapper):
         >>> model.start(**model.collate(prefix=[[1, 2]])).segments
         ['suffix']
         """
-        batch, inputs = self.checked(batch, inputs | {"input_ids": input_ids, "labels": None})
-        return Decoding(self, batch, inputs, segment, drop_dead)
+        batch, inputs = self.checked(batch, inputs | {"input_ids": input_ids, "use_cache": None})
+        return Decoding(CachedRun(self, batch, inputs, segment, KeyCache(drop_dead, gradients)))
 
     def save_pretrained(  # type: ignore[override]
         self,

@@ -201,7 +201,7 @@ def test_smollm2_with_a_streamer_and_stop_strings():
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"num_beams": 2}, "greedy or sampled"),
+        ({"prompt_lookup_num_tokens": 2}, "prompt_lookup_num_tokens"),
         ({"guidance_scale": 2.0}, "without the mask"),
         ({"max_new_token": 2}, "max_new_token"),
         ({"segment": "prompt"}, "does not admit 'prompt'"),

@@ -18,6 +18,7 @@ from perceive_graph.compiler.support.errors import BindError
 
 
 class DraftTree(NamedTuple):
+    parents: Array  # [B, n]
     depth: Array  # [B, n], from 0 at the roots
     on_path: Array  # bool [B, n, n]: for each node, itself and its ancestors
 
@@ -32,10 +33,11 @@ def read_tree(parents: Any, size: int, count: int) -> DraftTree:
     if (numbers < -1).any() or (numbers >= np.arange(count)).any():
         raise BindError("each of 'parents' must be the number of an earlier token, or -1")
     on_path = np.zeros((size, count + 1, count), bool)  # a -1 finds the spare, empty path
-    for node, parent in enumerate(np.broadcast_to(numbers, (size, count)).T):
+    numbers = np.broadcast_to(numbers, (size, count)).copy()
+    for node, parent in enumerate(numbers.T):
         on_path[:, node] = on_path[np.arange(size), parent]
         on_path[:, node, node] = True
-    return DraftTree(on_path[:, :-1].sum(axis=2) - 1, on_path[:, :-1])
+    return DraftTree(numbers, on_path[:, :-1].sum(axis=2) - 1, on_path[:, :-1])
 
 
 def kept_tokens(last: Any, columns: Array, tree: DraftTree | None) -> Array:

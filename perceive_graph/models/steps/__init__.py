@@ -1,0 +1,1 @@
+"""Runs a model on a few more rows at a time, with a key cache."""
