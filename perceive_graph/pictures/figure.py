@@ -77,7 +77,8 @@ def draw(
     True
     """
     if head is not None and isinstance(subject, Spec) and _is_input(subject, head):
-        head, lengths = None, {"head": head, **lengths}
+        inputs += (f"head={head}",)
+        head = None
     inputs += tuple(f"{name}={value}" for name, value in lengths.items())
     if blocks is not None and (not isinstance(blocks, Integral) or blocks < 1):
         raise BindError(f"blocks takes a block size of at least 1, not {blocks!r}")

@@ -116,13 +116,15 @@ def imbalance(batch, rows):
 def test_work_is_balanced_by_visible_pairs(name):
     spec = pg.load(name)
     spec = spec.with_params(**{param: SMALL[param] for param in spec.params if param in SMALL})
-    batch = spec.bind_tokens(**example(spec.instance, [], 333).labels())
+    # Lone roots. In a deeper tree the exits are out of order, and the work is only estimated.
+    in_order = ",".join(map(str, range(333)))
+    words = [f"enter={in_order}", f"exit={in_order}"] if name == "draft_tree" else []
+    batch = spec.bind_tokens(**example(spec.instance, words, 333).labels())
     for count in 2, 3, 8:
         rows = split_rows(batch, count)
         assert rows.shape == (count, -(-batch.shape[1] // count))
         assert rows[rows >= 0].sort().values.tolist() == list(range(batch.shape[1]))
-        # A tree's exits are out of order, so the work of its rows is only estimated.
-        assert imbalance(batch, rows) < (1.2 if name == "draft_tree" else 1.1)
+        assert imbalance(batch, rows) < 1.1
 
 
 def test_a_few_heavy_rows_are_spread_and_padding_costs_nothing():
