@@ -14,7 +14,7 @@ import perceive_graph as pg
 TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
 _CONTROL = re.compile(
     r"<\|[\w\"]+\|?>|<\w+\|>|<\uff5c[\w\u2581]+\uff5c>|\[/?[A-Z_]{4,}\]|\[gMASK\]|<sop>"
-    r"|<(?:start|end)_of_\w+>|</?think>"
+    r"|<(?:start|end)_of_\w+>|</?(?:think|tool_response)>"
 )
 _CORPUS = "system user assistant tool model User: Assistant: \n\n\n    the cat sat\n  on a mat.\n\n"
 FREE = pg.loads("""
@@ -72,12 +72,21 @@ def contents(tokenizer, messages, **options):
     for message in messages:
         content = message["content"]
         content = content if isinstance(content, str) else content[0]["text"]
-        content = content if content in text else content.strip()
+        if trims(tokenizer, messages, message, text, options):
+            content = content.strip()
         if content and text.count(content) == 1:
             start, stop = text.index(content), text.index(content) + len(content)
             offsets = enumerate(encoded["offset_mapping"])
             found.append((message["role"], [n for n, (a, b) in offsets if a < stop and b > start]))
     return encoded["input_ids"], found
+
+
+def trims(tokenizer, messages, message, text, options):
+    content = message["content"]
+    if not isinstance(content, str):
+        return content[0]["text"] not in text
+    other = [each | {"content": content.strip()} if each is message else each for each in messages]
+    return content not in text or tokenizer.apply_chat_template(other, tokenize=False, **options) == text
 
 
 def spans_of(batch, item=0):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from perceive_graph.models.chat.symbols import CONTROL, last_control, shared_length, words
-from perceive_graph.models.chat.template import ASSISTANT, ROLES, SYSTEM, USER, Gap, Template
+from perceive_graph.models.chat.template import ASSISTANT, ROLES, SYSTEM, TOOL, USER, Gap, Template
 
 _FIRST_WORD = re.compile(r"\s*\S*\n*")
 
@@ -79,10 +79,12 @@ class ChatFormat:
         return ends | ({self.eos} & {last_control(closer) for closer in self.closers[role]})
 
     def _learn_markers(self, gaps: list[Gap]) -> None:
-        pairs: dict[tuple[str | None, str], list[Gap]] = defaultdict(list)
+        kinds: dict[tuple[str | None, str, str], list[Gap]] = defaultdict(list)
         for gap in gaps:
-            pairs[gap.before, str(gap.after)].append(gap)
-        for (before, role), found in pairs.items():
+            # The first result of a tool may open otherwise than later ones.
+            first = gap.text[len(self._closer(gap)) :].lstrip()[:1] if gap.after == TOOL else ""
+            kinds[gap.before, str(gap.after), last_control(first)].append(gap)
+        for (before, role, _), found in kinds.items():
             # What varies, such as a tool's name or the start of some reasoning, is content.
             openers = [gap.text[len(self._closer(gap)) :] for gap in found]
             opener = openers[0][: shared_length(*openers)].rstrip(" ")
@@ -95,7 +97,7 @@ class ChatFormat:
                 self._add(Marker(text, frozenset([role]), closes, only_repeats=before == role))
         # Otherwise a content that begins like the longer one's end would join the opener.
         for marker in list(self.markers.values()):
-            shorter = self._prefixes(marker)
+            shorter = self.prefixes(marker)
             if any(each.roles == marker.roles and not each.only_repeats for each in shorter):
                 del self.markers[marker.text]
 
@@ -121,12 +123,12 @@ class ChatFormat:
             known, roles=known.roles | marker.roles, only_repeats=only_repeats
         )
 
-    def _prefixes(self, marker: Marker) -> list[Marker]:
+    def prefixes(self, marker: Marker) -> list[Marker]:
         others = (each for each in self.markers.values() if each.text != marker.text)
         return [each for each in others if marker.text.startswith(each.text)]
 
     def _judged(self, marker: Marker) -> Marker:
-        shared = max((len(each.text) for each in self._prefixes(marker)), default=0)
+        shared = max((len(each.text) for each in self.prefixes(marker)), default=0)
         return replace(marker, is_plain=not CONTROL.search(marker.text, shared))
 
 

@@ -162,10 +162,7 @@ def _outline(form: ChatFormat, chat: Chat) -> str:
         if "content" in message:
             message["content"] = outlined(message["content"], number)
     options = {k: v for k, v in cleaned(chat.options).items() if k != "sanitize_control_tokens"}
-    pieces = SLOT.split(form.template.render(messages, options))
-    pieces[::2] = map(form.symbols.of_text, pieces[::2])
-    pieces[1::2] = (slot(int(number)) for number in pieces[1::2])
-    return "".join(pieces)
+    return form.template.spelled(messages, options)
 
 
 def _with_images(message: Mapping[str, Any], images: list[Any]) -> Mapping[str, Any]:

@@ -9,7 +9,7 @@ from itertools import accumulate
 from perceive_graph.compiler.support.errors import BindError
 from perceive_graph.models.chat.format import ChatFormat, Marker
 from perceive_graph.models.chat.symbols import words
-from perceive_graph.models.chat.template import ASSISTANT, SYSTEM
+from perceive_graph.models.chat.template import ASSISTANT, SLOT, SYSTEM, TOOL
 
 _SHOWN = 40  # characters of a chat in an error
 
@@ -26,7 +26,7 @@ class Message:
     content: int
     closer: int
     stop: int
-    is_plain: bool = False  # whether it was found by text that a content could spell
+    marker: Marker | None = None  # the one by which it was found
     is_default: bool = False  # whether the template made it up, as a default system prompt
 
 
@@ -59,7 +59,7 @@ def read_text(form: ChatFormat, text: str) -> list[Message]:
             messages.pop()  # a marker for a reply that did not come
         else:
             messages[-1] = replace(last, stop=start)
-        messages.append(Message(marker.roles, start, content, 0, len(text), marker.is_plain))
+        messages.append(Message(marker.roles, start, content, 0, len(text), marker))
     has_default_start = text.lstrip(form.bos).startswith(form.default_start.lstrip(form.bos))
     default_stop = _after_bos(form, text) + len(form.default_start.lstrip(form.bos))
     return [
@@ -70,6 +70,16 @@ def read_text(form: ChatFormat, text: str) -> list[Message]:
         )
         for message in messages
     ]
+
+
+def finds_tools(form: ChatFormat) -> bool:
+    """Whether what was learned of the template also finds the results of tools that it never saw."""
+    text = form.template.with_unseen_tools()
+    try:
+        messages = read_text(form, text) if text else []
+    except BindError:
+        return False
+    return all(TOOL in each.roles for each in messages if SLOT.search(text, each.start, each.stop))
 
 
 def find_markers(
@@ -91,8 +101,8 @@ def _after_bos(form: ChatFormat, text: str) -> int:
 
 def _first(form: ChatFormat, text: str) -> Message:
     at, marker = next(find_markers(form, text, frozenset()), (0, None))
-    if marker and not marker.closes and not words(text[:at]):
-        return Message(marker.roles, 0, at + len(marker.text), 0, len(text), marker.is_plain)
+    if marker and not words(text[:at]):
+        return Message(marker.roles, 0, at + len(marker.text), 0, len(text), marker)
     at = _after_bos(form, text)
     for opener in sorted(form.first_markers, key=len, reverse=True):
         if text.startswith(opener, at) and at + len(opener):

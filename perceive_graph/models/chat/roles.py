@@ -8,8 +8,8 @@ from typing import Any
 
 from perceive_graph.compiler.spec import Spec
 from perceive_graph.compiler.support.errors import BindError, unknown
-from perceive_graph.models.chat.format import ChatFormat
-from perceive_graph.models.chat.reading import Message, find_markers, read_ids
+from perceive_graph.models.chat.format import ChatFormat, Marker
+from perceive_graph.models.chat.reading import Message, find_markers, finds_tools, read_ids
 from perceive_graph.models.chat.symbols import CONTROL, words
 from perceive_graph.models.chat.template import ASSISTANT, tokenizer_of
 from perceive_graph.models.placing import Placing
@@ -39,11 +39,15 @@ class Roles:
 
     def read(self, ids: Sequence[int]) -> list[Message]:
         """The messages, if ids alone can show their segments."""
+        if not self._finds_tools:
+            raise BindError(
+                "ids alone do not show where this chat template puts the result of a tool; "
+                "collate the messages instead"
+            )
         messages = read_ids(self.form, ids)
         for message in messages:
-            if message.is_plain:
-                opener = self.form.symbols.of_ids(ids[message.start : message.content])
-                self._require_harmless(message, self.form.symbols.readable(opener))
+            if message.marker and message.marker.is_plain:
+                self._require_harmless(message.marker)
         return messages
 
     def place(self, ids: Sequence[int], messages: list[Message], placing: Placing) -> None:
@@ -90,16 +94,19 @@ class Roles:
             )
         return segments.pop()
 
-    def _require_harmless(self, message: Message, opener: str) -> None:
+    @cached_property
+    def _finds_tools(self) -> bool:
+        return finds_tools(self.form)
+
+    def _require_harmless(self, marker: Marker) -> None:
         """A marker that a content could spell may only lead where that content goes anyway."""
-        marker = next(each for each in self.form.markers.values() if each.roles == message.roles)
-        others = [each for each in self.form.markers.values() if marker.text.startswith(each.text)]
-        segments = {self.segments.get(role) for each in others for role in each.roles}
-        if len(others) < 2 or len(segments) > 1:
+        others = {role for each in self.form.prefixes(marker) for role in each.roles}
+        if not others or len({self.segments.get(role) for role in others | marker.roles}) > 1:
             raise BindError(
-                f"the chat template marks a message of '{min(message.roles)}' with plain text "
-                f"({opener!r}), which any content could spell, so ids alone cannot show it; "
-                "collate the messages instead"
+                f"the chat template marks a message of '{min(marker.roles)}' with plain text "
+                f"({self.form.symbols.readable(marker.text)!r}), which a content could spell, so "
+                "ids alone cannot show it; collate the messages"
+                + (f", or give it the segment of '{min(others)}' in roles=" if others else "")
             )
 
     def _place_header(

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from perceive_graph.compiler.support.errors import BindError
@@ -10,12 +11,12 @@ from perceive_graph.models.chat.symbols import Symbols
 SYSTEM, USER, ASSISTANT, TOOL = ROLES = "system", "user", "assistant", "tool"
 SLOT = re.compile(r"PGSLOT(\d+)X")
 
-# A letter for each message. `c` calls a tool, `r` reasons, and `T` is the result of another tool,
-# as a dict. `*` is a role of the user's own, and `>` the generation prompt.
+# A letter for each message. `c` calls a tool, `r` reasons, `d` is a tool's result as a dict, and a
+# capital has another tool. `*` is a role of the user's own, and `>` the generation prompt.
 _TRIALS = (
     *("u", "ua", "uau", "uaua", "s", "su", "sua", "suaua", "uasu", "uu", "uaa", "ur", "urua"),
-    *("uc", "uct", "ucta", "uctau", "uctt", "uctct", "uctu", "uCT", "uCTa", "uCTT", "uata"),
-    *("u>", "su>", "uau>", "uct>", "uat>", "ua>"),
+    *("uc", "uct", "ucta", "uctau", "uctt", "uctct", "uctu", "uCTT", "uCTCTa", "ucd", "ucdda"),
+    *("uata", "u>", "su>", "uau>", "uct>", "uat>", "ua>"),
 )
 _OWN_TRIALS = "*", "*a", "u*", "u*a", "ua*", "u**", "u*u", "u*>"
 _THINKING = [dict.fromkeys(("enable_thinking", "thinking"), flag) for flag in (True, False)]
@@ -52,6 +53,27 @@ class Template:
         text: str = self.processor.apply_chat_template(messages, tokenize=False, **options)
         return text
 
+    def spelled(self, messages: Sequence[Any], options: Mapping[str, Any]) -> str:
+        """The chat in the spelling of `Symbols`, with its slots as they are."""
+        pieces = SLOT.split(self.render(messages, options))
+        pieces[::2] = map(self.symbols.of_text, pieces[::2])
+        pieces[1::2] = (slot(int(number)) for number in pieces[1::2])
+        return "".join(pieces)
+
+    def with_unseen_tools(self) -> str:
+        """A chat unlike any trial, whose slots are results of tools. Empty if it is refused."""
+        calls, results = [], []
+        for number, name in enumerate(["add_up", "weigh"]):
+            call_id, function = f"unseen00{number}", {"name": name, "arguments": {"n": number}}
+            calls.append({"id": call_id, "type": "function", "function": function})
+            results.append(self._message("t", USER, number) | {"name": name, "tool_call_id": call_id})
+        question, reply = ({"role": role, "content": self._content("a")} for role in (USER, ASSISTANT))
+        for count in 2, 1:
+            call = self._message("c", USER, 0) | {"tool_calls": calls[:count]}
+            with suppress(Exception):
+                return self.spelled([question, call, *results[:count], reply], {})
+        return ""
+
     def gaps(self, own_role: str | None = None) -> Iterator[Gap]:
         """Those of each trial that the template takes: of the usual roles, or with one more."""
         for trial in _OWN_TRIALS if own_role else _TRIALS:
@@ -86,19 +108,22 @@ class Template:
             self._spelled[text] = self.symbols.of_text(text)
         return self._spelled[text]
 
+    def _content(self, text: str) -> Any:
+        return [{"type": "text", "text": text}] if self._takes_parts else text
+
     def _message(self, kind: str, own_role: str, number: int) -> dict[str, Any]:
         text = slot(number)
-        content = [{"type": "text", "text": text}] if self._takes_parts else text
         name, call_id = ("other", "987654321") if kind.isupper() else ("find", "abcdefghi")
-        role = {"s": SYSTEM, "u": USER, "t": TOOL, "*": own_role}.get(kind.lower(), ASSISTANT)
-        message: dict[str, Any] = {"role": role, "content": content}
+        role = {"s": SYSTEM, "u": USER, "t": TOOL, "d": TOOL, "*": own_role}.get(kind.lower(), ASSISTANT)
+        message: dict[str, Any] = {"role": role, "content": self._content(text)}
         if role == TOOL:
             message |= {"name": name, "tool_call_id": call_id}
-        if kind == "T":
+        if kind == "d":
             message["content"] = {"value": text}
         if kind == "r":
             message |= {"reasoning_content": text, "thinking": text}
         if kind in "cC":
             function = {"name": name, "arguments": {"value": text}}
+            message["content"] = self._content("")
             message["tool_calls"] = [{"id": call_id, "type": "function", "function": function}]
         return message
