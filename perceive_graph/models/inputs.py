@@ -12,6 +12,7 @@ from perceive_graph.compiler.support.arrays import Array
 from perceive_graph.compiler.support.errors import BindError
 from perceive_graph.models.labelling import Labelling
 from perceive_graph.models.labels import require_tokens
+from perceive_graph.models.splittable import SplittableBatch
 
 _NOT_TAKEN = {
     "past_key_values": "`generate` and `start` keep a cache of their own",
@@ -37,6 +38,7 @@ def read_inputs(
     if "is_causal" in inputs:
         raise BindError("'is_causal' cannot be used under a spec, whose rules decide that")
     batch = inputs.pop("batch", None)
+    batch = batch.bound if isinstance(batch, SplittableBatch) else batch
     if isinstance(inputs.get("input_ids"), Batch):
         raise BindError("the arguments are (input_ids, batch), in that order")
     name = "inputs_embeds" if "inputs_embeds" in inputs else "input_ids"

@@ -53,13 +53,15 @@ class MaskedModel(ModelWrapper):
     config_class = saving.SavedConfig
 
     def collate(self, rows: Sequence[Any] | None = None, /, **segments: Any) -> dict[str, Any]:
-        """The keywords of `forward`, from a row of token ids per item, or a batch per segment.
+        """The keywords of `forward`, from a row per item, or a batch of token ids per segment.
 
         Latent segments are filled in. The labels are the tokens of `generated` segments.
 
         Args:
-            rows: For each item, a dict by segment or a list of `(segment, ids)` pairs.
+            rows: For each item, a dict by segment or a list of `(segment, ids)` pairs. With
+                `processor=`, text may stand for ids, and a row may be a chat's `messages`.
             **segments: In place of `rows`: each segment's ids for all items, and tags and attrs.
+                With chats: options of the template, such as `add_generation_prompt`.
 
         >>> from transformers import LlamaConfig, LlamaForCausalLM
         >>> from perceive_graph.models import MaskedModel

@@ -62,7 +62,8 @@ class ModelWrapper(PreTrainedModel):
         base, decoder = self.base, path_to_decoder(self.base)[-1]
         spec.definition.require_depth(decoder.config.num_hidden_layers, BindError)
         lengths = lengths_of(spec.instance, latents)
-        labelling = Labelling(spec, lengths, markers, processor, roles)
+        bos = getattr(decoder.config, "bos_token_id", None)
+        labelling = Labelling(spec, lengths, markers, processor, roles, bos)
         conventions = Conventions(decoder, base.get_input_embeddings())
         require_same_output(base, conventions)
         tables = Latents(spec.instance, lengths, base.get_input_embeddings())

@@ -86,7 +86,10 @@ def trims(tokenizer, messages, message, text, options):
     if not isinstance(content, str):
         return content[0]["text"] not in text
     other = [each | {"content": content.strip()} if each is message else each for each in messages]
-    return content not in text or tokenizer.apply_chat_template(other, tokenize=False, **options) == text
+    return (
+        content not in text
+        or tokenizer.apply_chat_template(other, tokenize=False, **options) == text
+    )
 
 
 def spans_of(batch, item=0):

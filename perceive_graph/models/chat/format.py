@@ -9,6 +9,7 @@ from typing import Any
 from perceive_graph.models.chat.symbols import CONTROL, last_control, shared_length, words
 from perceive_graph.models.chat.template import ASSISTANT, ROLES, SYSTEM, TOOL, USER, Gap, Template
 
+_FIRST_CONTROL = re.compile(rf"\s*{CONTROL.pattern}")
 _FIRST_WORD = re.compile(r"\s*\S*\n*")
 
 
@@ -82,8 +83,10 @@ class ChatFormat:
         kinds: dict[tuple[str | None, str, str], list[Gap]] = defaultdict(list)
         for gap in gaps:
             # The first result of a tool may open otherwise than later ones.
-            first = gap.text[len(self._closer(gap)) :].lstrip()[:1] if gap.after == TOOL else ""
-            kinds[gap.before, str(gap.after), last_control(first)].append(gap)
+            first = _FIRST_CONTROL.match(gap.text, len(self._closer(gap)))
+            kinds[
+                gap.before, str(gap.after), first[0] if first and gap.after == TOOL else ""
+            ].append(gap)
         for (before, role, _), found in kinds.items():
             # What varies, such as a tool's name or the start of some reasoning, is content.
             openers = [gap.text[len(self._closer(gap)) :] for gap in found]

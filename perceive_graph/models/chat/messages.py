@@ -81,11 +81,8 @@ def read_chat(form: ChatFormat, chat: Chat, ids: Sequence[int]) -> list[Message]
         [marker for _, marker in find_markers(form, text, expected[0].roles)]
         for text in (outline, form.symbols.of_ids(ids))
     )
-    is_cut = "max_length" in chat.options or "max_length" in chat.options.get(
-        "processor_kwargs", ()
-    )
     wanted, found = markers
-    if is_cut:
+    if {**chat.options, **chat.options.get("processor_kwargs", {})}.get("truncation"):
         wanted, expected = wanted[: len(found)], expected[: len(messages)]
     if wanted != found or len(expected) != len(messages):
         raise BindError(

@@ -51,7 +51,7 @@ def read_text(form: ChatFormat, text: str) -> list[Message]:
     for at, marker in find_markers(form, text, messages[0].roles, messages[0].content):
         last, start, content = messages[-1], at + marker.closes, at + len(marker.text)
         is_reply = last.roles == marker.roles == {ASSISTANT}
-        if is_reply and form.reply_ends and form.reply_ends.isdisjoint(text[last.content : start]):
+        if is_reply and form.reply_ends.isdisjoint(text[last.content : start]):
             continue  # one reply in several parts, such as reasoning and an answer
         if content == len(text) and ASSISTANT not in marker.roles:
             continue  # the end of a truncated chat, or of a sampled reply

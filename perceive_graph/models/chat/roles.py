@@ -51,25 +51,30 @@ class Roles:
         return messages
 
     def place(self, ids: Sequence[int], messages: list[Message], placing: Placing) -> None:
-        placed = 0
-        for number, message in enumerate(messages):
-            is_last = number == len(messages) - 1
-            if message.is_default and message.roles.isdisjoint(self.segments) and not is_last:
-                continue  # it is the template's own text, before the next message
-            for segment, start, stop in self._parts(ids, message):
-                if not self._place_header(placing, start - placed, segment):
-                    if placing.segment and placed < message.start:
-                        placing.add(message.start - placed)
-                        placed = message.start
-                    if placing.segment != segment or placing.repeats():
-                        placing.require(segment)
-                    placing.add(start - placed)
-                else:
-                    placing.require(segment)
-                placing.add(stop - start)
+        """The template's text goes to a header where the layout has one, or else to its message."""
+        placed, own = 0, ""
+        for message in messages:
+            has_no_segment = message.roles.isdisjoint(self.segments)
+            if message.is_default and has_no_segment and message is not messages[-1]:
+                continue  # it becomes part of the next message's opener
+            previous, own = own, self.segment_of(message.roles)
+            for segment, start, stop in self._parts(ids, message, own):
+                if self._fits_header(placing, start - placed, segment):
+                    _begin(placing, str(self._header), start - placed)
+                    placed = start
+                elif previous and placed < message.start:
+                    _close(placing, previous, message.start - placed)
+                    placed = message.start
+                if placed < start and segment != own and placing.fits_before(own, 1, segment):
+                    _begin(placing, own, start - placed)  # the opener, before a picture
+                    placed = start
+                _begin(placing, segment, stop - placed)
                 placed = stop
-        if not self._place_header(placing, len(ids) - placed, str(placing.segment), is_end=True):
-            placing.add(len(ids) - placed)
+        # A header at the very end must not promise a message.
+        if self._fits_header(placing, len(ids) - placed, own) and placing.repeats():
+            _begin(placing, str(self._header), len(ids) - placed)
+        else:
+            _close(placing, own, len(ids) - placed)
 
     def ends_reply(self, tokens: Sequence[int]) -> bool:
         """Whether sampled tokens have ended their message, or have begun another."""
@@ -77,7 +82,7 @@ class Roles:
         if form.symbols[tokens[-1]] in form.reply_ends:
             return True
         found = find_markers(form, form.symbols.of_ids(tokens[-_LONGEST_MARKER:]), reply)
-        return any(marker.roles != reply or not form.reply_ends for _, marker in found)
+        return any(marker.roles != reply for _, marker in found)
 
     def segment_of(self, roles: frozenset[str]) -> str:
         segments = {self.segments[role] for role in roles if role in self.segments}
@@ -109,30 +114,25 @@ class Roles:
                 + (f", or give it the segment of '{min(others)}' in roles=" if others else "")
             )
 
-    def _place_header(
-        self, placing: Placing, length: int, following: str, is_end: bool = False
-    ) -> bool:
-        """Puts the template's text in a header, if the layout has one before `following`."""
-        if not (self._header and length and placing.fits_before(self._header, length, following)):
-            return False
-        if is_end and not placing.repeats():
-            return False  # such a header would promise a message
-        placing.require(self._header)
-        placing.add(length)
-        return True
+    def _fits_header(self, placing: Placing, length: int, following: str) -> bool:
+        return bool(
+            self._header and length and placing.fits_before(self._header, length, following)
+        )
 
-    def _parts(self, ids: Sequence[int], message: Message) -> Iterator[tuple[str, int, int]]:
+    def _parts(
+        self, ids: Sequence[int], message: Message, own: str
+    ) -> Iterator[tuple[str, int, int]]:
         """The segment, start and stop of each stretch of a content: its text and its pictures."""
         start, stop = message.content, message.closer
         is_reply = ASSISTANT in message.roles
         pictures = [] if is_reply or not self._image else self._pictures(ids, start, stop)
         for first, last in pictures:
             if start < first:
-                yield self.segment_of(message.roles), start, first
+                yield own, start, first
             yield str(self._image), first, last
             start = last
         if start < stop or not pictures:
-            yield self.segment_of(message.roles), start, stop
+            yield own, start, stop
 
     def _pictures(self, ids: Sequence[int], start: int, stop: int) -> list[tuple[int, int]]:
         """A picture is its placeholders, with the control tokens and whitespace around them."""
@@ -160,3 +160,17 @@ class Roles:
         owners = self.processor, tokenizer_of(self.processor)
         tokens = (getattr(each, "image_token_id", None) for each in owners)
         return next((token for token in tokens if token is not None), None)
+
+
+def _begin(placing: Placing, segment: str, length: int) -> None:
+    """Two messages share a span where the layout has no second one for them."""
+    if placing.segment != segment or placing.repeats():
+        placing.require(segment)
+    placing.add(length)
+
+
+def _close(placing: Placing, segment: str, length: int) -> None:
+    """After a picture, a closer goes back to its message's segment if the layout lets it."""
+    if length and placing.segment != segment and not placing.is_generated:
+        placing.enter(segment)
+    placing.add(length)

@@ -16,7 +16,7 @@ SLOT = re.compile(r"PGSLOT(\d+)X")
 _TRIALS = (
     *("u", "ua", "uau", "uaua", "s", "su", "sua", "suaua", "uasu", "uu", "uaa", "ur", "urua"),
     *("uc", "uct", "ucta", "uctau", "uctt", "uctct", "uctu", "uCTT", "uCTCTa", "ucd", "ucdda"),
-    *("uata", "u>", "su>", "uau>", "uct>", "uat>", "ua>"),
+    *("uata", "uatt", "uaTTa", "u>", "su>", "uau>", "uct>", "uat>", "ua>"),
 )
 _OWN_TRIALS = "*", "*a", "u*", "u*a", "ua*", "u**", "u*u", "u*>"
 _THINKING = [dict.fromkeys(("enable_thinking", "thinking"), flag) for flag in (True, False)]
@@ -66,8 +66,12 @@ class Template:
         for number, name in enumerate(["add_up", "weigh"]):
             call_id, function = f"unseen00{number}", {"name": name, "arguments": {"n": number}}
             calls.append({"id": call_id, "type": "function", "function": function})
-            results.append(self._message("t", USER, number) | {"name": name, "tool_call_id": call_id})
-        question, reply = ({"role": role, "content": self._content("a")} for role in (USER, ASSISTANT))
+            results.append(
+                self._message("t", USER, number) | {"name": name, "tool_call_id": call_id}
+            )
+        question, reply = (
+            {"role": role, "content": self._content("a")} for role in (USER, ASSISTANT)
+        )
         for count in 2, 1:
             call = self._message("c", USER, 0) | {"tool_calls": calls[:count]}
             with suppress(Exception):
@@ -114,7 +118,9 @@ class Template:
     def _message(self, kind: str, own_role: str, number: int) -> dict[str, Any]:
         text = slot(number)
         name, call_id = ("other", "987654321") if kind.isupper() else ("find", "abcdefghi")
-        role = {"s": SYSTEM, "u": USER, "t": TOOL, "d": TOOL, "*": own_role}.get(kind.lower(), ASSISTANT)
+        role = {"s": SYSTEM, "u": USER, "t": TOOL, "d": TOOL, "*": own_role}.get(
+            kind.lower(), ASSISTANT
+        )
         message: dict[str, Any] = {"role": role, "content": self._content(text)}
         if role == TOOL:
             message |= {"name": name, "tool_call_id": call_id}
