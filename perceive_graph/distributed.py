@@ -5,6 +5,7 @@ import math
 import zlib
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from perceive_graph.compiler.binding.batch import Batch
-from perceive_graph.compiler.lowering.visibility import Visibility
+from perceive_graph.compiler.lowering.visibility import Lane, Visibility
 from perceive_graph.compiler.support.arguments import require_batch
 from perceive_graph.compiler.support.arrays import Array
 from perceive_graph.compiler.support.errors import BindError
@@ -22,6 +23,7 @@ from perceive_graph.runtime.attention import attend
 
 _TOLERANCE = 1.02  # the busiest rank's work, over the mean, that is good enough
 _MOST_RUNS = 256  # per rank
+_SAMPLED_KEYS = 64  # per row
 
 
 class Shard:
@@ -226,23 +228,41 @@ def _by_kind(batch: Batch) -> list[tuple[Visibility, int]]:
 def _visible_keys(visibility: Visibility) -> Array:
     """[L]: about how many keys each valid row sees, over all items, without forming the mask.
 
-    Bands are taken to hide nothing, and a key that two lanes allow counts twice.
+    A key that two lanes allow counts twice.
     """
-    size, queries, keys = visibility.shape
-    counts = np.zeros((size, queries), np.int64)
-    before = np.zeros((size, keys + 1), np.int64)
+    counts = np.zeros(visibility.valid.shape, np.int64)
     for lane in visibility.lanes:
-        start, stop, wants = (
-            np.broadcast_to(column, counts.shape) for column in (lane.start, lane.stop, lane.wants)
-        )
-        for want in np.unique(lane.wants[lane.wants != 0]):
-            np.cumsum((lane.bits & want) != 0, axis=1, out=before[:, 1:])
-            at = np.nonzero((wants == want) & (start < stop))
-            items = at[0]
-            counts[at] += before[items, stop[at]] - before[items, start[at]]
+        count = _sampled_keys if lane.bands else _counted_keys
+        counts += count(lane, visibility.shape)
     self_edges = np.where(visibility.own >= 0, 1, 0)
     total: Array = np.maximum(counts, self_edges).sum(axis=0, where=visibility.valid)
     return total
+
+
+def _counted_keys(lane: Lane, shape: tuple[int, int, int]) -> Array:
+    size, queries, keys = shape
+    counts, before = np.zeros((size, queries), np.int64), np.zeros((size, keys + 1), np.int64)
+    start, stop, wants = (
+        np.broadcast_to(column, counts.shape) for column in (lane.start, lane.stop, lane.wants)
+    )
+    for want in np.unique(lane.wants[lane.wants != 0]):
+        np.cumsum((lane.bits & want) != 0, axis=1, out=before[:, 1:])
+        at = np.nonzero((wants == want) & (start < stop))
+        items = at[0]
+        counts[at] = before[items, stop[at]] - before[items, start[at]]
+    return counts
+
+
+def _sampled_keys(lane: Lane, shape: tuple[int, int, int]) -> Array:
+    """No running sum counts what a band allows, so each row tries a few keys of its interval."""
+    size, queries, keys = shape
+    width = (lane.stop - lane.start).clip(min=0).astype(np.int64)
+    random, seen = np.random.default_rng(0), np.zeros((size, queries), np.int64)
+    for part in range(_SAMPLED_KEYS):
+        place = (part + random.random(queries)) / _SAMPLED_KEYS
+        key = (lane.start + (place * width).astype(np.int64)).clip(max=keys - 1)
+        seen += lane.allows(np.asarray, partial(np.take_along_axis, indices=key, axis=1), key)
+    return np.asarray(seen * width // _SAMPLED_KEYS)
 
 
 def _mask_arrays(batch: Batch) -> Iterator[Array]:
