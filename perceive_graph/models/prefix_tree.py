@@ -132,10 +132,10 @@ def _raise_to_last_seen(furthest: Array, lane: Lane) -> None:
     keys = lane.stop[0, queries] - 1
 
     def at_query(column: Array) -> Array:
-        return column[0].take(queries)
+        return np.asarray(column[0, queries])
 
     def at_key(column: Array) -> Array:
-        return column[0].take(keys)
+        return np.asarray(column[0, keys])
 
     while (is_open := (keys > furthest[queries]) & (keys >= at_query(lane.start))).any():
         queries, keys = queries[is_open], keys[is_open]

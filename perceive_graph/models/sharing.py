@@ -108,7 +108,7 @@ def _frequency_class(rope: Any, row: Batch, ids: Array) -> Array:
         classes = lengths.clip(min=threshold)
     # On the tree, a document's length is read off the tokens after its fork.
     hides_length = (lengths > threshold) & (last_ids + 1 != lengths)
-    return np.where(hides_length, -1 - np.arange(len(lengths)), classes).take(document)
+    return np.asarray(np.where(hides_length, -1 - np.arange(len(lengths)), classes)[document])
 
 
 def _tree_of(row: Batch, features: list[Array], values: list[Tensor]) -> PrefixTree:
