@@ -37,6 +37,7 @@ class _SavesTheSpec:
         is_main_process = options.get("is_main_process", True)
         if is_main_process:
             saving.write_settings(model, folder, adapters)
+        if is_main_process and state:
             (folder / saving.BASE_WEIGHTS).mkdir(exist_ok=True)
             save_torch_state_dict(state, folder / saving.BASE_WEIGHTS)
         super().save_pretrained(save_directory, *args, **options)  # type: ignore[misc]
@@ -45,6 +46,13 @@ class _SavesTheSpec:
             file = (folder if name == "default" else folder / name) / "adapter_config.json"
             config = json.loads(file.read_text(encoding="utf-8")) | {"task_type": saving.ADVICE}
             file.write_text(json.dumps(config, indent=2), encoding="utf-8")
+
+
+class _BySegment:
+    """peft's wrapper around the latents hands on attributes, but not subscripts."""
+
+    def __getitem__(self: Any, segment: str) -> Any:
+        return self.__getattr__("__getitem__")(segment)
 
 
 def _adopt(module: nn.Module, name: str, tuner: Any) -> None:
@@ -63,6 +71,7 @@ def _adopt(module: nn.Module, name: str, tuner: Any) -> None:
             if "latents" not in (config.modules_to_save or ()):
                 config.modules_to_save = [*(config.modules_to_save or ()), "latents"]
                 set_additional_trainable_modules(model, config, model.config, adapter)
+        mix_in(model.latents, _BySegment)
 
 
 register_module_module_registration_hook(_adopt)

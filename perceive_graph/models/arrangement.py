@@ -9,6 +9,7 @@ from torch import Tensor
 
 from perceive_graph.compiler.support.arrays import Array
 from perceive_graph.compiler.support.errors import BindError
+from perceive_graph.models.uncompiled import uncompiled
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Arrangement:
 
     def inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
         """The inputs with all that is per token in the decoder's layout, and zeros in new rows."""
-        arranged = {}
+        arranged: dict[str, Any] = {}
         for name, value in inputs.items():
             if name == "position_ids" and value is not None and value.ndim == 3:
                 arranged[name] = _take(value.movedim(0, -1), self.source).movedim(-1, 0)
@@ -75,9 +76,10 @@ def is_of_pictures(name: str) -> bool:
     return any(word in name for word in ("pixel", "image_", "video_", "grid"))
 
 
+@uncompiled
 def _take(values: Tensor, numbers: Array) -> Tensor:
     index = torch.from_numpy(numbers).to(values.device)
     taken = values.flatten(0, 1).index_select(0, index.clamp(min=0).flatten())
     if (numbers < 0).any():
         taken = taken.masked_fill((index < 0).view(-1, *[1] * (values.ndim - 2)), 0)
-    return taken.unflatten(0, numbers.shape)
+    return taken.view(*numbers.shape, *values.shape[2:])

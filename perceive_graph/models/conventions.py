@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from perceive_graph.compiler.support.errors import BindError
 from perceive_graph.models.call import Call, current
+from perceive_graph.models.uncompiled import uncompiled
 from perceive_graph.models.windows import forks
 
 
@@ -53,6 +54,7 @@ def rope_threshold(rope: Any) -> int:
     return int(min([rope.config.max_position_embeddings, *filter(None, limits)]))
 
 
+@uncompiled
 def rope_by_document(call: Call, rope: Any, args: Any, keywords: Any, output: Any) -> Any:
     """A forward hook, under which each document's own length sets its frequencies."""
     if current.get() is not call:
@@ -105,5 +107,5 @@ def retuned_queries(attention: Any, q: Tensor, positions: Tensor) -> Tensor:
         steps = (places + 1) // attention.floor_scale
         return 1 + attention.attn_scale * steps.to(q.device, torch.float32).log1p()
 
-    ratio = scale(positions) / scale(torch.arange(q.shape[2]))
+    ratio: Tensor = scale(positions) / scale(torch.arange(q.shape[2]))
     return (q * ratio[:, None, :, None]).to(q.dtype)

@@ -30,7 +30,7 @@ class Gate:
     masking: Masking | None = None
     runs_layers = False
 
-    @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
+    @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator, no-untyped-call]
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         model: Any = self
         enter = super().__call__  # type: ignore[misc]
@@ -94,6 +94,8 @@ def _run_decoder(
         )
     wants_tuple = inputs.get("return_dict") is False
     inputs = {name: value for name, value in inputs.items() if name != "position_ids"}
+    if "logits_to_keep" in inputs and decoder.get_output_embeddings() is None:
+        del inputs["logits_to_keep"]  # some would leave out rows early; the head still does
     if call.rearrange is not None:
         call.rearrange(call, decoder, inputs)
     if call.arrangement is not None:

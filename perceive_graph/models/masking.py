@@ -7,13 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from perceive_graph.compiler.binding.batch import Batch
 from perceive_graph.compiler.spec import Spec
 from perceive_graph.compiler.support.arrays import Array
 from perceive_graph.models.arrangement import Arrangement, flat
-from perceive_graph.models.call import Call
+from perceive_graph.models.call import Attend, Call
 from perceive_graph.models.conventions import Conventions
 from perceive_graph.models.inputs import Read, read_inputs
 from perceive_graph.models.labelling import Labelling
@@ -21,7 +19,9 @@ from perceive_graph.models.labels import predictors
 from perceive_graph.models.latents import Latents
 from perceive_graph.models.numbering import numbering
 from perceive_graph.models.sharing import share_prefixes
+from perceive_graph.models.uncompiled import uncompiled
 from perceive_graph.runtime.attention import attend
+from perceive_graph.runtime.weights import attend_with_weights
 
 
 @dataclass(eq=False)
@@ -42,6 +42,7 @@ class Masking:
         copied.latents = copy.deepcopy(self.latents, memo)
         return copied
 
+    @uncompiled
     def read(self, model: Any, given: dict[str, Any]) -> Read:
         device = next(model.get_input_embeddings().parameters()).device
         first = self.conventions.first_position
@@ -55,6 +56,7 @@ class Masking:
             read.inputs["input_ids"] = ids
         return read
 
+    @uncompiled
     def open(self, model: Any, read: Read, aligns: bool) -> tuple[Call, dict[str, Any]]:
         """The call, and the keywords for `model`.
 
@@ -65,8 +67,9 @@ class Masking:
         valid = read.inputs["attention_mask"]
         ids = numbering(model, read.batch, arranged).ids(read.batch)
         positions = torch.tensor(ids, device=valid.device)
-        in_layer = _attend_with_weights if read.inputs.get("output_attentions") else attend
-        in_layer = partial(in_layer, backend=self.backend)
+        in_layer: Attend = partial(attend, backend=self.backend)
+        if read.inputs.get("output_attentions"):
+            in_layer = attend_with_weights
         call = Call(self, read.batch, positions, in_layer, arrangement=arrangement)
         if self.share_prefixes:
             call.rearrange = partial(share_prefixes, model, self.conventions, read.inputs)
@@ -94,6 +97,7 @@ def own_columns(read: Read) -> Array:
     return columns
 
 
+@uncompiled
 def predicting_rows(read: Read) -> Array:
     """For each of the caller's tokens, the column in the batch that predicts it, or -1."""
     own = own_columns(read)
@@ -114,12 +118,3 @@ def arrangement_of(read: Read, aligns: bool) -> Arrangement | None:
         return None
     source = own if read.source is None else read.source
     return Arrangement(own.shape, flat(source, own.shape[1]), flat(result, length))
-
-
-def _attend_with_weights(
-    q: Tensor, k: Tensor, v: Tensor, batch: Batch, backend: str, **options: Any
-) -> tuple[Tensor, Tensor]:
-    """The weights are the result of attending to values that are one-hot."""
-    one_hot = torch.eye(k.shape[2], dtype=v.dtype, device=v.device).expand(*k.shape[:2], -1, -1)
-    weights = attend(q, k, one_hot, batch, "dense", **options)
-    return weights @ v.repeat_interleave(q.shape[1] // v.shape[1], dim=1), weights

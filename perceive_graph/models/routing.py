@@ -17,10 +17,12 @@ from perceive_graph.compiler.support.errors import BindError
 from perceive_graph.models.call import Call, current
 from perceive_graph.models.conventions import retuned_queries
 from perceive_graph.models.fitness import refuse
+from perceive_graph.models.uncompiled import uncompiled
 from perceive_graph.models.windows import Window, window_of, within
 
 IMPLEMENTATION = "perceive_graph"
-_COPIES = Tensor.to, Tensor.detach, Tensor.contiguous, Tensor.clone
+# A slice is as good as a copy, since `attend` refuses any but the call's own rows and keys.
+_COPIES = Tensor.to, Tensor.detach, Tensor.contiguous, Tensor.clone, Tensor.__getitem__
 
 
 class _Route:
@@ -73,7 +75,7 @@ def _mask(
     return carrier
 
 
-@torch.compiler.disable
+@uncompiled
 def _attention(
     module: nn.Module,
     q: Tensor,

@@ -14,6 +14,7 @@ from perceive_graph.models.call import Call, current
 from perceive_graph.models.conventions import Conventions, rope_threshold
 from perceive_graph.models.picture_numbers import PICTURE_INPUTS, picture_numbers
 from perceive_graph.models.prefix_tree import PrefixTree, on_tree, prefix_tree
+from perceive_graph.models.uncompiled import uncompiled
 
 LEAST_SAVING = 0.03  # of the tokens; a smaller share does not repay moving them
 LEAST_HEAD_SAVING = 1 / 3  # of the output layer's rows, whose logits must then be copied
@@ -141,7 +142,7 @@ def _share_head(call: Call, head: nn.Module, nodes: Array) -> None:
         return
     is_narrowed = False
 
-    @torch.compiler.disable
+    @uncompiled
     def narrow(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor] | None:
         nonlocal is_narrowed
         if current.get() is not call or len(args) != 1 or args[0].shape[:-1] != nodes.shape:
@@ -152,7 +153,7 @@ def _share_head(call: Call, head: nn.Module, nodes: Array) -> None:
         is_narrowed = distinct.detach()[places].equal(rows)
         return (distinct[None],) if is_narrowed else None
 
-    @torch.compiler.disable
+    @uncompiled
     def widen(_: nn.Module, args: Any, logits: Tensor) -> Tensor | None:
         nonlocal is_narrowed
         if current.get() is not call or not is_narrowed:

@@ -1,7 +1,7 @@
 """Compares a model under a spec that changes nothing with the model as it is, on a few tokens."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from itertools import cycle, islice
 from typing import Any
@@ -16,44 +16,63 @@ from perceive_graph.models.conventions import Conventions
 from perceive_graph.models.fitness import refuse
 from perceive_graph.models.labelling import Labelling
 from perceive_graph.models.latents import Latents
-from perceive_graph.models.loss import main_output
+from perceive_graph.models.loss import main_output, token_losses
 from perceive_graph.models.masking import Masking
 from perceive_graph.models.twins import path_to_decoder
 
-_LENGTH, _BEFORE = 6, 3  # tokens of the text, and of the document that is packed before it
+_LENGTH, _BESIDE = 6, 2  # tokens of the text, and of each document that is packed beside it
 
 
 def require_same_output(model: Any, conventions: Conventions) -> None:
     """It leaves `model`, which must be a twin, with no masking.
 
-    Under the spec the text follows another document and some padding. So a model also fails if it
+    Under the spec the text stands between two other documents. So a model also fails if it
     goes by columns and not by position ids, or if anything but attention mixes its tokens.
     """
-    weight = next(model.get_input_embeddings().parameters())
-    if weight.is_meta and not hasattr(model, "hf_device_map"):
-        return  # as on the ranks that get their weights from another, which has run the trial
-    path = path_to_decoder(model)
-    runner = model if model.get_output_embeddings() is not None else path[-1]
+    if _has_no_weights(model):
+        return
     length = min(_LENGTH, conventions.most_positions or _LENGTH)
-    before = min(_BEFORE, length)
-    ids = _ordinary_tokens(model, before + 1 + length)
-    valid = torch.arange(ids.shape[1])[None] != before
-    positions = torch.tensor([[*range(before + 1), *range(length)]])
-    with _evaluating(model):
-        gates.remove(model)
-        path[-1].config._attn_implementation_internal = "eager"  # which alone has every feature
-        text = ids[:, -length:].to("cpu" if weight.is_meta else weight.device)
-        expected = _output(model, "its own forward", runner, input_ids=text)
+    beside = range(min(_BESIDE, length))
+    positions = torch.tensor([[0, *beside, *range(length), *beside]])
+    text = slice(1 + len(beside), -len(beside))
+    ids = _ordinary_tokens(model, positions.shape[1])
+    valid = torch.arange(ids.shape[1])[None] > 0
+    inputs = {"input_ids": ids, "attention_mask": valid, "position_ids": positions}
+    with _as_it_is(model):
+        runner, expected = _own_output(model, ids[:, text])
         for spec in _unchanging_specs():
             latents = Latents(spec.instance, {}, model.get_input_embeddings())
             masking = Masking(spec, Labelling(spec, {}), latents, "dense", conventions, False)
             gates.install(model, masking, routing.IMPLEMENTATION)
-            inputs = {"input_ids": ids, "attention_mask": valid, "position_ids": positions}
-            found = _output(model, "a trial", runner, **inputs)[-length:]
-            gates.remove(model)
-            if _is_close(found, expected, _tolerance(model, weight.device)):
-                return
-    refuse(model, "on a few packed tokens, its output under a causal or full mask is not its own")
+            found = _output(runner, **inputs)[text]
+            if _is_close(model, found, expected):
+                break
+        else:
+            refuse(model, "on a few packed tokens, its output under a plain mask is not its own")
+        # No tolerance hides a leak from this, since the arithmetic is the same.
+        others = ids.flip(1)
+        others[:, text] = ids[:, text]
+        again = _output(runner, **inputs | {"input_ids": others})[text]
+        if not again.equal(found) and not _rounds_by_batch(model):
+            refuse(model, "something other than attention carries one token's content to another")
+
+
+def shifts_labels(model: Any) -> bool:
+    """Whether the model's loss pairs each row with the next label. Whisper's decoder does not."""
+    if not model.can_generate() or _has_no_weights(model):
+        return bool(model.can_generate())
+    ids = _ordinary_tokens(model, 2)
+    with _as_it_is(model), suppress(Exception):  # one that needs more than text is taken as usual
+        outputs = model(input_ids=ids, labels=ids, use_cache=False, return_dict=True)
+        loss, logits = outputs.loss, outputs.logits[0]
+        shifted, aligned = token_losses(logits[:1], ids[0, 1:]), token_losses(logits, ids[0])
+        return not (torch.isclose(loss, aligned.mean()) and not torch.isclose(loss, shifted))
+    return True
+
+
+def _has_no_weights(model: Any) -> bool:
+    """As on the ranks that get their weights from another, which has run the trial."""
+    return any(each.is_meta for each in model.parameters()) and not hasattr(model, "hf_device_map")
 
 
 @cache
@@ -65,49 +84,65 @@ def _unchanging_specs() -> list[Spec]:
 def _ordinary_tokens(model: Any, count: int) -> Tensor:
     configs = model.config, model.config.get_text_config()
     special = [value for each in configs for name, value in vars(each).items() if "token" in name]
-    size = len(next(model.get_input_embeddings().parameters()))
-    ordinary = [
-        token for token in range(size // 4, min(size, size // 4 + 64)) if token not in special
-    ]
-    return torch.tensor([list(islice(cycle(ordinary or [0]), count))])
+    weight = next(model.get_input_embeddings().parameters())
+    some = range(len(weight) // 4, len(weight))[:64]
+    ordinary = [token for token in some if token not in special] or [0]
+    ids = torch.tensor([list(islice(cycle(ordinary), count))])
+    return ids if weight.is_meta else ids.to(weight.device)
 
 
 @contextmanager
-def _evaluating(model: Any) -> Iterator[None]:
+def _as_it_is(model: Any) -> Iterator[None]:
+    """In evaluation, and with eager attention, which alone has each feature of every model."""
     modes = {module: module.training for module in model.modules()}
     for module in modes:
         module.training = False
+    gates.remove(model)
+    path_to_decoder(model)[-1].config._attn_implementation_internal = "eager"
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             yield
     finally:
+        gates.remove(model)
         for module, mode in modes.items():
             module.training = mode
 
 
-def _output(model: Any, what: str, runner: Any, **inputs: Any) -> Tensor:
+def _own_output(model: Any, ids: Tensor) -> tuple[Any, Tensor]:
+    """The outermost part of the model that gives an output for each token of a text alone."""
+    *outer, decoder = path_to_decoder(model)
+    for runner in outer:
+        if runner.get_output_embeddings() is not None:
+            with suppress(BindError):
+                return runner, _output(runner, input_ids=ids)
+    return decoder, _output(decoder, input_ids=ids)
+
+
+def _output(runner: Any, **inputs: Any) -> Tensor:
     try:
         output = main_output(runner(**inputs, use_cache=False, return_dict=True))
     except BindError:
         raise
     except Exception as error:
-        message = f"{what} on text alone raised {type(error).__name__}: {error}"
-        raise BindError(f"{type(model).__name__} cannot run under a spec: {message}") from error
+        refuse(runner, f"a trial on text alone raised {type(error).__name__}: {error}")
     return output[0].float().nan_to_num(neginf=0).cpu()
 
 
-def _tolerance(model: Any, device: torch.device) -> float:
-    is_exact = all(
-        each.dtype.itemsize >= 4 and each.is_floating_point() for each in model.parameters()
-    )
-    is_exact &= device.type == "cpu" and not torch.is_autocast_enabled("cpu")  # a GPU may use TF32
-    return 2e-4 if is_exact else 0.2
-
-
-def _is_close(found: Tensor, expected: Tensor, tolerance: float) -> bool:
+def _is_close(model: Any, found: Tensor, expected: Tensor) -> bool:
     if found.shape != expected.shape:
         return False
     errors = (found - expected).flatten(1).norm(dim=1)
     sizes = expected.flatten(1).norm(dim=1)
-    # Rounding may send a token to another expert, so a minority of tokens may differ.
-    return bool((errors <= tolerance * sizes).float().mean() > 0.5)
+    # A GPU may multiply float32 with the precision of 16 bits.
+    parameters = list(model.parameters())
+    is_exact = all(each.dtype in (torch.float32, torch.float64) for each in parameters)
+    if is_exact and parameters[0].is_cpu and not torch.is_autocast_enabled("cpu"):
+        return bool((errors <= 2e-4 * sizes).all())
+    close = errors <= 0.2 * sizes
+    return bool(close.float().mean() > 0.5 if _rounds_by_batch(model) else close.all())
+
+
+def _rounds_by_batch(model: Any) -> bool:
+    """Experts and quantized layers round a token by its company, which may change its expert."""
+    has_experts = any("expert" in name or "moe" in name for name, _ in model.named_modules())
+    return has_experts or any(each.dtype.itemsize == 1 for each in model.parameters())

@@ -54,10 +54,10 @@ def _blank(make_class: Callable[..., type], *arguments: Any) -> Any:
     return object.__new__(make_class(*arguments))
 
 
-def mix_in(instance: object, mixin: type) -> None:
+def mix_in(instance: Any, mixin: type) -> None:
     """Gives one object the mixin's methods. Its class keeps its name, which frameworks go by."""
     if not isinstance(instance, mixin):
-        instance.__class__ = _mixed(mixin, type(instance))
+        instance.__class__ = _mixed(mixin, instance.__class__)
 
 
 @cache

@@ -21,7 +21,7 @@ from perceive_graph.models.fitness import require_fit
 from perceive_graph.models.labelling import Labelling
 from perceive_graph.models.latents import Latents, lengths_of
 from perceive_graph.models.masking import Masking, in_batch_shape
-from perceive_graph.models.trial import require_same_output
+from perceive_graph.models.trial import require_same_output, shifts_labels
 from perceive_graph.models.twins import MadeAtRunTime, path_to_decoder, pretrained, twin_of
 
 # What `PreTrainedModel` defines too, but the transformers model inside must answer.
@@ -68,22 +68,23 @@ class ModelWrapper(PreTrainedModel):
         require_same_output(base, conventions)
         tables = Latents(spec.instance, lengths, base.get_input_embeddings())
         self.masking = Masking(
-            spec, labelling, tables, backend, conventions, base.can_generate(), share_prefixes
+            spec, labelling, tables, backend, conventions, shifts_labels(base), share_prefixes
         )
         self.latents = tables
         gates.install(base, self.masking, references.name_for(self.masking))
 
         self.training, self.name_or_path = model.training, base.name_or_path
         # The Trainer counts labels by this, and `loss.py` relies on how.
-        self.loss_type = "ForCausalLM" if self.masking.predicts_next else base.loss_type
+        self.loss_type = "ForCausalLM" if self.masking.predicts_next else "ForMaskedLM"
         self.register_state_dict_post_hook(_drop_tied)  # type: ignore[no-untyped-call]
         self.register_load_state_dict_pre_hook(_restore_tied)  # type: ignore[no-untyped-call]
-        self.__class__ = _with_arguments_of(type(self), _forward_class(base))
+        own: Any = type(self)
+        self.__class__ = _with_arguments_of(own, _forward_class(base))
 
     @property
     def base(self) -> Any:
         """The transformers model itself, from within wrappers such as peft's."""
-        return pretrained(self._modules["model"])
+        return pretrained(vars(self)["_modules"]["model"])
 
     @property
     def spec(self) -> Spec:
@@ -162,7 +163,7 @@ for _name in _OF_THE_MODEL.split():
     setattr(ModelWrapper, _name, _of_the_model(_name))
 
 
-def _without_wrapper(model: nn.Module) -> nn.Module:
+def _without_wrapper(model: nn.Module) -> Any:
     if isinstance(model, ModelWrapper):
         return model.model
     if isinstance(pretrained(model), ModelWrapper):
