@@ -114,7 +114,8 @@ def tool_chat(d: Any, b: Any, q: Any, k: Any) -> Any:
 
 
 def cameras(d: Any, b: Any, q: Any, k: Any) -> Any:
-    age = d.index[b, q, 0] - d.index[b, k, 0]
+    frame = d.index[..., 0]
+    age = frame[b, q] - frame[b, k]
     return (d.segment[b, k] == 0) | ((d.segment[b, q] > 0) & (age >= 0) & (age < FRAMES))
 
 
