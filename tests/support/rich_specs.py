@@ -254,6 +254,24 @@ class RichSpec(RandomSpec):
         return f"{queries} sees {self.selector(names)}{causally}{self._where(0.25)}{guard}"
 
     def claim(self):
+        return self._claim_on_a_rule() if self.rng.random() < 0.2 else self._free_claim()
+
+    def _claim_on_a_rule(self):
+        """A claim that one rule makes true or nearly so, since a free `every` is seldom close."""
+        rng = self.rng
+        rule, _, guard = rng.choice(self.spec["rules"]).partition(" if ")
+        rule, _, where = rule.partition(" where ")
+        queries, keys = rule.removesuffix(" causally").split(" sees ")
+        if (self._tree or self._facts) and rng.random() < 0.5:
+            return f"{queries} never {rng.choice(['sees', 'reaches'])} {keys}{self._where(1)}"
+        tests = [where, "key.pos < query.pos" if rule.endswith(" causally") else ""]
+        tests = " and ".join(test for test in tests if test and rng.random() < 0.85)
+        claim = f"{queries} reaches every {keys}"
+        claim += rng.choice(["", " within 1 layer", " within 2 layers"])
+        claim += f" where {tests}" if tests else ""
+        return f"{claim} if {guard}" if guard and guard not in self.layer_guards else claim
+
+    def _free_claim(self):
         rng = self.rng
         source, names = self._left_side(0.4, allow_last=True)
         target, via = (self.selector(names, allow_last=True) for _ in range(2))
