@@ -57,6 +57,7 @@ def test_context_parallel_training_equals_one_process(results, wrapper, name):
         ("llama", "fsdp", False),
         ("gemma3_text", "fsdp", True),
         ("qwen2.5-vl", "ddp", True),
+        ("qwen3-vl", "ddp", True),
     ],
 )
 def test_hugging_face_models_train_as_on_one_process(results, kind, wrapper, sharded):
@@ -89,7 +90,6 @@ def test_each_rank_builds_only_its_own_rows(results):
         (("different batches",), "rank 1 and rank 0 differ in their batch"),
         (("different tokens",), "differ in their input_ids"),
         (("wrong length",), "must hold this rank's rows, 17 tokens"),
-        (("qwen3-vl", "ddp", True), "cannot be split over ranks"),
     ],
 )
 def test_every_rank_refuses(results, job, message):
