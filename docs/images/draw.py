@@ -17,11 +17,20 @@ EXAMPLES = {
     "chunked": ({"chunk": 8}, []),
     "draft_tree": (
         {},
-        ["prefix=4", "node=7", "enter=0,8,1,5,9,11,2", "exit=7,13,4,6,10,12,3"],
+        [
+            "prefix=4",
+            "node=7",
+            "enter=0,8,1,5,9,11,2",
+            "exit=7,13,4,6,10,12,3",
+            "depth=0,0,1,1,1,1,2",
+        ],
     ),
     "feature_pool": ({"hold_out": True}, ["feature=8", "held_out=0,1,0,0,1,1,0,0"]),
+    "multi_camera": ({"window": 2}, ["task=3", *["state=1", "front=3", "wrist=2"] * 4]),
     "neighbourhood": ({"kernel": 3, "height": 6, "width": 6}, []),
+    "perceive_dialogue": ({"pairs": 2}, []),
     "sliding_window": ({"window": 8}, []),
+    "streaming_heads": ({"window": 8, "sinks": 2}, []),
 }
 GALLERY = """\
 # Gallery
