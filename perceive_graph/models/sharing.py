@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from perceive_graph.compiler.binding.batch import Batch
 from perceive_graph.compiler.support.arrays import Array
@@ -23,6 +24,7 @@ _UNREAD = {"attention_mask", "position_ids", "seq_idx", "cu_seq_lens_q", "cu_seq
 _UNREAD |= {"labels", "shift_labels", "num_items_in_batch", "logits_to_keep"}
 
 
+@uncompiled
 def share_prefixes(
     model: Any,
     conventions: Conventions,
@@ -77,10 +79,11 @@ def _origins(model: Any, given: dict[str, Any]) -> dict[str, Tensor] | None:
     Only the first of the tokens that share a node gets a gradient. That comes to the same for the
     weights if all are computed alike, but not for an input that takes a gradient itself.
     """
-    tensors = {name: value for name, value in given.items() if isinstance(value, Tensor)}
-    if torch.is_grad_enabled() and any(each.requires_grad for each in tensors.values()):
+    leaves = ((name, leaf) for name, value in given.items() for leaf in tree_leaves(value))
+    tensors = [(name, leaf) for name, leaf in leaves if isinstance(leaf, Tensor)]
+    if torch.is_grad_enabled() and any(each.requires_grad for _, each in tensors):
         return None
-    media = {name for name, each in tensors.items() if each.is_floating_point() and each.ndim > 1}
+    media = {name for name, each in tensors if each.is_floating_point() and each.ndim > 1}
     if media - {"inputs_embeds", *PICTURE_INPUTS}:
         return None
     if "input_ids" not in given:

@@ -83,6 +83,12 @@ def test_the_backbone_with_checkpointing(backend):
     assert rows_run(model, padded(ROWS, (2, 0, 0, 1, 0)), lambda model: model.base_model) == NODES
 
 
+def test_a_compiled_model():
+    model = MaskedModel(tiny("llama", num_hidden_layers=1), CAUSAL, share_prefixes=True)
+    inputs = padded(ROWS)
+    assert_close(torch.compile(model, backend="eager")(**inputs).logits, model(**inputs).logits)
+
+
 def test_packed_documents_share_too():
     ids = torch.tensor([[token for row in ROWS for token in row]])
     positions = torch.cat([torch.arange(len(row)) for row in ROWS])[None]
