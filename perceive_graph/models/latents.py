@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from perceive_graph.compiler.binding.batch import Batch
 from perceive_graph.compiler.ir.instance import Instance
-from perceive_graph.compiler.layout.automaton import UNLIMITED, automaton_of
 from perceive_graph.compiler.support.arrays import Array
 from perceive_graph.compiler.support.errors import BindError, unknown
 from perceive_graph.models.uncompiled import uncompiled
@@ -18,7 +17,7 @@ _SAMPLED_TOKENS = 4096
 
 
 class Latents(nn.Module):
-    """A [spans, length, width] table per segment. Spans share one row if their number is open."""
+    """A [spans, length, width] table per segment. Rounds whose number is open share their rows."""
 
     def __init__(self, instance: Instance, lengths: dict[str, int], embedding: nn.Module) -> None:
         super().__init__()
@@ -26,7 +25,6 @@ class Latents(nn.Module):
         self.tables = nn.ParameterList()
         if not self.lengths:
             return
-        counts = automaton_of(instance).most_spans
         weight = next(embedding.parameters())
         step = math.ceil(len(weight) / _SAMPLED_TOKENS)
         ids = torch.arange(0, len(weight), step, device=weight.device)
@@ -34,8 +32,7 @@ class Latents(nn.Module):
             sample = embedding(ids).to(torch.promote_types(weight.dtype, torch.float32))
         spread, mean = torch.std_mean(sample, dim=0)
         for name, length in self.lengths.items():
-            count = int(counts[instance.definition.segment_ids[name]])
-            noise = torch.randn(1 if count == UNLIMITED else count, length, len(mean)).to(mean)
+            noise = torch.randn(instance.fixed_rounds[name], length, len(mean)).to(mean)
             self.tables.append(nn.Parameter(mean + spread * noise))
 
     def __getitem__(self, segment: str) -> nn.Parameter:
@@ -71,7 +68,12 @@ class Latents(nn.Module):
             # In training, even a table with no rows to fill takes part, as DDP expects.
             if len(at[0]) or torch.is_grad_enabled():
                 offset = cut(tokens.offset)[at]
-                index = cut(tokens.index)[at] if len(table) > 1 else np.zeros_like(offset)
+                index = np.zeros_like(offset)
+                for block, own in zip(
+                    batch.instance.blocks_around[name], tokens.indices, strict=False
+                ):
+                    if isinstance(block.count, int):
+                        index = index * block.count + cut(own)[at]
                 if (index >= len(table)).any() or (offset >= table.shape[1]).any():
                     raise BindError(
                         f"'{name}' has embeddings for {len(table)} span(s) of {table.shape[1]}, "

@@ -280,3 +280,16 @@ def test_a_batch_from_a_worker_is_accepted():
     masked = look_think(tiny("llama"))
     inputs = masked.collate(**segments())
     assert_close(masked(**pickle.loads(pickle.dumps(inputs))).loss, masked(**inputs).loss)
+
+
+def test_nested_latents_have_a_row_for_each_round_of_the_fixed_counts():
+    spec = pg.loads("""
+        layout: [{repeat: 2, of: [{repeat: any, of: [text: 1, {repeat: 3, of: [note: 1]}]}]}]
+        rules: [all sees all causally]
+    """)
+    masked = MaskedModel(tiny("llama"), spec, ["note"])
+    batch = spec.bind(text=[[1, 1], [1]])
+    tokens = torch.ones(batch.shape, dtype=torch.int64)
+    embeddings = masked(tokens, batch, output_hidden_states=True).hidden_states[0]
+    expected = masked.latents["note"][[0, 1, 2, 0, 1, 2, 3, 4, 5], 0]
+    assert embeddings[batch.where("note")].equal(expected)
