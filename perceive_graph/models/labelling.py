@@ -17,7 +17,7 @@ from perceive_graph.models.chat.roles import Roles
 from perceive_graph.models.chat.template import tokenizer_of
 from perceive_graph.models.collate import collate, with_labels
 from perceive_graph.models.markers import Markers, Step
-from perceive_graph.models.placing import Placing, Span, nearest_indices
+from perceive_graph.models.placing import Placing, Span, require_rounds_shown
 from perceive_graph.models.rows import collate_rows, naming
 from perceive_graph.models.seams import Seams
 
@@ -88,13 +88,20 @@ class Labelling:
         for item, kept in enumerate(mask):
             heads = np.arange(kept.sum()) == 0
             (starts,) = changes(packing[item, kept], heads=heads).nonzero()
-            documents = []
-            for number, own in enumerate(np.split(ids[item, kept], starts)[1:]):
+            documents, placings = np.split(ids[item, kept], starts)[1:], []
+            for number, own in enumerate(documents):
                 placing = Placing(self.spec.instance, latents)
-                with naming(f"item {item}" + (f", document {number}" if len(starts) > 1 else "")):
-                    place(own, placing)
-                documents.append(placing.finished(is_last=number == len(starts) - 1))
-            items.append(documents)
+                try:
+                    with naming(f"item {item}" + (f", document {number}" if number else "")):
+                        place(own, placing)
+                except BindError:
+                    # TRL pads a packed row with one more document, and gives no attention mask.
+                    if not (0 < number == len(documents) - 1 and (own == own[0]).all()):
+                        raise
+                    kept[kept.nonzero()[0][-len(own) :]] = False
+                else:
+                    placings.append(placing)
+            items.append([each.finished(is_last=each is placings[-1]) for each in placings])
         return self._bound(items, mask)
 
     def collate(self, rows: Sequence[Any] | None, segments: Mapping[str, Any]) -> dict[str, Any]:
@@ -170,7 +177,9 @@ class Labelling:
         lengths = np.array([span.length for span in spans], np.int64)
         document = np.arange(len(documents)).repeat([len(own) for own in documents])
         opens = changes(document, heads=np.arange(len(spans)) == 0)
-        index = nearest_indices(self.spec.instance, segment, opens)
+        index = np.array([span.indices for span in spans], np.int64)
+        index = index.reshape(len(spans), self.spec.definition.nesting)
+        require_rounds_shown(self.spec.instance, segment, index.T, opens)
         is_put_in = np.array([span.is_put_in for span in spans], bool).repeat(lengths)
         source = None
         if is_put_in.any():

@@ -4,11 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
-
-from perceive_graph.compiler.binding.runs import hides_a_round, lowest_indices, steps_into
+from perceive_graph.compiler.binding.runs import hides_a_round, steps_into
 from perceive_graph.compiler.ir.instance import Instance
-from perceive_graph.compiler.layout.automaton import automaton_of
+from perceive_graph.compiler.layout.automaton import Indices, automaton_of
 from perceive_graph.compiler.support.arrays import Array, first_true
 from perceive_graph.compiler.support.errors import BindError
 from perceive_graph.models.cursor import Cursor, Row
@@ -16,6 +14,7 @@ from perceive_graph.models.cursor import Cursor, Row
 
 class Span(NamedTuple):
     segment: str
+    indices: Indices
     length: int
     is_put_in: bool = False  # whether it is latent, and the caller's ids have no rows for it
 
@@ -73,7 +72,7 @@ class Placing:
                 raise BindError(f"'{self.segment}' has no room for {count} more token(s)")
             taken = min(count, self._cursor.room)
             self._cursor = replace(self._cursor, length=self._cursor.length + taken)
-            self._spans[-1] = Span(self._cursor.segment, self._cursor.length)
+            self._spans[-1] = self._spans[-1]._replace(length=self._cursor.length)
             count -= taken
 
     def finished(self, is_last: bool) -> list[Span]:
@@ -82,9 +81,10 @@ class Placing:
             if self._latents and not self._cursor.generates:
                 self._take(*self._cursor.onward())
             return self._spans
-        rest = self._automaton.between(self._cursor.state, self._automaton.final)
-        names = (self._automaton.names[each] for each, _ in rest) if self._latents else ()
-        return self._spans + [Span(n, self._latents[n], True) for n in names if n in self._latents]
+        for number, indices in self._automaton.between(self._cursor.state, self._automaton.final):
+            if (name := self._automaton.names[number]) in self._latents:
+                self._spans.append(Span(name, indices, self._latents[name], is_put_in=True))
+        return self._spans
 
     def _leave_full_span(self) -> bool:
         if self.is_generated or self._cursor.segment in self._latents:
@@ -93,19 +93,19 @@ class Placing:
         return self.enter(self._cursor.segment)
 
     def _take(self, cursor: Cursor, rows: Sequence[Row]) -> None:
-        at = 0
-        while at < len(rows):
-            self._spans.append(Span(rows[at].segment, self._latents[rows[at].segment], True))
-            at += self._spans[-1].length
+        for name, indices in dict.fromkeys((row.segment, row.indices) for row in rows):
+            self._spans.append(Span(name, indices, self._latents[name], is_put_in=True))
         if cursor is not self._cursor and cursor.segment not in self._latents:
-            self._spans.append(Span(cursor.segment, 0))
+            self._spans.append(Span(cursor.segment, cursor.row().indices, 0))
         self._cursor = cursor
 
 
-def nearest_indices(instance: Instance, segment: Array, opens: Array) -> Array:
-    """[spans, depth]: the indices of spans that are listed in order. `opens` marks documents."""
+def require_rounds_shown(instance: Instance, segment: Array, indices: Array, opens: Array) -> None:
+    """Spans that are only listed in order must show where each outer round ends.
+
+    `indices` is [depth, spans], and `opens` marks each document's first span.
+    """
     automaton = automaton_of(instance)
-    indices = lowest_indices(automaton, segment, opens)
     if automaton.depth > 1:
         steps = steps_into(automaton, segment, indices, opens)
         if at := first_true(hides_a_round(automaton, steps)):
@@ -113,4 +113,3 @@ def nearest_indices(instance: Instance, segment: Array, opens: Array) -> Array:
                 f"nothing shows where an outer round of '{automaton.names[segment[at]]}' ends; "
                 "begin each with a segment of its own, or bind the batch yourself with `index`"
             )
-    return np.asarray(indices.T)

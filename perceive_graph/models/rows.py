@@ -9,12 +9,13 @@ import torch
 from transformers import BatchEncoding
 
 from perceive_graph.compiler.binding.inputs import as_integers, require_batch_fits, to_host
-from perceive_graph.compiler.layout.automaton import Indices
+from perceive_graph.compiler.binding.runs import lowest_indices
+from perceive_graph.compiler.layout.automaton import Indices, automaton_of
 from perceive_graph.compiler.spec import Spec
 from perceive_graph.compiler.support.arrays import Array
 from perceive_graph.compiler.support.errors import BindError, unknown
 from perceive_graph.models.collate import PER_TOKEN, refuse_labels, with_labels, written_spans
-from perceive_graph.models.placing import nearest_indices
+from perceive_graph.models.placing import require_rounds_shown
 from perceive_graph.models.seams import Seams, piece_of
 
 
@@ -79,8 +80,11 @@ def _spans(spec: Spec, latents: Mapping[str, int], row: Any) -> Iterator[_SpanOf
             raise BindError(f"'{name}' is latent, so it takes no token ids")
     if is_listed:
         numbers = np.array([spec.definition.segment_ids[name] for name, _ in entries], np.int64)
-        indices = nearest_indices(spec.instance, numbers, np.arange(len(numbers)) == 0).tolist()
-        spans = [(name, tuple(at), v) for (name, v), at in zip(entries, indices, strict=True)]
+        opens = np.arange(len(numbers)) == 0
+        indices = lowest_indices(automaton_of(spec.instance), numbers, opens)
+        require_rounds_shown(spec.instance, numbers, indices, opens)
+        listed = zip(entries, map(tuple, indices.T.tolist()), strict=True)
+        spans = [(name, at, value) for (name, value), at in listed]
     else:
         around, nesting = spec.definition.blocks_around, spec.definition.nesting
         given = {

@@ -6,7 +6,7 @@
 
 from dataclasses import fields
 from functools import cached_property, lru_cache
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -49,10 +49,12 @@ class SplittableBatch(Batch, dict[str, Tensor]):  # type: ignore[misc]
             raise AttributeError(f"'Batch' object has no attribute '{name}'")
         return getattr(self.bound, name)
 
-    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Self:
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Batch:
         """The batch and its labels on another device."""
         labels = {name: each.to(device, non_blocking=non_blocking) for name, each in self.items()}
-        return _made(self.bound.to(device), labels)  # type: ignore[return-value]
+        if "bound" in vars(self):
+            return _made(self.bound.to(device), labels)
+        return _unbound(self.instance, labels)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         if "bound" in vars(self):

@@ -73,7 +73,7 @@ def read_text(form: ChatFormat, text: str) -> list[Message]:
 
 
 def finds_tools(form: ChatFormat) -> bool:
-    """Whether what was learned of the template also finds the results of tools that it never saw."""
+    """Whether the markers also find the results of tools that were in no trial."""
     text = form.template.with_unseen_tools()
     try:
         messages = read_text(form, text) if text else []
