@@ -10,14 +10,17 @@ the rows that need them, and their results are compared.
   size includes its spare room; the peer's has none.
 - Training: forward and backward through all weights, with no optimizer. At 4,200 tokens on the
   CPU a step takes about a minute, so it is timed once, as is the prefill.
+- TRL: `SFTTrainer.training_step` on one chat under tool_chat, from plain ids, so labelling is
+  included. Here the peer is the plain model with its own causal attention.
 """
 
 from collections.abc import Iterator
 from functools import partial
+from tempfile import TemporaryDirectory
 
 import torch
 from torch.nn.functional import cross_entropy
-from transformers import AutoModelForCausalLM, StaticCache
+from transformers import AutoModelForCausalLM, AutoTokenizer, StaticCache
 
 import perceive_graph as pg
 from benchmarks.harness import Options, Row, race
@@ -26,14 +29,15 @@ from perceive_graph.models import MaskedModel
 MODEL, PEER = "HuggingFaceTB/SmolLM2-135M-Instruct", "dense mask"
 QUESTION, PAIRS, ANSWER, ITEMS = 64, 4, 32, 4
 SHORT, LONG = 300, 4200
+TRL_STEP = f"training step through TRL, 1 x {SHORT}"
 _STEPS = 24
 
 
 class Work:
     """One item, and what the peer needs to run it."""
 
-    def __init__(self, masked, prompt, answer):
-        self.masked, self.model = masked, masked.model
+    def __init__(self, masked, model, prompt, answer):
+        self.masked, self.model = masked, model
         device = self.model.device
         lengths = {"prompt": prompt, "question": QUESTION, "answer": answer}
         self.parts = {
@@ -55,8 +59,8 @@ class Work:
         torch.testing.assert_close(results["ours"], results[PEER], atol=self.tolerance, rtol=0)
 
 
-def training(masked, prompt):
-    work, losses = Work(masked, prompt, ANSWER), {}
+def training(masked, model, prompt):
+    work, losses = Work(masked, model, prompt, ANSWER), {}
 
     def ours():
         return masked(**masked.collate(**work.parts), logits_to_keep=ANSWER + 1).loss
@@ -80,10 +84,40 @@ def training(masked, prompt):
     yield Row(f"training step, 1 x {prompt:,}", times["ours"], PEER, times[PEER], target)
 
 
+def trl_step(model, options):
+    from datasets import Dataset
+    from trl import SFTConfig, SFTTrainer
+
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    masked = MaskedModel(model, pg.load("tool_chat"), processor=tokenizer)
+    roles = ["user", "assistant", "tool", "assistant"] * 3
+    messages = [{"role": role, "content": "The cat sat on the mat. " * 3} for role in roles]
+    rows = Dataset.from_dict({"messages": [messages]})
+    contenders = {}
+    with TemporaryDirectory() as folder:
+        for name, each in ("ours", masked), ("plain", model):
+            config = SFTConfig(
+                folder, max_length=SHORT, bf16=False, use_cpu=model.device.type == "cpu"
+            )
+            trainer = SFTTrainer(each, config, train_dataset=rows, processing_class=tokenizer)
+            trainer.current_gradient_accumulation_steps = 1  # as `train` would set it
+            inputs = next(iter(trainer.get_train_dataloader()))
+            assert inputs["input_ids"].shape == (1, SHORT)
+            contenders[name] = partial(_trainer_step, trainer, inputs)
+        times = race(contenders, model.zero_grad, 0, rounds=9, settle=options.settle)
+    model.zero_grad()
+    model.eval()
+    yield Row(TRL_STEP, times["ours"], "plain model", times["plain"], 0.97)
+
+
+def _trainer_step(trainer, inputs, _):
+    trainer.training_step(trainer.model, dict(inputs))
+
+
 @torch.no_grad()
-def decoding(masked, prompt):
-    work, made = Work(masked, prompt, 0), {}
-    model, device, length = masked.model, work.ids.device, work.ids.shape[1]
+def decoding(masked, model, prompt):
+    work, made = Work(masked, model, prompt, 0), {}
+    device, length = work.ids.device, work.ids.shape[1]
     prefills = {
         "ours": lambda _: made.update(ours=masked.start(**masked.collate(**work.parts))),
         PEER: lambda _: made.update(peer=work.dense(logits_to_keep=1, use_cache=True)),
@@ -142,6 +176,8 @@ def run(options: Options) -> Iterator[Row]:
     for prompt in SHORT, LONG:
         cases = f"prefill, 1 x {prompt:,}", f"decode step, {ITEMS} x {prompt:,}"
         if any(map(options.wants, (*cases, f"cache after the prefill, {ITEMS} x {prompt:,}"))):
-            yield from decoding(masked, prompt)
+            yield from decoding(masked, model, prompt)
         if options.wants(f"training step, 1 x {prompt:,}"):
-            yield from training(masked, prompt)
+            yield from training(masked, model, prompt)
+    if options.wants(TRL_STEP):
+        yield from trl_step(model, options)

@@ -137,15 +137,14 @@ def _begins_with_added_space(encoding: Any) -> bool:
     own = [at for at, is_added in enumerate(encoding.special_tokens_mask) if not is_added]
     if not own or not (token := encoding.tokens[own[0]]).startswith(_SPACES):
         return False
-    (start, stop), *others = (encoding.offsets[at] for at in own[:2])
+    offsets: list[tuple[int, int]] = [encoding.offsets[at] for at in own[:2]]
+    (start, stop), *others = offsets
     if len(token) == 1:
-        return start == 0 and any(later == 0 and end > 0 for later, end in others) and stop > 0
-    if token.startswith(
-        "Ġ"
-    ):  # each byte is a letter, and those from 0x80 to 0xBF begin no character
-        return start == 0 and stop < sum(not _continues(letter) for letter in token)
-    return start == 0 and stop < len(token)
+        return start == 0 < stop and any(later == 0 < end for later, end in others)
+    letters = [each for each in token if token[0] != "Ġ" or not _continues(each)]
+    return start == 0 and stop < len(letters)
 
 
 def _continues(letter: str) -> bool:
+    """Whether a byte-level vocabulary writes this for a byte that continues a character."""
     return "\xa1" <= letter <= "\xbf" or "\u0122" <= letter <= "\u0143"

@@ -18,7 +18,7 @@ from perceive_graph.compiler.binding.labelled import bind_labelled
 from perceive_graph.compiler.ir.instance import Instance
 
 
-class SplittableBatch(Batch, dict[str, Tensor]):  # type: ignore[misc]
+class SplittableBatch(Batch, dict[str, Tensor]):
     """One that was made anew binds at its first use, as its labels may still be on their way."""
 
     instance: ClassVar[Instance]  # type: ignore[misc]
@@ -41,7 +41,7 @@ class SplittableBatch(Batch, dict[str, Tensor]):  # type: ignore[misc]
         return Batch(self.instance, tokens, inputs.device)
 
     @property
-    def memo(self) -> dict[Any, Any]:  # type: ignore[override]
+    def memo(self) -> dict[Any, Any]:
         return self.bound.memo
 
     def __getattr__(self, name: str) -> Any:

@@ -141,7 +141,7 @@ class Roles:
             return []
         pieces = [self.form.symbols[each] for each in ids[start:stop]]
         kinds = "".join("w" if words(each) else "-" for each in pieces)
-        pictures = []
+        pictures: list[tuple[int, int]] = []
         for run in re.finditer("-+", kinds):
             first, last = run.span()
             if token in ids[start + first : start + last]:
