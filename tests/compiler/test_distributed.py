@@ -141,6 +141,16 @@ def test_the_work_of_every_kind_of_head_counts():
     assert imbalance(batch, split_rows(batch, 4)) < 1.05
 
 
+def test_keys_that_a_band_hides_are_no_work():
+    spec = pg.loads(
+        "{layout: [a: {attrs: [end]}], rules: [a sees a causally where key.end >= query.pos]}"
+    )
+    # A trunk of 200, a branch of 200, and then 400 leaves that see only the trunk.
+    end = torch.cat([torch.tensor([799, 399]).repeat_interleave(200), torch.arange(400, 800)])
+    batch = spec.bind(a=800, end=end[None])
+    assert imbalance(batch, split_rows(batch, 3)) < 1.04
+
+
 def test_causal_rows_go_in_two_runs_to_a_rank():
     rows = split_rows(pg.load("causal").bind(text=8), 2)
     assert rows.tolist() == [[0, 1, 6, 7], [2, 3, 4, 5]]
