@@ -64,7 +64,7 @@ class Decoding:
     @property
     def batch(self) -> Batch:
         """The sequence so far."""
-        return self._run.state.sequence.batch
+        return self._run.state.sequence.so_far.batch
 
     @property
     def cache(self) -> KeyCache:
@@ -96,7 +96,7 @@ class Decoding:
         >>> decoding.segments
         ['suffix']
         """
-        nesting = self.batch.instance.definition.nesting
+        nesting = self._run.masked.spec.instance.definition.nesting
         if depth is not None and depth not in range(nesting):
             raise BindError(f"'depth' must lie between 0 and {nesting - 1}, not {depth!r}")
         cursors = self._run.state.cursors
@@ -121,11 +121,11 @@ class Decoding:
         >>> decoding.feed(decoding.logits.argmax(dim=-1)).shape
         torch.Size([1, 16])
         """
-        segments = self.batch.instance.segments
+        segments = self._run.masked.spec.instance.segments
         for name in (starts_after or {}).values():
             if name not in segments:
                 raise BindError(unknown("segment", name, segments))
-        ids, valid, fed = read_fed(self._run.masked, self.batch.shape[0], tokens, inputs)
+        ids, valid, fed = read_fed(self._run.masked, len(self._run.state.cursors), tokens, inputs)
         moves = self._moves(ids, valid, starts_after or {})
         self._require_safe(fed, [rows for _, rows in moves])
         return self._append(moves, fed)

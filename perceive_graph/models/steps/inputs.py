@@ -85,17 +85,17 @@ def with_pictures(
     grid = numbering(model, _one_segment().bind(text=valid), inputs).given
     if grid.ndim == 2 or (grid == grid[0]).all():
         return sequence.extended(rows, fed.fields)
-    longer = sequence.extended(rows, fed.fields, grid)
+    before, longer = sequence.so_far, sequence.extended(rows, fed.fields, grid).labels
     given = {"position_ids": torch.from_numpy(longer.numbering.given)}
     longer = replace(longer, numbering=numbering(model, longer.batch, given))
-    width = int(sequence.ends.max())
-    moved = longer.positions[..., :width] != sequence.positions[..., :width]
-    if (moved & sequence.batch.tokens.valid[:, :width]).any():
+    width = int(before.ends.max())
+    moved = longer.positions[..., :width] != before.positions[..., :width]
+    if (moved & before.batch.tokens.valid[:, :width]).any():
         raise BindError(
             "this picture would change the position ids of earlier tokens; give its segment "
             "`positions: given`"
         )
-    return longer
+    return GrowingBatch(longer, longer.ends)
 
 
 @cache

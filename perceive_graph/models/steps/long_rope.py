@@ -10,7 +10,7 @@ from torch import Tensor
 from perceive_graph.compiler.support.arrays import Array
 from perceive_graph.compiler.support.errors import BindError
 from perceive_graph.models.conventions import rope_threshold
-from perceive_graph.models.growing import GrowingBatch
+from perceive_graph.models.growing import Labels
 from perceive_graph.models.twins import path_to_decoder
 from perceive_graph.models.wrapper import ModelWrapper
 
@@ -44,17 +44,20 @@ class LongRope(NamedTuple):
         ids[(new >= 0).nonzero()[0], new[new >= 0]] = tokens[new >= 0]
         return self._replace(ids=ids)
 
-    def switches(self, sequence: GrowingBatch, new: Array) -> bool:
+    def switches(self, sequence: Labels, new: Array) -> bool:
         """Whether the [B, n] columns `new` take some item past the threshold."""
+        last = new.max(axis=1, keepdims=True)
         positions = sequence.positions.reshape(-1, *sequence.batch.shape).max(axis=0)
         tokens, first = sequence.batch.tokens, new[:, :1]
         document = np.broadcast_to(tokens.document, tokens.shape)
         own = tokens.valid & (document == np.take_along_axis(document, first, axis=1))
         is_long = own & (positions >= self.threshold)
-        was_long = (is_long & (np.arange(tokens.shape[1]) < first)).any(axis=1)
-        return bool((is_long.any(axis=1) & ~was_long & (first[:, 0] >= 0)).any())
+        first_long = is_long.argmax(axis=1, keepdims=True)
+        return bool(
+            (is_long.any(1, keepdims=True) & (first <= first_long) & (first_long <= last)).any()
+        )
 
-    def inputs(self, sequence: GrowingBatch, device: torch.device) -> dict[str, Tensor]:
+    def inputs(self, sequence: Labels, device: torch.device) -> dict[str, Tensor]:
         """Those of a prefill of the whole sequence."""
         if self.ids is None:
             raise BindError(

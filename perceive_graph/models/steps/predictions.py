@@ -28,10 +28,16 @@ class Pass(NamedTuple):
 
     def at(self, items: Any, rows: Any) -> Prediction:
         places = rows if self.with_logits is None else self.with_logits.searchsorted(rows)
-        found = {"logits": self.outputs.logits[items, places]}
+        found = {"logits": _rows_of(self.outputs.logits, items, places)}
         if self.outputs.get("hidden_states"):
-            found["hidden_state"] = self.outputs.hidden_states[-1][items, rows]
+            found["hidden_state"] = _rows_of(self.outputs.hidden_states[-1], items, rows)
         return found
+
+
+def _rows_of(values: Tensor, items: Any, rows: Any) -> Tensor:
+    if values.shape[:2] == (len(items), 1):  # the usual step, which then uploads no indices
+        return values[:, 0]
+    return values[items, rows]
 
 
 def may_fork(cursor: Cursor) -> bool:
@@ -72,7 +78,7 @@ class SpanEnds(NamedTuple):
 
     def next_prediction(self, sequence: GrowingBatch, cursors: list[Cursor]) -> Prediction:
         """That of the row which would predict each item's next token in training."""
-        columns, definition = sequence.ends - 1, sequence.spec.definition
+        columns, definition = sequence.ends - 1, sequence.labels.spec.definition
         opens = [
             not each.length and each.room and not each.instance.segments[each.segment].attrs
             for each in cursors
@@ -80,7 +86,9 @@ class SpanEnds(NamedTuple):
         if any(opens):
             rows = [[each.row()] if does else [] for each, does in zip(cursors, opens, strict=True)]
             new = sequence.columns_for(rows)
-            found = np.take_along_axis(predictors(sequence.extended(rows, {}).batch), new, axis=1)
+            found = np.take_along_axis(
+                predictors(sequence.extended(rows, {}).labels.batch), new, axis=1
+            )
             columns = np.where(new[:, 0] >= 0, found[:, 0], columns)
         is_unproved = definition.depth is not None and checks_on_sampling(definition)
         if is_unproved and (columns != sequence.ends - 1).any():

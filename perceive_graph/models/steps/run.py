@@ -11,10 +11,11 @@ from torch import Tensor
 
 from perceive_graph.compiler.analysis.liveness import frontiers
 from perceive_graph.compiler.binding.batch import Batch
+from perceive_graph.compiler.proof.decoding import forward_rule
 from perceive_graph.compiler.support.arrays import Array
 from perceive_graph.compiler.support.errors import BindError, unknown
 from perceive_graph.models.cursor import Cursor, Move, Row
-from perceive_graph.models.growing import GrowingBatch
+from perceive_graph.models.growing import GrowingBatch, Labels
 from perceive_graph.models.numbering import numbering
 from perceive_graph.models.steps.attention import CachedAttention
 from perceive_graph.models.steps.inputs import (
@@ -61,6 +62,7 @@ class State:
 class CachedRun:
     """It begins with the prefill of a batch, whose inputs have passed `masked.checked`."""
 
+    state: State
     outputs: Any  # the model's, in the latest pass that was kept
 
     def __init__(
@@ -85,21 +87,26 @@ class CachedRun:
         self._options = {
             n: each for n, each in inputs.items() if isinstance(each, int | float | str)
         }
+        # No row may see the guess, no check may be tried on it, and no output may show it.
+        self._may_guess = (
+            forward_rule(masked.spec.instance) is None
+            and masked.spec.check_at_params().ok
+            and not inputs.get("output_attentions")
+        )
         types = token_types(inputs, batch.shape)
         inputs = {name: inputs[name] for name in inputs.keys() - types.keys() - {"position_ids"}}
         inputs |= types_in_use(model, types, is_first=True)
         sequence = prompt.extended(rows, {})
         if any(rows):  # the latents that lead up to the first new token join the prefill
-            columns = np.arange(sequence.batch.shape[1])
+            columns = np.arange(sequence.ends.max())
             places = np.where(columns < prompt.ends[:, None], columns, -1)
             inputs = arranged(inputs, batch.shape[1], places)
-            inputs["attention_mask"] = sequence.batch.valid.to(self._device)
+            inputs["attention_mask"] = sequence.so_far.batch.valid.to(self._device)
 
         ends = SpanEnds([{} for _ in cursors]) if any(map(may_fork, cursors)) else None
         long_rope = LongRope.of(masked, inputs)
         later = types_after(model, types, prompt.ends - 1)
-        self.state = State(sequence, cursors, {}, later, ends, long_rope)
-        self._prefill(self.state, inputs, cache)
+        self._prefill(State(sequence, cursors, {}, later, ends, long_rope), inputs, cache)
 
     def append(self, moves: list[Move], fed: Fed, even_if_idle: bool = False) -> None:
         """Runs each item's rows, and moves its cursor."""
@@ -110,13 +117,15 @@ class CachedRun:
             return
         new = before.sequence.columns_for(rows)
         state, inputs = self._stepped(state, rows, fed), self._inputs(rows, fed)
-        if state.long_rope and state.long_rope.switches(state.sequence, new):
+        if self._may_guess:
+            state = replace(state, sequence=state.sequence.with_guess(state.cursors))
+        if state.long_rope and state.long_rope.switches(state.sequence.labels, new):
             fresh = KeyCache(self.cache.drop_dead, self.cache.gradients)
-            self._prefill(state, state.long_rope.inputs(state.sequence, self._device), fresh)
+            self._prefill(state, state.long_rope.inputs(state.sequence.so_far, self._device), fresh)
             return
         last = new.argmax(axis=1)
         wanted = last if state.span_ends is None else np.arange(new.shape[1])
-        ran = self._run_step(state.sequence, rows, inputs, wanted, None)
+        ran = self._run_step(state.sequence.labels, rows, inputs, wanted, None)
         state = self._after(state, ran, np.where(new >= 0, np.arange(new.shape[1]), -1))
         self.cache.commit()
         self.state, self.outputs = state, ran.outputs
@@ -127,13 +136,13 @@ class CachedRun:
         if tree:  # the sequence gets a row for each depth
             rows = [own[: depth.max() + 1] for own, depth in zip(rows, tree.depth, strict=True)]
         state, new = self._stepped(self.state, rows, fed), self.state.sequence.columns_for(rows)
-        if state.long_rope and state.long_rope.switches(state.sequence, new):
+        if state.long_rope and state.long_rope.switches(state.sequence.labels, new):
             raise BindError(
                 f"LongRoPE changes all keys past {state.long_rope.threshold} tokens, which a draft "
                 "cannot; `feed` the token there"
             )
         count = new.shape[1] if tree is None else tree.depth.shape[1]
-        return self._run_step(state.sequence, rows, inputs, np.arange(count), tree)
+        return self._run_step(state.sequence.labels, rows, inputs, np.arange(count), tree)
 
     def accept(self, moves: list[Move], fed: Fed, ran: Pass, last: Any) -> None:
         """Keeps the rows of the latest draft that lead up to the `last`."""
@@ -179,46 +188,46 @@ class CachedRun:
 
     def _run_step(
         self,
-        sequence: GrowingBatch,
+        labels: Labels,
         rows: list[list[Row]],
         inputs: dict[str, Any],
         wanted: Array,
         tree: DraftTree | None,
     ) -> Pass:
-        """Runs the rows that `sequence` has beyond the present one, as a draft of the cache."""
+        """Runs the rows that `labels` has beyond the present sequence, as a draft of the cache."""
         new = self.state.sequence.columns_for(rows)
         step = {"queries": torch.from_numpy(new), "parents": tree and tree.parents}
         items, learned = np.arange(len(new))[:, None], np.where(self._fed_latents(rows), -1, new)
         if tree:
             new, learned = new[items, tree.depth], learned[items, tree.depth]
-        positions = np.where(new >= 0, sequence.positions[..., items, new], 0)
+        positions = np.where(new >= 0, labels.positions[..., items, new], 0)
         attend = self._attention(self.cache, **step)
-        return self._run(sequence.batch, inputs, positions, wanted, attend, learned)
+        return self._run(labels.batch, inputs, positions, wanted, attend, learned)
 
     def _after(self, state: State, ran: Pass, rows: Array) -> State:
         """The state with its predictions. `rows` has the row of the pass for each new column."""
         last = rows.max(axis=1)
-        prediction = ran.at(np.arange(len(rows)), last.clip(min=0))
+        prediction = ran.at(np.arange(len(rows)), np.maximum(last, 0))
         if (last < 0).any():
             prediction = _unless_idle(last >= 0, prediction, state.prediction)
-        ends, firsts = state.span_ends, state.sequence.ends - (rows >= 0).sum(axis=1)
-        ends = ends and ends.with_pass(ran, state.sequence.batch, firsts, rows)
+        ends = state.span_ends
+        if ends is not None:
+            firsts = state.sequence.ends - (rows >= 0).sum(axis=1)
+            ends = ends.with_pass(ran, state.sequence.so_far.batch, firsts, rows)
         return _with_fork_rows(replace(state, prediction=prediction, span_ends=ends))
 
     def _prefill(self, state: State, inputs: dict[str, Any], cache: KeyCache) -> None:
-        sequence = state.sequence
+        sequence = state.sequence.so_far
         wanted = sequence.ends - 1
         if state.span_ends is not None:
             wanted = np.flatnonzero(span_ends(sequence.batch).any(axis=0))
         attend = self._attention(cache)
         ran = self._run(sequence.batch, inputs, sequence.positions, wanted, attend, None)
         columns = np.arange(sequence.batch.shape[1])
-        self.state = self._after(
-            state, ran, np.where(columns < sequence.ends[:, None], columns, -1)
-        )
+        state = self._after(state, ran, np.where(columns < sequence.ends[:, None], columns, -1))
         if not attend.commits:
             cache.commit()
-        self.cache, self.outputs = cache, ran.outputs
+        self.state, self.cache, self.outputs = state, cache, ran.outputs
 
     def _attention(self, cache: KeyCache, **step: Any) -> CachedAttention:
         weights = bool(self._options.get("output_attentions"))

@@ -73,11 +73,11 @@ class Sampler:
         self.run.append([(cursor, []) for cursor in self.run.state.cursors], Fed(), True)
 
     def upcoming(self) -> tuple[Batch, Array]:
-        """The batch as it would be with one more token in each item, and its [B, 1] columns."""
+        """A batch that holds each item's next token too, and the [B, 1] columns of those."""
         state = self.run.state
         pairs = zip(state.cursors, self.stopped, strict=True)
         rows = [[] if stopped else [cursor.row()] for cursor, stopped in pairs]
-        return state.sequence.extended(rows, {}).batch, state.sequence.columns_for(rows)
+        return state.sequence.extended(rows, {}).labels.batch, state.sequence.columns_for(rows)
 
     @property
     def may_stop(self) -> bool:
