@@ -16,9 +16,10 @@ from perceive_graph.compiler.checks.never_invariants import (
     vocabularies,
 )
 from perceive_graph.compiler.checks.never_routes import Routes
+from perceive_graph.compiler.checks.never_strides import on_strides
 from perceive_graph.compiler.checks.replay import confirm
 from perceive_graph.compiler.checks.search import Search
-from perceive_graph.compiler.checks.stack import SymbolicStack
+from perceive_graph.compiler.checks.stack import SymbolicStack, depth_of
 from perceive_graph.compiler.checks.verdicts import Result, Verdict, Witness
 from perceive_graph.compiler.ir.definition import LATER, Check
 from perceive_graph.compiler.ir.expr import operands
@@ -30,6 +31,7 @@ from perceive_graph.compiler.solver.solver import Term, Undecided, negated
 from perceive_graph.compiler.support.errors import BindError
 
 _SEARCHED_TOKENS = 20_000  # in a document where every chain is followed
+_STRIDES_TRIED_ALONE = 4
 
 
 class _Found(NamedTuple):
@@ -46,6 +48,7 @@ class Never:
     def __init__(self, flow: Flow, check: Check, wants_witness: bool = True) -> None:
         self.flow, self.check, self.wants_witness = flow, check, wants_witness
         self.routes = Routes(flow, check)
+        self.depth = depth_of(flow.definition, check)
         self.fewest = self.routes.fewest_hops or 0  # 0 if no route leads to a target
         self.cleared = self.fewest - 1  # no chain has this many hops or fewer
         self._tried = self.cleared
@@ -69,6 +72,9 @@ class Never:
         yield lambda: self._by_invariant(self._induction.stating(True))
         yield lambda: self._by_invariant(self._induction.stating(NO_LATER_SPAN))
         yield partial(self._search, self.fewest + 1)
+        if self.depth is not None:
+            for stride in on_strides(self.flow, self.depth)[:_STRIDES_TRIED_ALONE]:
+                yield partial(self._by_invariant, self._induction.stating(stride))
         coarsest, *finer = vocabularies(self.flow, self.check, self.routes)
         yield partial(self._by_classes, coarsest)
         yield partial(self._by_exhaustion, self.fewest + 3)
@@ -125,6 +131,9 @@ class Never:
                     return self._refuted(witness) if witness else None
             if self.cleared == hops - 1:
                 self.cleared = hops
+            is_out_of_layers = isinstance(self.depth, int) and self.depth <= self.cleared
+            if is_out_of_layers and not self.check.sampling:
+                return PROVED
         return None
 
     def _by_exhaustion(self, most_hops: int) -> _Found | None:

@@ -46,6 +46,7 @@ class Reaches:
             sequence.starts(check, self.source), sequence.ends(check, self.source, self.target)
         )
         self.pool: dict[SymbolicToken, _Arrival] = {}
+        self._loops: set[tuple[Loop, SymbolicToken, SymbolicToken]] = set()
         self._admit(self.source)
         self._admit(self.target)
         sequence.solver.assume(
@@ -90,7 +91,7 @@ class Reaches:
             search, source = self._search(found)
             if witness := search.failure_at(source):
                 return witness
-            if not self._learn(found, search):
+            if len(self.pool) > _POOL_SIZE or not self._learn(found, search):
                 break
         return None
 
@@ -144,10 +145,14 @@ class Reaches:
             if loop:
                 end = at + loop.hops
                 last = known.get(chain[end]) or addresses.anchored(chain[end], chain[end + 1 :])
-                self._admit(last)
-                self._admit_loop(loop, token, last)
-                # One turn may be a single step that only looks like a loop, so learn it as both.
-                if loop.turns > 1:
+                is_new = (loop.shape, token, last) not in self._loops
+                if is_new:
+                    self._loops.add((loop.shape, token, last))
+                    self._admit(last)
+                    self._admit_loop(loop, token, last)
+                # One turn may only look like a loop, and a known loop has not helped: learn the
+                # single steps of those too.
+                if is_new and loop.turns > 1:
                     at, token = end, last
                     continue
             token = known.get(chain[at + 1]) or addresses.after(token, chain[at], chain[at + 1])

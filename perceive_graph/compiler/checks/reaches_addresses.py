@@ -147,6 +147,12 @@ class Loop(NamedTuple):
         return (len(self.body) - 1) * self.turns
 
     @property
+    def shape(self) -> "Loop":
+        """The same wherever it starts, and however many turns it makes."""
+        origin = self.body[0].along
+        return Loop(self.field, tuple(s._replace(along=s.along - origin) for s in self.body), 0)
+
+    @property
     def stride(self) -> Term:
         return integer(self.body[-1].along - self.body[0].along)
 

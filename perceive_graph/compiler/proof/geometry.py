@@ -22,7 +22,8 @@ TOTAL = "total"
 _ENDS = "ended", "begun"  # the visits to a block, as counted at a span
 # `X-before` adds up X over the spans before a span, and `X-of` is its own X. `rank` counts spans,
 # `least` their least lengths, `most` their greatest, and `open` those that have no greatest.
-# {a} and {b} are two spans, and {A} and {B} declare them.
+# {a} and {b} are two spans, and {A} and {B} declare them. That spans do not overlap follows from
+# the rest, but only through products, so it is stated too.
 _FACTS = """
 (define-fun spare ({A}) Int (- (start {a}) (least-before {a})))
 (define-fun unused ({A}) Int (- (most-before {a}) (start {a})))
@@ -35,12 +36,14 @@ _FACTS = """
        (=> (is-span {a})
            (and (>= (len {a}) (least-of s))
                 (=> (= (open-of s) 0) (<= (len {a}) (most-of s)))
+                (<= 0 (start {a}) (+ (start {a}) (len {a})) total)
                 (>= (spare {a}) 0)
                 (=> (= (open-before {a}) 0) (>= (unused {a}) 0))
                 (room-after {a} (- total least-in-all) (- most-in-all total) open-in-all)
                 (mix-counts {a})))))
 (define-fun follows ({A} {B}) Bool
   (and (< (rank-before {a}) (rank-before {b}))
+       (<= (+ (start {a}) (len {a})) (start {b}))
        (room-after {a} (spare {b}) (unused {b}) (open-before {b}))
        (mix-order {a} {b})))
 (define-fun pair-facts ({A} {B}) Bool
