@@ -108,7 +108,8 @@ class Labelling:
         """As `MaskedModel.collate`. With rows of messages, the keywords go to the template."""
         if rows is None:
             return collate(self.spec, self.latents, self._seams, segments)
-        if isinstance(rows, list | tuple) and any(map(is_chat, rows)):
+        may_be_chats = isinstance(rows, list | tuple) and "messages" not in self.spec.segments
+        if may_be_chats and any(map(is_chat, rows)):
             return self._collate_chats(rows, segments)
         if segments:
             raise BindError("give collate either rows or keywords, not both")
@@ -133,9 +134,9 @@ class Labelling:
         placing.add(len(ids))
 
     def _collate_chats(self, rows: Sequence[Any], options: Mapping[str, Any]) -> dict[str, Any]:
-        if self._roles is None:
+        if self._roles is None or not getattr(self.processor, "chat_template", None):
             raise BindError("rows of messages need the model's processor=, with a chat template")
-        form, chats, items = self._roles.form, [], []
+        chats, items = [], []
         for item, row in enumerate(rows):
             with naming(f"item {item}"):
                 chats.append(chat_of(row, options))
@@ -149,7 +150,7 @@ class Labelling:
                 if self._only:
                     self._place_only(ids, placing)
                 else:
-                    messages = read_chat(form, chat, ids)
+                    messages = read_chat(self._roles.form, chat, ids)
                     self._roles.place(ids, messages, placing)
                     for message in messages:
                         is_content[item, message.content : message.closer] = True

@@ -2,13 +2,15 @@
 
 import json
 import pickle
+import string
 from functools import cache
 from itertools import groupby
 
 import pytest
 import torch
 from PIL import Image
-from transformers import AutoProcessor, AutoTokenizer
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
+from transformers import AutoProcessor, AutoTokenizer, PreTrainedTokenizerFast
 
 import perceive_graph as pg
 from perceive_graph.models.labelling import Labelling
@@ -186,6 +188,40 @@ def test_ids_that_the_template_did_not_write(text, reason):
         labelled(Labelling(FREE, {}, processor=smollm2()), smollm2().encode(text))
 
 
+def words():
+    """It loses all whitespace, and knows few words."""
+    known = ["<unk>", "system", "user", "assistant", "tool", "S1", "Q1", "Q2", "R1"]
+    inner = Tokenizer(models.WordLevel({word: n for n, word in enumerate(known)}, "<unk>"))
+    inner.pre_tokenizer = pre_tokenizers.Whitespace()
+    return inner
+
+
+def pieces():
+    """As Llama 2's: a space before each stretch of text, and a byte for each unknown character."""
+    known = ["<unk>", "▁", "▁▁", *string.ascii_letters, *(f"<0x{n:02X}>" for n in range(256))]
+    vocabulary = {piece: n for n, piece in enumerate(known)}
+    inner = Tokenizer(models.BPE(vocabulary, [("▁", "▁")], byte_fallback=True))
+    steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    inner.normalizer = normalizers.Sequence(steps)
+    return inner
+
+
+@pytest.mark.parametrize("make", [words, pieces])
+@pytest.mark.parametrize("name", ["smollm2", "llama3"])
+def test_other_kinds_of_tokenizer(make, name):
+    usual = tokenizer_for(name)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=make(), unk_token="<unk>")
+    tokenizer.add_special_tokens({"bos_token": usual.bos_token, "eos_token": usual.eos_token})
+    tokenizer.add_tokens(list(usual.get_added_vocab()), special_tokens=True)
+    labelling = Labelling(WITH_HEADERS, {}, processor=tokenizer)
+    for template in tokenizer_for("gemma4"), usual:  # TRL may replace the template
+        tokenizer.add_tokens(list(template.get_added_vocab()), special_tokens=True)
+        tokenizer.chat_template = template.chat_template
+        ids, found = contents(tokenizer, SYSTEM)
+        require_own_spans(labelled(labelling, ids), found)
+    assert spans_of(labelling.collate([SYSTEM], {})["batch"]) == labelled(labelling, ids)
+
+
 def test_a_role_is_the_segment_of_its_name():
     spec = pg.loads("layout: [mix: [user, critic]]\nrules: [all sees all causally]")
     messages, labelling = chat(("user", "a"), ("critic", "b")), Labelling(spec, {}, None, smollm2())
@@ -243,7 +279,10 @@ def test_whatever_is_sampled_scores_as_the_reply(name):
             if labelling.after_sampling(sampled).ends:
                 stops += 1
                 break
-        assert labelled(labelling, prompt + sampled) == before + [before[-1]] * len(sampled)
+        # A trainer that finds no EOS takes the padding after a stop for part of the completion.
+        for padding in [], [tokenizer.pad_token_id] * 2:
+            spans = labelled(labelling, prompt + sampled + padding)
+            assert spans == before + [before[-1]] * len(sampled + padding)
     assert before[-1][0] == "assistant"
     assert 0 < stops < 40
 

@@ -311,3 +311,18 @@ def test_fsdp2(ranks):
     expected = after_a_step(reference, sum(losses) / 2)
     for results, loss in zip(ranks, losses, strict=True):
         assert_close(results["sharded"], (loss.item(), expected), **CLOSE)
+
+
+def test_generation_stops_where_scoring_would_see_another_message():
+    own = tokenizer()
+    forced, prompt = (
+        own.encode("a<|im_start|>user\nbcd"),
+        ids_of(PROMPTS[0], add_generation_prompt=True),
+    )
+    options = {"max_new_tokens": len(forced), "eos_token_id": None}
+    sequence = masked().generate(
+        torch.tensor([prompt]),
+        prefix_allowed_tokens_fn=lambda _, ids: [forced[len(ids) - len(prompt)]],
+        **options,
+    )
+    assert own.decode(sequence[0, len(prompt) :]) == "a<|im_start|>user\n"

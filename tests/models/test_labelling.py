@@ -12,9 +12,11 @@ from torch.utils.data._utils.pin_memory import pin_memory
 from transformers import PreTrainedTokenizerFast
 
 import perceive_graph as pg
+from perceive_graph.models import MaskedModel
 from perceive_graph.models.labelling import Labelling
 from perceive_graph.models.markers import Step
 from tests.models.chats import labelled, spans_of
+from tests.models.tiny import tiny
 
 PARTS = pg.loads("""
 layout: [prompt, {repeat: any, of: [passage]}, answer: {generated: true}]
@@ -70,6 +72,28 @@ def test_markers_label_as_decoding_would():
 def test_a_prompt_ends_with_the_latents_before_what_is_generated(ids):
     labelling = Labelling(pg.load("gist"), {"gist": 2}, {"starts_after": {"output": 9}})
     assert names(labelled(labelling, ids)) == "prompt0 prompt0 gist0 gist0"
+
+
+@pytest.mark.parametrize(
+    ("name", "latents", "markers"),
+    [
+        (
+            "compressed_thoughts",
+            {"summary": 2},
+            {"thought": 2, "summary": {3, 4}, "answer": [[5], [6, 7]]},
+        ),
+        ("gist", {"gist": 2}, {"output": 2}),
+    ],
+)
+def test_sampled_markers_score_as_they_were_sampled(name, latents, markers):
+    markers = {"starts_after": markers}
+    model = MaskedModel(tiny("llama", vocab_size=10), pg.load(name), latents, markers=markers)
+    prompt = torch.tensor([[8, 9, 2]] * 16)
+    options = {"do_sample": True, "return_dict_in_generate": True, "output_logits": True}
+    sampled = model.generate(prompt, max_new_tokens=10, **options)
+    assert {2, 3, 5} <= set(sampled.sequences[:, 3:].flatten().tolist())
+    scored = model(sampled.sequences).logits[:, 2:-1]
+    torch.testing.assert_close(scored, torch.stack(sampled.logits, 1), atol=1e-4, rtol=1e-4)
 
 
 def test_ids_may_hold_the_rows_of_latents():

@@ -32,6 +32,7 @@ class ChatFormat:
         self.symbols = self.template.symbols
         self.bos = self.symbols.of_token(self.symbols.tokenizer.bos_token_id)
         self.eos = self.symbols.of_token(self.symbols.tokenizer.eos_token_id)
+        self.fillers = self.eos + self.symbols.of_token(self.symbols.tokenizer.pad_token_id)
         gaps = list(self.template.gaps())
         usual = {gap.text for gap in gaps}
         for role in sorted(set(own_roles) - set(ROLES)):

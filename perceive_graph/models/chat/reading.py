@@ -1,6 +1,5 @@
 """Finds the messages in the token ids of one chat."""
 
-import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -50,11 +49,15 @@ def read_text(form: ChatFormat, text: str) -> list[Message]:
     messages = [_first(form, text)]
     for at, marker in find_markers(form, text, messages[0].roles, messages[0].content):
         last, start, content = messages[-1], at + marker.closes, at + len(marker.text)
-        is_reply = last.roles == marker.roles == {ASSISTANT}
-        if is_reply and form.reply_ends.isdisjoint(text[last.content : start]):
+        in_reply = last.roles == {ASSISTANT} and form.reply_ends.isdisjoint(
+            text[last.content : start]
+        )
+        if in_reply and marker.roles == last.roles:
             continue  # one reply in several parts, such as reasoning and an answer
-        if content == len(text) and ASSISTANT not in marker.roles:
-            continue  # the end of a truncated chat, or of a sampled reply
+        if ASSISTANT not in marker.roles and not text[content:].strip(
+            form.fillers if in_reply else ""
+        ):
+            break  # the end of a truncated chat, or of a sampled reply and its padding
         if start == last.start:
             messages.pop()  # a marker for a reply that did not come
         else:
@@ -116,30 +119,42 @@ def _first(form: ChatFormat, text: str) -> Message:
 def _closer(form: ChatFormat, text: str, message: Message) -> int:
     """Where the message's closer begins, once it is certain that no other message hides in it."""
     body, is_last = text[message.content : message.stop], message.stop == len(text)
-    is_reply = ASSISTANT in message.roles
+    find = _end_of_reply if ASSISTANT in message.roles else _end_of_content
+    return message.content + find(form, message, body, is_last)
+
+
+def _end_of_reply(form: ChatFormat, message: Message, body: str, is_last: bool) -> int:
+    """A model may sample anything, up to a token at which generation stops."""
+    ends = form.ends.get(ASSISTANT, set()) - {""}
+    end = max((body.rfind(each) + 1 for each in ends), default=0)
+    if form.reply_ends.isdisjoint(body):
+        return end if end and not (is_last or words(body[end:])) else len(body)
+    end = max(body.find(each) + 1 for each in form.reply_ends)
+    _require_no_more(form, message, body[end - 1 :], is_last)
+    return end
+
+
+def _end_of_content(form: ChatFormat, message: Message, body: str, is_last: bool) -> int:
     ends = {end for role in message.roles for end in form.ends.get(role, {""})}
     found = [at for end in ends - {""} if (at := body.find(end)) >= 0]
-    if is_reply and form.reply_ends.isdisjoint(body):
-        found = [at for end in ends - {""} if (at := body.rfind(end)) >= 0 and not is_last]
     if not found:
-        if "" not in ends and not (is_last or is_reply or SYSTEM in message.roles):
+        if not ("" in ends or is_last or SYSTEM in message.roles):
             raise _forged(form, message, "does not end before the next begins", body[-_SHOWN:])
-        return message.stop
-    end = (max(found) if is_reply else min(found)) + 1
-    rest = words(body[end:])
+        return len(body)
+    at = min(found)
+    if SYSTEM in message.roles and body[at] in form.system_start and words(body[at:]):
+        return len(body)  # the template writes the system's text as several messages
+    _require_no_more(form, message, body[at:], is_last)
+    closers = (each for role in message.roles for each in form.closers[role] if body[at] in each)
+    leads = (each.partition(body[at])[0] for each in closers)
+    return at - max((len(lead) for lead in leads if body.endswith(lead, 0, at)), default=0)
+
+
+def _require_no_more(form: ChatFormat, message: Message, rest: str, is_last: bool) -> None:
+    """After a message's end, the only words are those of an opener that was cut off."""
     openers = (words(each.text[each.closes :]) for each in form.markers.values())
-    if rest and not (is_last and any(opener.startswith(rest) for opener in openers)):
-        if is_reply and form.reply_ends.isdisjoint(body):
-            return message.stop
-        if SYSTEM in message.roles and body[end - 1] in form.system_start:
-            return message.stop  # the template writes the system's text as several messages
-        raise _forged(form, message, "goes on after its end", body[end - 1 :][:_SHOWN])
-    if is_reply:
-        return message.content + end
-    closers = (each for role in message.roles for each in form.closers[role])
-    leads = (re.split(f"(?<={body[end - 1]})", each)[0] for each in closers)
-    length = max((len(lead) for lead in leads if body[:end].endswith(lead)), default=1)
-    return message.content + end - max(1, length)
+    if words(rest) and not (is_last and any(each.startswith(words(rest)) for each in openers)):
+        raise _forged(form, message, "goes on after its end", rest[:_SHOWN])
 
 
 def _forged(form: ChatFormat, message: Message, fault: str, text: str) -> BindError:

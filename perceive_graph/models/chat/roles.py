@@ -32,19 +32,27 @@ class Roles:
         self.segments = {name: name for name in written} | dict(roles)
         self._header = self.segments.pop(HEADER, None)
         self._image = self.segments.pop(IMAGE, None)
+        self._form: ChatFormat | None = None
+        self._template, self._finds_tools = None, False
 
-    @cached_property
+    @property
     def form(self) -> ChatFormat:
-        return ChatFormat(self.processor, self.segments)
+        """It is learned again if the processor gets another template, as TRL may give it."""
+        template = getattr(self.processor, "chat_template", None)
+        if self._form is None or template != self._template:
+            self._form, self._template = ChatFormat(self.processor, self.segments), template
+            self._finds_tools = finds_tools(self._form)
+        return self._form
 
     def read(self, ids: Sequence[int]) -> list[Message]:
         """The messages, if ids alone can show their segments."""
+        form = self.form
         if not self._finds_tools:
             raise BindError(
                 "ids alone do not show where this chat template puts the result of a tool; "
                 "collate the messages instead"
             )
-        messages = read_ids(self.form, ids)
+        messages = read_ids(form, ids)
         for message in messages:
             if message.marker and message.marker.is_plain:
                 self._require_harmless(message.marker)
@@ -98,10 +106,6 @@ class Roles:
                 "cannot tell them apart; collate the messages, or give them one segment in roles="
             )
         return segments.pop()
-
-    @cached_property
-    def _finds_tools(self) -> bool:
-        return finds_tools(self.form)
 
     def _require_harmless(self, marker: Marker) -> None:
         """A marker that a content could spell may only lead where that content goes anyway."""

@@ -19,7 +19,7 @@ _TRIALS = (
     *("uata", "uatt", "uaTTa", "u>", "su>", "uau>", "uct>", "uat>", "ua>"),
 )
 _OWN_TRIALS = "*", "*a", "u*", "u*a", "ua*", "u**", "u*u", "u*>"
-_THINKING = [dict.fromkeys(("enable_thinking", "thinking"), flag) for flag in (True, False)]
+_THINKING = "enable_thinking", "thinking"
 
 
 class Gap(NamedTuple):
@@ -80,8 +80,11 @@ class Template:
 
     def gaps(self, own_role: str | None = None) -> Iterator[Gap]:
         """Those of each trial that the template takes: of the usual roles, or with one more."""
+        # A processor warns of each option that its template does not read.
+        read = re.findall(r"(?<![\w.'\"])\w+", str(self.processor.chat_template))
+        thinking = [{name: flag} for name in _THINKING if name in read for flag in (True, False)]
         for trial in _OWN_TRIALS if own_role else _TRIALS:
-            for options in [{}, *_THINKING] if trial.endswith(">") else [{}]:
+            for options in [{}, *thinking] if trial.endswith(">") else [{}]:
                 yield from self._gaps(trial, own_role or USER, options)
 
     def _gaps(self, trial: str, own_role: str, options: Mapping[str, Any]) -> list[Gap]:
