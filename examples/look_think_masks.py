@@ -10,14 +10,12 @@ Generated from perceive_deliberate.yaml. For all that `bind` accepts:
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial, reduce
 from itertools import product
-from operator import eq, le, or_
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, eq, le
 from torch.nn.attention.flex_attention import BlockMask
 from torch.nn.functional import pad
 
@@ -26,6 +24,7 @@ FIELDS = {"visual": ("prompt",)}  # the segments that carry each tag or attr
 DEFAULTS = {"pairs": 4, "chain_links": True, "late_visual": True}
 PINNED: dict[str, int] = {}
 ANY = 2**31  # as a count or a length: no limit
+ROWS_AT_ONCE = 512  # bounds the memory that `dense` needs beside the mask
 BindError = SpecError = ValueError
 # The queries see the keys, wherever each (key's value, operator, query's value) holds.
 Clause = tuple[Tensor, Tensor, list[tuple[Tensor, Callable[[Tensor, Tensor], Tensor], Tensor]]]
@@ -36,8 +35,7 @@ def _layout(p: dict[str, int]) -> Iterator[tuple[int, dict[str, tuple[int, int]]
     for name, value in p.items():
         _require(type(value) is type(DEFAULTS[name]) and value < ANY, f"'{name}' cannot be {value}")
     _require(1 <= p["pairs"] <= 1_000_000, "'pairs' is out of bounds")
-    yield 1, {"prompt": (0, ANY)}
-    yield 1, {"question": (0, ANY)}
+    yield 1, {"prompt": (0, ANY), "question": (0, ANY)}
     yield p["pairs"], {"look": (1, 1), "think": (1, 1)}
     yield 1, {"answer": (0, ANY)}
 
@@ -67,26 +65,21 @@ def _rules(t: "Batch", p: dict[str, int]) -> Iterator[Clause]:
     yield t.of("answer"), t.of("think"), []
 
 
-@dataclass
-class Batch:
+class Batch(NamedTuple):
     """What is known of each token. Tensors are [B, L], or [1, L] where all items agree."""
 
     segment: Tensor  # indexes SEGMENTS
-    index: Tensor  # which span of its segment the token is in
+    index: Tensor  # type: ignore[assignment]  # its round of the block around it
     valid: Tensor  # False for padding
     column: Tensor
     first: Tensor  # the column at which its span begins
     pos: Tensor  # the valid tokens before it
     offset: Tensor  # the valid tokens before it in its span
+    params: dict[str, int]
     fields: dict[str, Tensor]
-    clauses: list[Clause]
 
     def of(self, *segments: str) -> Tensor:
-        return reduce(or_, [self.segment == SEGMENTS.index(name) for name in segments])
-
-    def field(self, name: str) -> Tensor:
-        _require(name in self.fields or not self.of(*FIELDS[name]).any(), f"missing input '{name}'")
-        return self.fields.get(name, torch.zeros_like(self.pos))
+        return reduce(torch.logical_or, [self.segment == SEGMENTS.index(name) for name in segments])
 
     def columns(self, chosen: str | slice | None) -> Tensor | slice:
         if chosen is None or isinstance(chosen, slice):
@@ -105,11 +98,10 @@ def bind(*, device: Any = None, unfinished: bool = False, **inputs: Any) -> Batc
     p = {name: inputs.pop(name, default) for name, default in DEFAULTS.items()}
     inputs = {name: value for name, value in inputs.items() if value is not None}
     _require(inputs.keys() <= {*SEGMENTS, *FIELDS}, f"not all of {[*inputs]} are inputs")
-    lists = [value if isinstance(value, list) else [value] for value in inputs.values()]
-    kinds = {(x.shape[:-1], x.device) for each in lists for x in each if isinstance(x, Tensor)}
+    rows, masks, values = zip(*_spans(_layout(p), inputs, unfinished), strict=True)
+    kinds = {(x.shape[:-1], x.device) for x in (*values, *inputs.values()) if isinstance(x, Tensor)}
     items, home = kinds.pop() if kinds else ((1,), None)
     _require(len(items) == 1 and not kinds, "all tensors must be [B, n], with one B and one device")
-    rows, masks = zip(*_spans(_layout(p), inputs, unfinished), strict=True)
     segment, index, width, least, most = torch.tensor(rows, device=device or home).T
     valid = torch.cat([mask.to(width.device).expand(*items, -1) for mask in masks], 1)
     before, starts = pad(valid.cumsum(1), (1, 0)), width.cumsum(0) - width
@@ -119,16 +111,15 @@ def bind(*, device: Any = None, unfinished: bool = False, **inputs: Any) -> Batc
     _require(fits, "each [item, span] must have as many valid tokens as the layout says")
     span, pos = torch.repeat_interleave(width)[None], before[:, :-1].contiguous()
     column, first = torch.arange(pos.shape[1], device=pos.device)[None], starts[span]
-    t = Batch(segment[span], index[span], valid, column, first, pos, pos - pos[:, first[0]], {}, [])
+    t = Batch(segment[span], index[span], valid, column, first, pos, pos - pos[:, first[0]], p, {})
     for name in FIELDS.keys() & inputs.keys():
         t.fields[name] = t.spread(name, _flags(name, inputs[name]), t.of(*FIELDS[name]))
         _require((t.fields[name] == 0) | valid, f"misplaced tag '{name}'")
-    t.clauses = list(_rules(t, p))
     return t
 
 
 def _spans(layout: Any, inputs: dict[str, Any], unfinished: bool) -> Iterator[Any]:
-    """Each span's segment, index, width and bounds, and its mask. Missing spans are empty."""
+    """Each span's (segment, index, width, bounds), mask and input. Missing spans are empty."""
     stopped = False
     for count, lengths in layout:
         given = {name: inputs[name] for name in lengths if name in inputs}
@@ -145,8 +136,8 @@ def _spans(layout: Any, inputs: dict[str, Any], unfinished: bool) -> Iterator[An
                 value, stopped = 0, True
             is_length = type(value) is int and 0 <= value <= 2**28
             mask = torch.ones(1, value, dtype=torch.bool) if is_length else _flags(name, value)
-            _require(not stopped or mask.shape[1] == 0, f"'{name}' follows a missing input")
-            yield (SEGMENTS.index(name), index, mask.shape[1], least, most), mask
+            _require(not stopped or mask.numel() == 0, f"'{name}' follows a missing input")
+            yield (SEGMENTS.index(name), index, *mask.shape[1:], least, most), mask, value
 
 
 def from_lengths(lengths: Any, width: int | None = None, *, padding: str = "right") -> Tensor:
@@ -164,7 +155,7 @@ def mask_mod(batch: Batch | None = None, /, **options: Any) -> Callable[..., Ten
 
 
 def _sees(clauses: list[Clause], sizes: Any, b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
-    """What clauses mean. A tensor that has one row serves all items."""
+    """What clauses mean, for item `b`, head `h`, query `q` and key `k`."""
     seen = torch.zeros_like(b + q + k, dtype=torch.bool)
     for queries, keys, comparisons in clauses:
         allowed = _read(queries, b, q, *sizes[0]) & _read(keys, b, k, *sizes[1])
@@ -174,36 +165,45 @@ def _sees(clauses: list[Clause], sizes: Any, b: Tensor, h: Tensor, q: Tensor, k:
     return seen
 
 
-def _read(values: Tensor, b: Tensor, n: Tensor, items: Tensor, size: Tensor) -> Any:
-    """`values[b, n]`, but with the shape as data: torch's CPU kernel can fail on a symbolic one."""
-    flat, at = values.flatten(), (b % items * size if len(values) > 1 else 0) + n.minimum(size - 1)
-    return torch.ops.aten._unsafe_masked_index(flat, at >= 0, [at], 0) if at.is_cpu else flat[at]
+def _read(values: Tensor, b: Tensor, n: Tensor, items: Tensor, length: Tensor) -> Any:
+    """`values[b, n]`. Its shape comes as data, since torch's CPU kernel can fail on symbols."""
+    row = b % items if len(values) > 1 else 0  # a tensor that has one row serves all items
+    at = row * length + n.minimum(length - 1)  # kernels also ask beyond the last token
+    if at.is_cpu:  # where plain indexing would bring the size back in as a symbol
+        return torch.ops.aten._unsafe_masked_index(values.flatten(), at >= 0, [at], 0)
+    return values.flatten()[at]
 
 
 def dense(batch: Batch | None = None, /, *, dtype: Any = None, **options: Any) -> Tensor:
     """The mask as [B, 1, L, L]: True where visible, or additive with a floating `dtype`."""
-    clauses, rows, columns = _view(batch, **options)
-    mask = rows.new_zeros(*rows.shape, columns.shape[1], dtype=torch.bool)
-    on_both_sides = torch.cat([rows[0], columns[0]]).bincount() == 2
-    mask[:, on_both_sides[rows[0]], on_both_sides[columns[0]]] = True  # the self edges
+    clauses, rows, columns, valid = _view(batch, **options)
+    mask = rows.new_zeros(1, 1, rows.shape[1], columns.shape[1], dtype=torch.bool)  # for all items
     for queries, keys, comparisons in clauses:
-        q_at, k_at = (side.any(0).nonzero().flatten().tolist() for side in (queries, keys))
-        for n in range(0, len(q_at) if k_at else 0, 256):  # the clause's rectangle, strip by strip
-            down, across = slice(q_at[n], q_at[n : n + 256][-1] + 1), slice(k_at[0], k_at[-1] + 1)
+        q_at, k_at = (side.any(0).nonzero()[:, 0].tolist() for side in (queries, keys))
+        while q_at and k_at:  # the clause's rectangle, strip by strip
+            strip, q_at = q_at[:ROWS_AT_ONCE], q_at[ROWS_AT_ONCE:]
+            down, across = slice(strip[0], strip[-1] + 1), slice(k_at[0], k_at[-1] + 1)
             seen = queries[:, down, None].byte()  # torch broadcasts bytes much faster than bools
             for key, op, query in comparisons:
                 seen = seen & op(key[:, None, across], query[:, down, None]).view(torch.uint8)
-            mask[:, down, across].bitwise_or_((seen & keys[:, None, across]).view(torch.bool))
+            mask[:, 0, down, across].bitwise_or_((seen & keys[:, None, across]).view(torch.bool))
+    cells, valid = mask.view(torch.uint8), valid[:, None, None].byte()  # items differ in padding
+    mask = (cells.bitwise_and_(valid) if len(valid) == 1 else cells & valid).view(torch.bool)
+    if torch.equal(rows[0], columns[0]):  # the self edges
+        mask.diagonal(dim1=2, dim2=3).fill_(True)
+    else:
+        mask |= rows[0, :, None] == columns
     if dtype in (None, torch.bool):
-        return mask[:, None]
+        return mask
     _require(getattr(dtype, "is_floating_point", False), "dtype must be bool or a floating type")
-    _require(mask.any(2), "each [item, row] of an additive mask must see some key")
-    return torch.where(mask[:, None], 0, mask.new_full((), torch.finfo(dtype).min, dtype=dtype))
+    _require(mask.any(3), "each row of an additive mask must see some key")
+    return torch.where(mask, 0, mask.new_full((), torch.finfo(dtype).min, dtype=dtype))
 
 
 def block_mask(batch: Batch | None = None, /, block_size: Any = 128, **options: Any) -> BlockMask:
     """The mask for FlexAttention. `block_size` may be a pair, for queries and keys."""
-    clauses, rows, columns = _view(batch, **options)
+    clauses, rows, columns, valid = _view(batch, **options)
+    clauses = [(q, k & valid, comparisons) for q, k, comparisons in clauses]
     clauses.append((rows[:1] >= 0, columns >= 0, [(columns, eq, rows[:1])]))  # the self edges
     size = block_size if isinstance(block_size, tuple) else (block_size, block_size)
     _require([*map(type, size)] == [int, int] and min(size) > 0, "block_size needs 1 or 2 ints > 0")
@@ -232,18 +232,18 @@ def _ends(values: Tensor, size: int) -> Tensor:
     return torch.stack(blocks.aminmax(dim=4))
 
 
-def _view(batch: Batch | None, /, **inputs: Any) -> tuple[list[Clause], Tensor, Tensor]:
-    """The rules' clauses for a `layer`, cut to some `queries` and `keys`, and the columns of those."""  # noqa: E501, RUF100
+def _view(batch: Batch | None, /, **inputs: Any) -> tuple[list[Clause], Tensor, Tensor, Tensor]:
+    """A `layer`'s clauses cut to some `queries` and `keys`, their columns, and the valid keys."""
     layer, queries, keys = (inputs.pop(name, None) for name in ("layer", "queries", "keys"))
     t = bind(**inputs) if batch is None else batch
     _require(isinstance(t, Batch) and not (batch and inputs), "give a batch or else keywords")
     _require(not isinstance(layer, str), "this spec has no kinds of layer")
-    clauses = [(q, k & t.valid, comparisons) for q, k, comparisons in t.clauses]
-    rows, columns = t.columns(queries), t.columns(keys)
-    for n, (q, k, comparisons) in enumerate(clauses):
+    rows, columns, clauses = t.columns(queries), t.columns(keys), []
+    for q, k, comparisons in _rules(t, t.params):
         compared = [(key[:, columns], op, query[:, rows]) for key, op, query in comparisons]
-        clauses[n] = q[:, rows], k[:, columns], compared
-    return clauses, t.column[:, rows].expand(len(t.valid), -1), t.column[:, columns]
+        clauses.append((q[:, rows], k[:, columns], compared))
+    valid = t.valid[:, columns]
+    return clauses, t.column[:, rows].expand(len(t.valid), -1), t.column[:, columns], valid
 
 
 def positions(batch: Batch | None = None, /, *, given: Any = None, **inputs: Any) -> Tensor:
@@ -252,11 +252,10 @@ def positions(batch: Batch | None = None, /, *, given: Any = None, **inputs: Any
     _require(isinstance(t, Batch) and not (batch and inputs), "give a batch or else keywords")
     _require(set(given or ()) <= {"prompt"}, "`given` takes only the ids of prompt")
     ids = t.offset * t.valid  # as if each span started at 0
-    for name in ("prompt",):
-        own = _integers(name, (given or {}).get(name, t.pos[:, :0])).to(t.pos)
-        _require(own.ndim <= 3 and own.shape[-2:-1] == t.pos.shape[:1], f"'{name}' needs [B, n]")
-        own = own if own.shape[-1] == t.pos.shape[1] else t.spread(name, own, t.of(name))
-        ids = torch.where(t.of(name), own, ids)
+    own = _integers("prompt", (given or {}).get("prompt", t.pos[:, :0])).to(t.pos)
+    _require(own.ndim <= 3 and own.shape[-2:-1] == t.pos.shape[:1], "'prompt' needs [B, n]")
+    own = own if own.shape[-1] == t.pos.shape[1] else t.spread("prompt", own, t.of("prompt"))
+    ids = torch.where(t.of("prompt"), own, ids)
     ids = torch.where(t.of("answer"), t.column - t.first, ids)
     # Each span moves the start of later ones on, to just beyond the ids of its valid tokens.
     beyond, first = torch.where(t.valid, ids + 1, 0), t.first.expand_as(t.pos)

@@ -30,17 +30,18 @@ def companion(module: Module, file_name: str) -> str:
     batch = spec.bind_tokens(**sample.labels())  # type: ignore[arg-type]
     ids = torch.arange(length)[None] * 2
     given = [name for name, each in spec.definition.segments.items() if each.positions == "given"]
-    layers = spec.definition.mask_kinds
+    # The fewest heads that hold each kind.
+    heads = max(map(spec.definition.heads.index, spec.definition.head_kinds), default=0) + 1
+    masks = {layer: dense(batch, layer=layer, heads=heads) for layer in spec.definition.mask_kinds}
     return render(
         "tests",
         file_name=file_name,
         inputs=_inputs(module, sample),
         masks={
-            "None" if layer is None else string(layer): list(
-                map(_row, dense(batch, layer=layer)[0, 0])
-            )
-            for layer in layers
+            "None" if layer is None else string(layer): list(map(_row, mask.flatten(0, 2)))
+            for layer, mask in masks.items()
         },
+        heads=heads,
         drawn=length <= _MOST_DRAWN,
         length=length,
         given=given,
@@ -63,11 +64,23 @@ def _inputs(module: Module, sample: Example) -> dict[str, str]:
         }
     segments = module.spec.definition.segments
     names = np.array([name for name, _ in sample.spans])
-    inputs = {name: str(sample.lengths[0, names == name].tolist()) for name in segments}
+    inputs = {name: str(_lengths(sample, name)) for name in segments}
     for name, values in sample.fields.items():
         carries = np.array([name in segments[each].fields for each in names])
         inputs[name] = tensor(values[:, carries.repeat(sample.lengths[0])])
     return {module.inputs[name]: value for name, value in inputs.items()}
+
+
+def _lengths(sample: Example, name: str, outer: tuple[int, ...] = ()) -> Any:
+    """A segment's lengths within the round `outer`, in a list for each further block around it."""
+    blocks, depth = sample.instance.blocks_around[name], len(outer)
+    if depth == len(blocks):
+        indices = outer + (0,) * (sample.instance.definition.nesting - depth)
+        return int(sample.lengths[0, sample.spans.index((name, indices))])
+    inside = {segment.name for segment in blocks[depth].segments}
+    rounds = [at[depth] + 1 for each, at in sample.spans if each in inside and at[:depth] == outer]
+    count = max(rounds, default=sample.instance.value(blocks[depth].count or 0))
+    return [_lengths(sample, name, (*outer, index)) for index in range(count)]
 
 
 def _row(seen: torch.Tensor) -> str:

@@ -20,7 +20,7 @@ class FailedCheckError(SpecError):
 
 class Coverage(NamedTuple):
     pinned: Pins  # the params that take one value only
-    results: list[Result]  # true for all values of the others
+    results: list[Result]  # true for all values of the others; none is of a check under `breaks`
     decodable: Pins | None  # the values that decoding needs beyond those; None if none will do
     not_decodable: str
 
@@ -32,14 +32,16 @@ def cover(spec: Spec) -> Coverage:
     one is unproved all params are pinned, and that decision is made here.
     """
     definition = spec.definition
-    as_loaded = list(spec.check(warnings=False).values())
+    report = spec.check(warnings=False).values()
+    as_loaded = [result for result in report if not result.check.broken_on_purpose]
+    _refuse(spec, [each for each in report if each.check.broken_on_purpose and each.fails()])
     _refuse(spec, [result for result in as_loaded if result.verdict == "refuted"])
     decided = {frozenset(spec.fixed): as_loaded}
 
     def results(pinned: Pins) -> list[Result]:
         if frozenset(pinned) not in decided:
             flow = Flow(definition, pinned)
-            decided[frozenset(pinned)] = [decide(flow, check) for check in definition.checks]
+            decided[frozenset(pinned)] = [decide(flow, each.check) for each in as_loaded]
         return decided[frozenset(pinned)]
 
     def is_proved(pinned: Pins) -> bool:

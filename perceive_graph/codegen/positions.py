@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from perceive_graph.codegen.spelling import Speller, string
-from perceive_graph.compiler.ir.definition import Definition, Segment
-from perceive_graph.compiler.ir.expr import Expr, scopes, variables
+from perceive_graph.compiler.ir.definition import INDEX_FIELDS, Definition, Segment
+from perceive_graph.compiler.ir.expr import Expr, Var, scopes, variables
 from perceive_graph.compiler.ir.position_formulas import START, less_start
 
 
@@ -13,9 +13,15 @@ class Positions(NamedTuple):
     additive: bool  # whether all starts that matter are sums over the spans before
     fixed: str  # code for the tokens whose ids ignore the start, if there are any
     halting: str  # and for those with `advances: false`
+    together: list[str]  # for each segment with `advances: together`, where a span shares a start
     given: list[str]
     axes: list[int]  # the distinct numbers of formulas, other than 1
     reads_params: bool
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the ids just count the valid tokens."""
+        return not (self.lines or self.given or self.halting or self.together)
 
 
 def spell_positions(spell: Speller, labelled: bool) -> Positions:
@@ -29,11 +35,15 @@ def spell_positions(spell: Speller, labelled: bool) -> Positions:
     additive = all(_adds_start(each) for name in adding for each in formulas.get(name, ()))
     if any(_sets_a_floor(spell.definition, name, adding, labelled) for name in fixed):
         additive = False
+    together = [s.name for s in segments if s.together]
+    if together and (labelled or not all(_stands_alone(spell.definition, s) for s in together)):
+        additive = False  # an empty span may stand among those that share a start
     return Positions(
         lines=[line for each in segments for line in _lines(spell, each, additive)],
         additive=additive,
         fixed=spell.segments(fixed) if fixed else "",
         halting=spell.segments(halting) if halting else "",
+        together=[_shares_start(spell, name) for name in together],
         given=given,
         axes=sorted({len(own) for own in formulas.values()} - {1}),
         reads_params=any("param" in scopes(*own) for own in formulas.values()),
@@ -47,6 +57,17 @@ def _sets_a_floor(definition: Definition, fixed: str, adding: list[str], labelle
     # Among labels, padding of any segment can follow.
     is_followed = labelled or any(number[name] >= number[fixed] for name in adding)
     return definition.segments[fixed].advances and is_followed and not starts_at_0
+
+
+def _stands_alone(definition: Definition, name: str) -> bool:
+    around = definition.blocks_around[name]
+    return not around or len(around[-1].segments) == 1
+
+
+def _shares_start(spell: Speller, name: str) -> str:
+    outer = INDEX_FIELDS[: len(spell.definition.blocks_around[name])][:-1]
+    same = (f"as_before({spell.expression(Var('span', field))})" for field in outer)
+    return " & ".join([spell.segments([name]), *same])
 
 
 def _lines(spell: Speller, segment: Segment, additive: bool) -> list[str]:

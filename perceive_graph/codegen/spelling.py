@@ -3,14 +3,14 @@
 In a module, `t` is the batch of tokens and `p` the params.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from perceive_graph.codegen.wrapping import WIDTH
 from perceive_graph.compiler.ir.definition import (
     BUILT_IN_FIELDS,
     COLUMN,
-    Block,
+    INDEX_FIELDS,
     Clause,
     Definition,
     Rule,
@@ -32,7 +32,8 @@ OPERATORS = {"<": "lt", "<=": "le", "==": "eq", ">=": "ge", ">": "gt"}
 _LOOSEST_FIRST = ["or"], ["and"], list(MIRRORED), ["|"], ["&"], ["+", "-"], ["*", "//", "%"]
 _BINDS = {op: rank for rank, ops in enumerate(_LOOSEST_FIRST, 1) for op in ops}
 _ATOM = len(_LOOSEST_FIRST) + 1
-_ROOM = WIDTH - 8  # for a clause, within its function and an `if`
+_STEP = " " * 4
+_KINDS = "layer", "head"  # the scopes whose flags name a kind
 
 
 def escaped(text: str) -> str:
@@ -46,7 +47,10 @@ def string(text: str) -> str:
 
 
 def strings(texts: Iterable[str]) -> str:
-    items = [string(text) for text in texts]
+    return tuple_of([string(text) for text in texts])
+
+
+def tuple_of(items: Sequence[str]) -> str:
     return f"({items[0]},)" if len(items) == 1 else f"({', '.join(items)})"
 
 
@@ -56,11 +60,11 @@ def mapping(values: Mapping[str, int | str]) -> str:
 
 
 def is_tensor(expr: Expr) -> bool:
-    return bool(scopes(expr) - {"param", "layer"})
+    return bool(scopes(expr) - {"param", *_KINDS})
 
 
 def _guarded(clause: Clause) -> tuple[Expr, Clause]:
-    """The condition on params and layers that all its queries share, and the clause without it."""
+    """The condition on params and kinds that all its queries share, and the clause without it."""
     tests = {name: operands("all", test) for name, test in clause.queries.items()}
     first, *others = tests.values()
     shared = [t for t in first if not is_tensor(t) and all(t in other for other in others)]
@@ -79,6 +83,7 @@ class Speller:
     params: Mapping[str, str]  # the keyword of each
     checks_overflow: bool = False  # whether any line so far needs `_size`
     names_all: bool = False  # whether any line so far needs `t.of("all")`
+    reads_fields: bool = False  # whether any line so far needs `t.field`
 
     def expression(self, expr: Expr, within: int = 0) -> str:
         """`within` is how tightly the operator around it binds."""
@@ -144,11 +149,12 @@ class Speller:
             for guard, clause in map(_guarded, clauses):
                 if guard is not True and guard != in_force:
                     yield f"if {self.expression(guard)}:"
-                for line in [*comments, *self._clause(clause)]:
-                    yield line if guard is True else f"    {line}"
+                indent = "" if guard is True else _STEP
+                for line in [*comments, *self._clause(clause, WIDTH - len(_STEP + indent))]:
+                    yield indent + line
                 in_force, comments = guard, []
 
-    def _clause(self, clause: Clause) -> list[str]:
+    def _clause(self, clause: Clause, room: int) -> list[str]:
         comparisons = ", ".join(
             f"({self.tensor(key)}, {OPERATORS[op]}, {self.tensor(query)})"
             for key, op, query in clause.comparisons
@@ -157,21 +163,11 @@ class Speller:
         queries, keys = self.selection(clause.queries), self.selection(clause.keys)
         lines = [f"yield {queries}, {keys}, [{comparisons}]"]
         named = [f"queries, keys = {queries}, {keys}", f"yield queries, keys, [{comparisons}]"]
-        if len(lines[0]) > _ROOM and max(map(len, named)) <= _ROOM:
+        if queries == keys:
+            named[0] = f"queries = keys = {keys}"
+        if len(lines[0]) > room and max(map(len, named)) <= room:
             lines = named
         return self.overflow_checks(*clause.queries.values(), *clause.keys.values(), *sides) + lines
-
-    def block(self, block: Block, mix: str) -> str:
-        """`mix` is what stands for the count of a mix."""
-
-        def limit(expr: Expr | None) -> str:
-            return "ANY" if expr is None else self.expression(expr)
-
-        lengths = ", ".join(
-            f"{string(each.name)}: ({limit(each.min_length)}, {limit(each.max_length)})"
-            for each in block.segments
-        )
-        return f"{mix if len(block.units) > 1 else limit(block.count)}, {{{lengths}}}"
 
     def overflow_checks(self, *exprs: Expr) -> list[str]:
         """A check of each part that 64 bits may not hold, since proofs are about exact integers."""
@@ -204,13 +200,13 @@ class Speller:
         return 2**61 if var.name in self.definition.attrs else 2**31
 
     def _is_flag(self, var: Var) -> bool:
-        return var.scope == "layer" or (
+        return var.scope in _KINDS or (
             var.scope == "param" and self.definition.params[var.name].is_flag
         )
 
     def _flag(self, var: Var, is_set: bool) -> str:
-        if var.scope == "layer":
-            return f"layer {'==' if is_set else '!='} {string(var.name)}"
+        if var.scope in _KINDS:
+            return f"{var.scope} {'==' if is_set else '!='} {string(var.name)}"
         return f"{'' if is_set else 'not '}p[{string(self.params[var.name])}]"
 
     def _variable(self, var: Var) -> str:
@@ -222,7 +218,12 @@ class Speller:
             return "start"
         if var.name == COLUMN:
             return "t.column"
-        return f"t.{var.name}" if var.name in BUILT_IN_FIELDS else f"t.field({string(var.name)})"
+        if var.name in INDEX_FIELDS and self.definition.nesting > 1:
+            return f"t.index[{INDEX_FIELDS.index(var.name)}]"
+        if var.name in BUILT_IN_FIELDS:
+            return f"t.{var.name}"
+        self.reads_fields = True
+        return f"t.field({string(var.name)})"
 
     def _call(self, expr: Op) -> str:
         if expr.op == "if":

@@ -20,6 +20,7 @@ from perceive_graph.codegen import output
 from perceive_graph.codegen.module import Module
 from tests.support.oracle import LIBRARY
 from tests.support.random_specs import RandomSpec
+from tests.support.rich_specs import RichSpec
 from tests.support.standalone import generated, load
 
 LEAKS_PAST_3 = """
@@ -234,6 +235,11 @@ def test_the_generated_tests_pass_and_can_fail(folder):
         ("local_visual_chain", "--attention"),
         ("neighbourhood",),
         ("bidirectional_images",),
+        ("perceive_dialogue",),
+        ("parallel_paths",),
+        ("tool_chat",),
+        ("prefix_tree",),
+        ("streaming_heads", "--attention"),
     ]:
         assert run(name, "-o", f"{name}.py", "--tests", *options)[0] == 0
         assert not re.search(r"^ *\d+,$", (folder / f"test_{name}.py").read_text(), re.MULTILINE)
@@ -264,7 +270,8 @@ def test_modules_are_short_and_pass_the_linters(folder):
         pg.write_module(pg.load(name), f"{name}_more.py", labels=True, attention=True)
         assert (folder / f"{name}.py").read_text().count("\n") <= 300, name
     for seed in range(20):
-        spec = RandomSpec(seed, layered=True).load()
+        drawn = RandomSpec(seed, layered=True) if seed < 8 else RichSpec(seed, mixes=seed % 3 == 0)
+        spec = pg.loads(yaml.safe_dump(drawn.spec | {"checks": {}}, sort_keys=False))
         pg.write_module(spec, f"random_{seed}.py", labels=seed % 2 == 0)
     assert_ruff_passes()
 

@@ -1,5 +1,6 @@
 """Generated modules against the token-level oracle, and their refusals against the library's."""
 
+import os
 import random
 from functools import cache
 
@@ -14,10 +15,12 @@ from tests.support.block_lists import assert_safe, exact_blocks, grid_of
 from tests.support.labelled import labels_of, packed_items
 from tests.support.oracle import LIBRARY, Oracle, bundled
 from tests.support.random_specs import RandomSpec, random_params, side_by_side
+from tests.support.rich_specs import RichSpec
 from tests.support.standalone import for_module, generated
 
 NAMES = sorted(path.stem for path in LIBRARY.glob("*.yaml"))
-RANDOM_SPECS = 20
+RANDOM_SPECS = 12
+RICH_SPECS = int(os.environ.get("RICH_SPECS", "12"))  # with nesting, facts and heads
 DRAWS = 3
 SPOILED = 8  # for each draw
 RARE = {
@@ -42,15 +45,40 @@ RARE = {
           - b[i] sees c, d where min(key.offset, 1) + (key.pos > n) >= max(n, query.pos) % 3
           - c sees a where key.pos < n if not f or n > 1
     """,
+    "units in a mix": """
+        layout:
+          - {repeat: 2, of: [a, b: {advances: together}]}
+          - mix: [c: {advances: together, positions: slots}, [d: 2, e: {positions: span.index}]]
+        rules:
+          - all[i] sees all[<=i]
+    """,
+    "rounds that may not fit": """
+        params: {n: {default: 2, min: 0}}
+        layout:
+          - repeat: any
+            of: [{repeat: n, of: [a: 1, b: {advances: together}]}, mix: [c: 2, d]]
+        rules:
+          - all sees all where key.index[1] < query.index[1] + query.index
+    """,
+    "one kind of head": """
+        layout: [a]
+        heads: [only]
+        rules: [a sees a causally if only]
+    """,
 }
-SOURCES = [*NAMES, *RARE, *range(RANDOM_SPECS)]
+SOURCES = [*NAMES, *RARE, *range(RANDOM_SPECS + RICH_SPECS)]
 
 
 @cache
 def source_and_spec(name):
     if name in NAMES:
         return bundled(name), pg.load(name)
-    source = yaml.safe_load(RARE[name]) if name in RARE else RandomSpec(name, layered=True).spec
+    if name in RARE:
+        source = yaml.safe_load(RARE[name])
+    elif name < RANDOM_SPECS:
+        source = RandomSpec(name, layered=True).spec
+    else:
+        source = RichSpec(name, mixes=name % 2 == 0).spec | {"checks": {}}
     return source, pg.loads(yaml.safe_dump(source, sort_keys=False))
 
 
@@ -76,17 +104,19 @@ def outcome(function, *arguments, **keywords):
         return error
 
 
-def assert_lists_hold(blocks, mask, block):
-    full = grid_of(blocks.full_kv_num_blocks, blocks.full_kv_indices)
-    partial = grid_of(blocks.kv_num_blocks, blocks.kv_indices)
-    assert_safe(full, partial, mask, block)
-    assert torch.equal(grid_of(blocks.q_num_blocks, blocks.q_indices), partial.mT)
-    assert torch.equal(grid_of(blocks.full_q_num_blocks, blocks.full_q_indices), full.mT)
+def assert_lists_hold(blocks, head, mask, block):
+    def grid(name):
+        lists = (getattr(blocks, f"{name}_{part}") for part in ("num_blocks", "indices"))
+        return grid_of(*(each[:, head, None] for each in lists))
+
+    assert_safe(grid("full_kv"), grid("kv"), mask, block)
+    assert torch.equal(grid("q"), grid("kv").mT)
+    assert torch.equal(grid("full_q"), grid("full_kv").mT)
 
 
-def cells(mask_mod, shape):
+def cells(mask_mod, head, shape):
     item, query, key = (torch.arange(size) for size in shape)
-    return mask_mod(item[:, None, None], item[0], query[:, None], key)
+    return mask_mod(item[:, None, None], torch.tensor(head), query[:, None], key)
 
 
 def columns_of(batch, chosen):
@@ -96,30 +126,39 @@ def columns_of(batch, chosen):
     return batch.columns(chosen)
 
 
-def check_masks(masks, batch, theirs, oracle, items, rng):
-    layer = rng.randrange(7)
+def all_heads(spec):
+    """The keyword for one head more than the pattern has."""
+    return {"heads": len(spec.definition.heads) + 1} if spec.definition.heads else {}
+
+
+def check_masks(spec, masks, batch, theirs, oracle, items, rng):
+    layer = rng.randrange(spec.definition.depth or 7)
     kind = oracle.layers[layer % len(oracle.layers)] if oracle.layers else None
-    whole = torch.tensor([oracle.mask(item, kind) for item in items])
-    assert torch.equal(masks.dense(batch, layer=kind), whole[:, None])
+    heads = [*oracle.heads, oracle.heads[0]] if oracle.heads else [None]
+    heads = heads if len(set(heads)) > 1 else heads[:1]
+    whole = torch.tensor([[oracle.mask(item, kind, head) for head in heads] for item in items])
+    assert torch.equal(masks.dense(batch, layer=kind, **all_heads(spec)), whole)
     sides = [*oracle.options, "all", slice(1, None), slice(None, None, 2), slice(-1, None)]
     for queries, keys in (slice(None), slice(None)), rng.choices(sides, k=2):
         rows, columns = columns_of(theirs, queries), columns_of(theirs, keys)
         item = torch.arange(len(items))[:, None, None]
-        mask = F.pad(whole, (0, 1, 0, 1))[item, rows[..., None], columns[:, None]]
-        view = {"layer": layer, "queries": queries, "keys": keys}
-        assert torch.equal(masks.dense(batch, **view), mask[:, None])
+        by_head = F.pad(whole, (0, 1, 0, 1))[item, :, rows[..., None], columns[:, None]]
+        by_head = by_head.movedim(3, 1)
+        view = {"layer": layer, "queries": queries, "keys": keys} | all_heads(spec)
+        assert torch.equal(masks.dense(batch, **view), by_head)
         additive = outcome(masks.dense, batch, dtype=torch.bfloat16, **view)
-        if (mask.any(2) | (rows < 0)).all():
-            assert torch.equal(additive[:, 0], ~mask * torch.finfo(torch.bfloat16).min)
+        if (by_head.any(3) | (rows[:, None] < 0)).all():
+            assert torch.equal(additive, ~by_head * torch.finfo(torch.bfloat16).min)
         else:
             assert "must see some key" in str(additive)
         block = rng.choice([(1, 1), (2, 2), (3, 4)])
         blocks = masks.block_mask(batch, block, **view)
-        assert blocks.shape == mask[:, None].shape
-        if mask.numel():
-            assert_lists_hold(blocks, mask, block)
-            assert torch.equal(cells(blocks.mask_mod, mask.shape), mask)
-            assert torch.equal(cells(masks.mask_mod(batch, **view), mask.shape), mask)
+        assert blocks.shape == by_head.shape
+        head = rng.randrange(len(heads))
+        if (mask := by_head[:, head]).numel():
+            assert_lists_hold(blocks, head, mask, block)
+            assert torch.equal(cells(blocks.mask_mod, head, mask.shape), mask)
+            assert torch.equal(cells(masks.mask_mod(batch, **view), head, mask.shape), mask)
 
 
 def check_like_library(spec, masks, ours, theirs, rng):
@@ -129,8 +168,8 @@ def check_like_library(spec, masks, ours, theirs, rng):
         for name, segment in spec.definition.segments.items()
         if segment.positions == "given"
     }
-    layer = rng.choice(spec.definition.mask_kinds)
-    assert torch.equal(masks.dense(ours, layer=layer), pg.dense(theirs, layer=layer))
+    view = {"layer": rng.choice(spec.definition.mask_kinds)} | all_heads(spec)
+    assert torch.equal(masks.dense(ours, **view), pg.dense(theirs, **view))
     expected = outcome(pg.positions, theirs, **given)
     if isinstance(expected, ValueError):
         assert "cannot tell whether the position id" in str(expected)
@@ -141,8 +180,8 @@ def check_like_library(spec, masks, ours, theirs, rng):
     steps = rng.randint(0, 3)
     for found, expected in [
         (
-            outcome(masks.decode_mask, ours, steps, layer=layer),
-            outcome(pg.decode_mask, theirs, steps, layer=layer),
+            outcome(masks.decode_mask, ours, steps, **view),
+            outcome(pg.decode_mask, theirs, steps, **view),
         ),
         (
             outcome(masks.decode_positions, ours, steps, given=given),
@@ -155,6 +194,14 @@ def check_like_library(spec, masks, ours, theirs, rng):
             assert torch.equal(found, expected)
 
 
+def spoiled_list(value, rng):
+    at = rng.randrange(len(value) or 1)
+    if value and isinstance(value[at], list) and rng.random() < 0.6:
+        return [*value[:at], spoiled_list(value[at], rng), *value[at + 1 :]]
+    shorter = [part[:, 1:] if torch.is_tensor(part) else part for part in value]
+    return rng.choice([value[:-1], value * 2, shorter, [0] * len(value), 2])
+
+
 def spoiled(inputs, rng):
     """Inputs changed at random, which often takes the data out of the layout."""
     inputs = inputs | {"unfinished": rng.random() < 0.3}
@@ -164,8 +211,7 @@ def spoiled(inputs, rng):
         name = rng.choice([name for name in inputs if name != "unfinished"])
         value = inputs[name]
         if isinstance(value, list):
-            shorter = [part[:, 1:] if torch.is_tensor(part) else part for part in value]
-            inputs[name] = rng.choice([value[:-1], value * 2, shorter, [0] * len(value), None, 2])
+            inputs[name] = rng.choice([*[spoiled_list(value, rng)] * 5, None])
         elif torch.is_tensor(value) and value.numel():
             inputs[name] = value = value.long().clone()
             at, step = rng.randrange(value.numel()), rng.choice([-1, 1, 1, 2, 2**40])
@@ -179,7 +225,7 @@ def spoiled(inputs, rng):
 def lowered(spec, labelled, inputs):
     batch = (spec.bind_tokens if labelled else spec.bind)(**inputs)
     for layer in spec.definition.mask_kinds:
-        pg.dense(batch, layer=layer)
+        pg.dense(batch, layer=layer, **all_heads(spec))
     return batch
 
 
@@ -189,7 +235,7 @@ def check_spoiled(spec, masks, labelled, inputs, rng):
     if isinstance(theirs, ValueError):
         assert isinstance(ours, ValueError), f"accepted, though {theirs}"
     elif isinstance(ours, ValueError):
-        stricter = "give `index`, to show", "a million rounds", "may overflow", "missing input"
+        stricter = "give `index`, to show", "may overflow", "missing input"
         assert any(cause in str(ours) for cause in stricter), ours
     else:
         check_like_library(spec, masks, ours, theirs, rng)
@@ -214,7 +260,7 @@ def test_results_and_refusals(name, labels):
         theirs = outcome(lowered, at_params, labels, inputs)
         if items[0] and not isinstance(theirs, ValueError):
             batch = masks.bind(**inputs, **params)
-            check_masks(masks, batch, theirs, oracle, items, rng)
+            check_masks(spec, masks, batch, theirs, oracle, items, rng)
             check_like_library(at_params, masks, batch, theirs, rng)
         for _ in range(SPOILED):
             check_spoiled(at_params, masks, labels, spoiled(inputs, rng), rng)

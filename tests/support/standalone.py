@@ -25,6 +25,10 @@ def for_module(spec, inputs):
         value = inputs[name]
         if not isinstance(value, list):
             joined[name] = value
-        elif value:
-            joined[name] = torch.cat(value, dim=1)
+        elif tensors := _tensors(value):
+            joined[name] = torch.cat(tensors, dim=1)
     return joined
+
+
+def _tensors(value):
+    return [x for each in value for x in _tensors(each)] if isinstance(value, list) else [value]
