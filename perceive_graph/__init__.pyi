@@ -1,3 +1,4 @@
+from .ablations.table import table as table
 from .codegen.output import write_module as write_module
 from .compiler.analysis.audit import audit as audit
 from .compiler.binding.batch import Batch as Batch

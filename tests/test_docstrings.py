@@ -17,6 +17,7 @@ WITH_ALL = ["perceive_graph", "perceive_graph.models", "perceive_graph.perceive"
 WITH_ALL += ["perceive_graph.plugins"]
 # The docs call methods of these, though no program imports them.
 RETURNED = {
+    "perceive_graph.ablations.formats": "Table",
     "perceive_graph.pictures.canvas": "Picture",
     "perceive_graph.runtime.dispatch.choice": "Attention",
 }

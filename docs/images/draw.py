@@ -49,6 +49,7 @@ def pictures():
     yield "look_think", draw(pg.load(FOLDER / "look_think.yaml"))
     yield "example_witness", draw(pg.load(FOLDER / "leaky.yaml"), witness="bottleneck")
     yield "example_diff", draw(pg.load("local_visual_chain"), against=deliberate)
+    yield "example_variants", draw([deliberate, pg.load("local_visual_chain")])
     lengths = "prompt=100000", "visual=20:99000", "question=64", "answer=200"
     yield "example_long", draw(long, *lengths)
     yield "example_blocks", draw(pg.load("attention_sinks", window=1024), blocks=128)

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from perceive_graph import __version__
-from perceive_graph.cli import build, check, codegen, compare, doctor, probe, show
+from perceive_graph.cli import build, check, codegen, compare, doctor, probe, show, table
 from perceive_graph.cli.common import refusing
 
 app = typer.Typer(
@@ -39,6 +39,7 @@ _VERBS: dict[str, Callable[..., None]] = {
     "build": build.build,
     "explain": compare.explain,
     "diff": compare.diff,
+    "table": table.table,
     "codegen": codegen.codegen,
     "probe": probe.probe,
     "doctor": doctor.doctor,

@@ -6,8 +6,16 @@ from typing import Annotated
 
 import typer
 
-from perceive_graph.cli.common import Head, Inputs, Layer, Settings, SpecArgument, load_spec, say
-from perceive_graph.cli.compare import load_pair
+from perceive_graph.cli.common import (
+    Head,
+    Layer,
+    Settings,
+    SpecsAndInputs,
+    load_specs,
+    say,
+    specs_and_inputs,
+)
+from perceive_graph.cli.compare import one_file
 from perceive_graph.compiler.ir.definition import MaskKind
 from perceive_graph.compiler.language.inheritance import bundled
 from perceive_graph.compiler.language.loader import read_file
@@ -33,8 +41,7 @@ def list_specs() -> None:
 
 
 def show(
-    spec: SpecArgument,
-    inputs: Inputs = None,
+    words: SpecsAndInputs,
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", help="A picture (.svg, .png, .pdf), .mmd or .dot."),
@@ -53,17 +60,19 @@ def show(
     ] = None,
     format: Annotated[Language | None, typer.Option(help="Give the graph as text.")] = None,
 ) -> None:
-    """Show who sees whom, and the mask of an example sequence: in the terminal, or as a figure."""
+    """Show who sees whom, and an example's mask: in the terminal, or all in one figure."""
+    names, inputs = specs_and_inputs(words)
+    specs = load_specs([one_file(diff), *names] if diff else names, settings)
     suffix = output.suffix.lower() if output else ""
     if output and suffix in _PICTURES:
         if format:
             raise BindError(f"--format {format} gives text, but {output} names a picture")
         from perceive_graph.pictures.figure import draw
 
-        old, new = load_pair(diff, spec, settings) if diff else (None, load_spec(spec, settings))
-        require_replaceable(output, new.definition.files + (old.definition.files if old else ()))
+        require_replaceable(output, [file for spec in specs for file in spec.definition.files])
+        old, new = (specs[0], specs[1:] or specs) if diff else (None, specs)
         picture = draw(
-            new, *inputs or [], layer=layer, head=head, blocks=blocks, witness=witness, against=old
+            new, *inputs, layer=layer, head=head, blocks=blocks, witness=witness, against=old
         )
         picture.save(output)
     elif any(option is not None for option in (blocks, witness, diff)):
@@ -71,13 +80,15 @@ def show(
     elif language := format or _SUFFIXES.get(suffix):
         if inputs:
             raise BindError("the graph does not depend on lengths, tags or attrs; leave them out")
-        _write_graph(load_spec(spec, settings), language, MaskKind(layer, head), output)
+        if len(specs) > 1:
+            raise BindError(f"{language} text holds one graph; name one spec, or add -o FILE.svg")
+        _write_graph(specs[0], language, MaskKind(layer, head), output)
     elif output:
         raise BindError(f"{output} must end in one of {', '.join([*_PICTURES, *_SUFFIXES])}")
     else:
-        from perceive_graph.cli.terminal import print_spec
+        from perceive_graph.cli.terminal import print_specs
 
-        print_spec(load_spec(spec, settings), inputs or [], MaskKind(layer, head))
+        print_specs(specs, inputs, MaskKind(layer, head))
     if output:
         say(f"saved   {output}")
 

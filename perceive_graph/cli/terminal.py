@@ -16,7 +16,8 @@ from perceive_graph.compiler.ir.definition import Definition, MaskKind
 from perceive_graph.compiler.proof.document import Document
 from perceive_graph.compiler.spec import Spec
 from perceive_graph.compiler.support.errors import printable
-from perceive_graph.pictures.sample import sample
+from perceive_graph.pictures.sample import samples
+from perceive_graph.pictures.variants import chosen_kinds
 
 _COLOURS = ["blue", "green", "magenta", "yellow", "cyan", "red"]
 _TABLE_REPEATS = 64  # with more, the table speaks of segments
@@ -31,10 +32,14 @@ def print_library(definitions: Sequence[Definition]) -> None:
     Console().print(table)
 
 
-def print_spec(spec: Spec, inputs: Sequence[str], chosen: MaskKind) -> None:
-    spec.definition.require_layer(chosen.layer)
-    spec.definition.require_head(chosen.head)
-    document = sample(spec.instance, inputs)
+def print_specs(specs: Sequence[Spec], inputs: Sequence[str], chosen: MaskKind) -> None:
+    kinds = chosen_kinds(specs, chosen)
+    documents = samples([spec.instance for spec in specs], inputs)
+    for spec, document, kind in zip(specs, documents, kinds, strict=True):
+        _print_spec(spec, document, kind)
+
+
+def _print_spec(spec: Spec, document: Document, chosen: MaskKind) -> None:
     console = Console()
     console.print(
         Text.assemble(_text(spec.name, "bold"), "  ", _text(describe_params(spec.params)))

@@ -14,6 +14,7 @@ from perceive_graph.compiler.ir.definition import (
     Definition,
     MaskKind,
     Segment,
+    Selection,
     select_given,
 )
 from perceive_graph.compiler.ir.expr import Var, substitute
@@ -188,7 +189,7 @@ def _aligned(
 def _verdicts(old: Spec, new: Spec) -> Iterator[ChangedVerdict]:
     before, after = (dict(spec.check(warnings=False)) for spec in (old, new))
     for name, result in after.items():
-        twins = [n for n in before if _meaning(before[n].check) == _meaning(result.check)]
+        twins = [n for n in before if meaning(before[n].check) == meaning(result.check)]
         if twins:
             earlier = before.pop(name if name in twins else twins[0])
             if earlier.verdict != result.verdict:
@@ -211,15 +212,23 @@ def _listings(check: Check) -> set[str]:
     return {key for key, is_listed in listed.items() if is_listed}
 
 
-def _meaning(check: Check) -> tuple[object, ...]:
-    """Index names are numbered, since to rename one changes nothing."""
+def meaning(check: Check, everything: Selection | None = None) -> tuple[object, ...]:
+    """What a check claims, whatever its wording. A selection of `everything` counts as `all`."""
+
+    def selected(selection: Selection | None) -> object:
+        if selection is None:
+            return None
+        return (
+            "all" if selection == everything else sorted(select_given(selection, numbered).items())
+        )
+
+    # Index names are numbered, since to rename one changes nothing.
     numbered = {var: Var("check", str(number)) for number, var in enumerate(check.indices)}
-    selections = check.sources, check.targets, check.via
     tests = check.where, check.condition, check.within
     return (
         check.claim,
         check.every,
-        [None if each is None else select_given(each, numbered) for each in selections],
+        [selected(each) for each in (check.sources, check.targets, check.via)],
         [None if each is None else substitute(each, numbered) for each in tests],
     )
 

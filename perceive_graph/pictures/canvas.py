@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from matplotlib import style
 from matplotlib.artist import Artist
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
 from matplotlib.patches import FancyBboxPatch, PathPatch
@@ -47,14 +48,16 @@ def text_width(text: str, size: float = FONT_SIZE, bold: bool = False) -> float:
 
 
 class Picture:
-    """What `draw` returns. It shows itself in a notebook, and `figure` is matplotlib's.
+    """What `draw` returns. It shows itself in a notebook.
+
+    `figure` is matplotlib's, and `colours` has the colour of each rule, by its text.
 
     >>> len(pg.draw(pg.load("causal")).figure.axes)
     1
     """
 
-    def __init__(self, figure: Figure) -> None:
-        self.figure = figure
+    def __init__(self, figure: Figure, colours: dict[str, str]) -> None:
+        self.figure, self.colours = figure, colours
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an .svg, .png or .pdf file to `path`, whole or not at all.
@@ -85,13 +88,32 @@ class Picture:
             self.figure.savefig(target, format=suffix[1:], dpi=dpi, metadata=_METADATA[suffix])
 
 
+class _Rescaler(Artist):
+    """Drawn first, it fits text and lines to whatever size the caller's axes have by then."""
+
+    zorder = -1
+
+    def __init__(self, artists: Sequence[Text | PathPatch]) -> None:
+        super().__init__()
+        self._texts = {each: each.get_fontsize() for each in artists if isinstance(each, Text)}
+        self._lines = {each: each.get_linewidth() for each in artists if not isinstance(each, Text)}
+
+    def draw(self, renderer: Any) -> None:
+        pixels = self.get_transform().get_matrix()[0, 0]  # to a point of the canvas
+        scale = pixels / renderer.points_to_pixels(1)
+        for text, size in self._texts.items():
+            text.set_fontsize(size * scale)
+        for patch, width in self._lines.items():
+            patch.set_linewidth(width * scale)
+
+
 class Canvas:
     """Coordinates count from `origin`, which each panel moves to its own corner."""
 
     def __init__(self) -> None:
         self.origin = np.zeros(2)
         self.extent = np.zeros(2)
-        self._artists: list[Artist] = []
+        self._artists: list[Text | PathPatch] = []
 
     def text(
         self,
@@ -160,16 +182,31 @@ class Canvas:
         self.path(Path.circle(at, 5.2), fill=colour, stroke="white", level=4)
         self.text(at, text, "white", 6.5 if len(text) < 3 else 4.5, "center", bold=True)
 
-    def finish(self) -> Picture:
+    def paste(self, other: "Canvas", corner: Array) -> None:
+        for artist in other._artists:
+            if isinstance(artist, Text):
+                artist.set_position(tuple(corner + artist.get_position()))
+            else:
+                path = artist.get_path()
+                artist.set_path(Path(corner + path.vertices, path.codes))
+        self._artists += other._artists
+        self._reach(corner + other.extent)
+
+    def finish(self, axes: Axes | None) -> Figure:
+        """Fill the caller's axes, or else a figure of just the right size."""
         width, height = self.extent + _MARGIN
-        size = (width + _MARGIN) / 72, (height + _MARGIN) / 72
-        figure = Figure(figsize=size, facecolor="white")
-        axes = figure.add_axes((0, 0, 1, 1), xlim=(-_MARGIN, width), ylim=(height, -_MARGIN))
+        if axes is None:
+            size = (width + _MARGIN) / 72, (height + _MARGIN) / 72
+            axes = Figure(figsize=size, facecolor="white").add_axes((0, 0, 1, 1))
+        else:
+            axes.set_aspect("equal", adjustable="box")
+            axes.add_artist(_Rescaler(self._artists))
+        axes.set(xlim=(-_MARGIN, width), ylim=(height, -_MARGIN))
         axes.set_axis_off()
         for artist in self._artists:
-            artist.set_clip_on(False)
+            artist.set(clip_on=False, in_layout=False)
             axes.add_artist(artist)
-        return Picture(figure)
+        return axes.figure.figure  # the first may be a subfigure
 
     def _reach(self, point: Any) -> None:
         self.extent = np.maximum(self.extent, point)

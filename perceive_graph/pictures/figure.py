@@ -1,13 +1,14 @@
 """`draw`: what each kind of picture shows."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import cycle
 from numbers import Integral
 from pathlib import PurePath
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from matplotlib.axes import Axes
 
 from perceive_graph.compiler.checks.verdicts import Hop, describe_params
 from perceive_graph.compiler.diff import Edge, diff
@@ -20,20 +21,17 @@ from perceive_graph.compiler.support.arrays import Array
 from perceive_graph.compiler.support.errors import BindError, SpecError, unknown
 from perceive_graph.pictures.canvas import FAINT, Picture
 from perceive_graph.pictures.cells import FULL, GAINED, ITSELF, LOST, PARTIAL, SAME, Scene
+from perceive_graph.pictures.colours import rule_colours
 from perceive_graph.pictures.flow import Arrow, FlowDiagram, flow_diagram
 from perceive_graph.pictures.flow_panel import ALARM, Pen
-from perceive_graph.pictures.page import Page, Panel
-from perceive_graph.pictures.sample import sample
+from perceive_graph.pictures.page import Page, Panel, render
+from perceive_graph.pictures.sample import input_names, samples
+from perceive_graph.pictures.variants import Variants, by_name, chosen_kinds
 
 if TYPE_CHECKING:
     from perceive_graph.compiler.binding.batch import Batch
 
-# Paul Tol's colours, which were chosen with colour-blind readers in mind.
-_COLOURS = [
-    *("#4477AA", "#DDAA33", "#228833", "#CC6677", "#66CCEE", "#AA3377"),
-    *("#EE7733", "#332288", "#44AA99", "#999933", "#882255", "#BBCCEE"),
-]
-_CHAIN, _SAMPLED, _OTHER = "the chain", "sampled from", "other edges"
+_CHAIN, _SAMPLED, _OTHER, _VISIBLE = "the chain", "sampled from", "other edges", "visible"
 _PENS = {
     ITSELF: Pen("#AFB6BE"),
     FULL: Pen("#2B2D42"),
@@ -44,12 +42,21 @@ _PENS = {
     _CHAIN: Pen(ALARM, 1.7, on_top=True),
     _SAMPLED: Pen(ALARM, 1.7, dashed=True, on_top=True),
     _OTHER: Pen(FAINT),
+    _VISIBLE: Pen("#2B2D42"),
 }
 _MARKED_HOPS = 24
 
 
+class _View(NamedTuple):
+    """A spec with its example, and the kinds of mask to show."""
+
+    spec: Spec
+    document: Document
+    chosen: MaskKind
+
+
 def draw(
-    subject: "Spec | Batch",
+    subject: "Variants | Batch",
     *inputs: str,
     layer: str | None = None,
     head: str | None = None,
@@ -57,12 +64,14 @@ def draw(
     witness: str | None = None,
     against: Spec | None = None,
     item: int = 0,
+    ax: Axes | Sequence[Axes] | None = None,
+    colours: Mapping[str, str] | None = None,
     **lengths: int | str,
 ) -> Picture:
     """A spec's flow graph beside the mask of an example, or the mask of one item of a batch.
 
     Args:
-        subject: A spec or a batch.
+        subject: A spec or a batch. A list of specs, or a dict by title, makes one figure.
         inputs: `lengths` as words, such as "prompt=900". Repeat a segment for its next span.
         layer: The one kind of layer to show.
         head: The one kind of head to show.
@@ -70,66 +79,94 @@ def draw(
         witness: The name of a refuted check, whose chain is shown.
         against: An older spec. The picture shows what has changed since.
         item: Which item of a batch to show.
+        ax: Matplotlib axes to draw into: one for the whole picture, or one for each spec.
+        colours: Colours for rules, by their text, such as the `colours` of another picture.
         lengths: The example's lengths, tags and attrs, as in prompt=900 and visual="4:800".
 
     >>> picture = pg.draw(pg.load("causal"), text=8)
     >>> "<svg" in picture.svg()
     True
     """
-    if head is not None and isinstance(subject, Spec) and _is_input(subject, head):
-        inputs += (f"head={head}",)
-        head = None
-    inputs += tuple(f"{name}={value}" for name, value in lengths.items())
     if blocks is not None and (not isinstance(blocks, Integral) or blocks < 1):
         raise BindError(f"blocks takes a block size of at least 1, not {blocks!r}")
-    chosen = MaskKind(layer, head)
-    if not isinstance(subject, Spec):
-        if inputs or witness or against:
-            raise BindError("a batch has its own sequence; inputs, witness and against need a spec")
-        return _batch_page(subject, item, chosen, blocks).render()
-    subject.definition.require_layer(layer)
-    subject.definition.require_head(head)
+    inputs += tuple(f"{name}={value}" for name, value in lengths.items())
+    if isinstance(subject, Spec | Sequence | Mapping):
+        specs = by_name(subject)
+        if head is not None and all(_is_input(spec, head) for spec in specs.values()):
+            inputs, head = (*inputs, f"head={head}"), None
+        pages = _spec_pages(specs, inputs, MaskKind(layer, head), blocks, witness, against)
+        definitions = [spec.definition for spec in specs.values()]
+    elif inputs or witness or against:
+        raise BindError("a batch has its own sequence; inputs, witness and against need a spec")
+    else:
+        pages = [_batch_page(subject, item, MaskKind(layer, head), blocks)]
+        definitions = [subject.instance.definition]
+    by_rule = rule_colours(definitions, colours or {})
+    pens = {rule: Pen(colour) for rule, colour in by_rule.items()} | _PENS
+    figures = [render(own, pens, axes) for own, axes in _placed(pages, ax)]
+    return Picture(figures[0], by_rule)
+
+
+def _placed(pages: list[Page], ax: object) -> list[tuple[list[Page], Axes | None]]:
+    """Which pages go into which axes."""
+    if ax is None or isinstance(ax, Axes):
+        return [(pages, ax)]
+    axes = np.ravel(np.array(ax, object)).tolist()
+    if len(axes) != len(pages) or not all(isinstance(each, Axes) for each in axes):
+        raise BindError(f"ax takes matplotlib's Axes: one, or one for each of {len(pages)} spec(s)")
+    return [([page], own) for page, own in zip(pages, axes, strict=True)]
+
+
+def _spec_pages(
+    specs: Mapping[str, Spec],
+    inputs: Sequence[str],
+    chosen: MaskKind,
+    blocks: int | None,
+    witness: str | None,
+    against: Spec | None,
+) -> list[Page]:
     if len([option for option in (blocks, witness, against) if option is not None]) > 1:
         raise BindError("one picture shows blocks, a witness or a diff; choose one of them")
     if witness is not None:
-        if inputs or layer or head:
+        if inputs or any(chosen):
             raise BindError("a witness has its own sequence and uses every mask; leave those out")
-        return _witness_page(subject, witness).render()
+        return [_witness_page(title, spec, witness) for title, spec in specs.items()]
+    shown = list(specs.values())
     if against is not None:
         require_spec(against, "against")
-        return _diff_page(against, subject, inputs, chosen).render()
-    scene = _scene(sample(subject.instance, inputs, blocks))
-    page = _page(scene, chosen, blocks)
-    page.graph = flow_diagram(subject.instance, chosen)
-    return page.render()
+        shown.append(against)
+    kinds = chosen_kinds(shown, chosen)
+    documents = samples([spec.instance for spec in shown], inputs, blocks)
+    views = list(map(_View, shown, documents, kinds))
+    pages = []
+    for title, view in zip(specs, views, strict=False):  # `against` is the last, with no page
+        if against is not None:
+            pages.append(_diff_page(f"{against.name} → {title}", views[-1], view))
+        else:
+            page = _page(title, _scene(view.document), view.chosen, blocks)
+            pages.append(replace(page, graph=flow_diagram(view.spec.instance, view.chosen)))
+    return pages
 
 
 def _is_input(spec: Spec, head: str) -> bool:
     """Whether `head=` gives a length or a field, in a spec that has one of that name."""
-    return "head" in _input_names(spec) and head not in spec.definition.head_kinds
-
-
-def _input_names(spec: Spec) -> set[str]:
-    return {*spec.segments, *spec.definition.tags, *spec.definition.attrs}
+    return "head" in input_names(spec.instance) and head not in spec.definition.head_kinds
 
 
 def _scene(document: Document) -> Scene:
     return Scene(document.instance, document.tokens)
 
 
-def _page(scene: Scene, chosen: MaskKind, blocks: int | None = None) -> Page:
-    definition = scene.instance.definition
-    texts = dict.fromkeys(rule.text for rule in definition.rules)
-    pens = {text: Pen(colour) for text, colour in zip(texts, cycle(_COLOURS))}
+def _page(title: str, scene: Scene, chosen: MaskKind, blocks: int | None) -> Page:
     panels = []
-    for kind in definition.kinds_like(chosen):
+    for kind in scene.instance.definition.kinds_like(chosen):
         panels.append(Panel(scene.axes, scene.by_rule(kind), _captions(scene, kind)))
         if blocks:
             cells, edges, counts = scene.blocks(kind, blocks)
             tally = ", ".join(f"{n:,} {name.split()[0]}" for name, n in counts.items())
             captions = [f"blocks of {blocks:,}, to scale", tally]
             panels.append(Panel(scene.axes_at(to_scale=True), cells, captions, edges))
-    return Page(definition.name, describe_params(scene.instance.params), pens | _PENS, panels)
+    return Page(title, describe_params(scene.instance.params), panels)
 
 
 def _captions(scene: Scene, kind: MaskKind, prefix: str = "") -> list[str]:
@@ -160,17 +197,18 @@ def _batch_page(batch: "Batch", item: int, chosen: MaskKind, blocks: int | None)
     rectangle = own(batch.query_columns), own(batch.key_columns)
     scene = Scene(batch.instance, batch.tokens, item, *rectangle)
     narrowed = batch.layer(chosen.layer).head(chosen.head)
-    page = _page(scene, MaskKind(narrowed.layer_kind, narrowed.head_kind), blocks)
+    kind = MaskKind(narrowed.layer_kind, narrowed.head_kind)
+    page = _page(batch.instance.definition.name, scene, kind, blocks)
     page.subtitle = "; ".join(filter(None, [f"item {item} of {size:,}", page.subtitle]))
     return page
 
 
-def _witness_page(spec: Spec, name: str) -> Page:
+def _witness_page(title: str, spec: Spec, name: str) -> Page:
     report = spec.check(warnings=False)
     if name not in report:
-        raise SpecError(unknown("check", name, report))
+        raise SpecError(f"{title}: {unknown('check', name, report)}")
     if (witness := report[name].witness) is None:
-        raise SpecError(f"'{name}' is {report[name].verdict}, so it has no witness")
+        raise SpecError(f"{title}: '{name}' is {report[name].verdict}, so it has no witness")
     instance = instantiate(spec.definition, witness.params)
     document = Document(instance, witness.sequence, witness.fields)
     scene = _scene(document)
@@ -186,9 +224,8 @@ def _witness_page(spec: Spec, name: str) -> Page:
     taken = {each.ends for each in chain if each.kind == _CHAIN}
     others = [Arrow(*edge, _OTHER) for edge in graph.edges if edge not in taken]
     return Page(
-        f"{spec.name}: {name} is refuted",
+        f"{title}: {name} is refuted",
         report[name].check.text,
-        _PENS,
         [_chain_panel(scene, document, witness.hops, kind) for kind in spec.definition.kinds],
         replace(graph, arrows=[*others, *chain]),
         {graph.node_of(end.segment, end.indices) for end in (*witness.chain, witness.target)},
@@ -211,17 +248,8 @@ def _chain_panel(scene: Scene, document: Document, hops: Sequence[Hop], kind: Ma
     return Panel(scene.axes, cells, _captions(scene, kind), hops=seen[:_MARKED_HOPS])
 
 
-def _diff_page(old: Spec, new: Spec, inputs: Sequence[str], chosen: MaskKind) -> Page:
-    def words(spec: Spec, other: Spec) -> list[str]:
-        foreign = _input_names(other) - _input_names(spec)
-        return [word for word in inputs if word.partition("=")[0].strip() not in foreign]
-
-    before = sample(old.instance, words(old, new), beside=new.instance)
-    after = sample(new.instance, words(new, old), beside=old.instance)
-    old_chosen = MaskKind(
-        chosen.layer if chosen.layer in old.definition.layer_kinds else None,
-        chosen.head if chosen.head in old.definition.head_kinds else None,
-    )
+def _diff_page(title: str, older: _View, newer: _View) -> Page:
+    (old, before, old_chosen), (new, after, chosen) = older, newer
     old_kinds, new_kinds = old.definition.kinds_like(old_chosen), new.definition.kinds_like(chosen)
     was, now = _scene(before), _scene(after)
     panels = []
@@ -232,7 +260,7 @@ def _diff_page(old: Spec, new: Spec, inputs: Sequence[str], chosen: MaskKind) ->
         # No cell of one mask is a cell of the other, so they stand side by side.
         for word, scene, kinds in ("old, ", was, old_kinds), ("new, ", now, new_kinds):
             for kind in kinds:
-                cells = {"visible": scene.visible(kind)}
+                cells = {_VISIBLE: scene.visible(kind)}
                 panels.append(Panel(scene.axes, cells, _captions(scene, kind, word)))
 
     old_graph = flow_diagram(old.instance, old_chosen)
@@ -248,9 +276,7 @@ def _diff_page(old: Spec, new: Spec, inputs: Sequence[str], chosen: MaskKind) ->
     graph = FlowDiagram(new_graph.nodes | old_graph.nodes, arrows, {})
     lines = _without_folders(str(difference), old, new).splitlines()
     notes = [line for line in lines if not line.startswith(" ")]
-    pens = _PENS | {"visible": _PENS[FULL]}
-    title = f"{old.name} → {new.name}"
-    return Page(title, describe_params(new.params), pens, panels, graph, notes=notes)
+    return Page(title, describe_params(new.params), panels, graph, notes=notes)
 
 
 def _with_change(arrows: list[Arrow], graph: FlowDiagram, edge: Edge, kind: str) -> list[Arrow]:

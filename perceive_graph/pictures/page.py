@@ -1,4 +1,4 @@
-"""Puts a picture together: the title, the graph, masks beside it, and the legend below."""
+"""Puts a picture together: for each spec a title, the graph and its masks; then one legend."""
 
 import math
 import textwrap
@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from perceive_graph.compiler.checks.verdicts import abridged
 from perceive_graph.compiler.support.arrays import Array
 from perceive_graph.pictures.axis import Axis
-from perceive_graph.pictures.canvas import INK, MUTED, Canvas, Picture, own_style, text_width
+from perceive_graph.pictures.canvas import INK, MUTED, Canvas, own_style, text_width
 from perceive_graph.pictures.cells import Cells
 from perceive_graph.pictures.flow import FlowDiagram
 from perceive_graph.pictures.flow_panel import Pen, draw_flow
@@ -22,7 +24,7 @@ _LINE = 11.0
 _SIZE = 7.5
 _CHARACTER = 4.2  # an ample mean width at that size
 _LEGEND_WIDTH = 370.0  # at least
-_MOST_ENTRIES = 36
+_MOST_ENTRIES = 60
 _BARS = ["#1F2328", "#8A6D3B", "#5B7C99", "#7D5BA6"]
 
 
@@ -38,27 +40,24 @@ class Panel(NamedTuple):
 class Page:
     title: str
     subtitle: str
-    pens: Mapping[str, Pen]  # by what the legend says, in its order
     panels: list[Panel]
     graph: FlowDiagram | None = None
     marked: Collection[str] = ()
     notes: list[str] = field(default_factory=list)
 
-    def render(self) -> Picture:
-        with own_style():
-            canvas = Canvas()
-            canvas.text((0, 5), self.title, INK, 10.5, bold=True)
-            canvas.text((0, 18), self.subtitle, MUTED)
-            marks = marks_of([axis for panel in self.panels for axis in panel.axes])
-            bars = {name: Pen(_BARS[n % len(_BARS)]) for n, name in enumerate(marks)}
-            pens = {**self.pens, **bars}
-            self._draw_panels(canvas, pens)
-            used = {kind for panel in self.panels for kind, own in panel.cells.items() if own.any()}
-            if self.graph:
-                used |= {arrow.kind for arrow in self.graph.arrows}
-            _draw_legend(canvas, {k: pen for k, pen in pens.items() if k in used | {*bars}}, marks)
-            _draw_notes(canvas, self.notes)
-            return canvas.finish()
+    @property
+    def kinds(self) -> set[str]:
+        """The entries of the legend that it needs."""
+        cells = {kind for panel in self.panels for kind, own in panel.cells.items() if own.any()}
+        return cells | {arrow.kind for arrow in self.graph.arrows} if self.graph else cells
+
+    def drawn(self, pens: Mapping[str, Pen]) -> Canvas:
+        canvas = Canvas()
+        canvas.text((0, 5), self.title, INK, 10.5, bold=True)
+        canvas.text((0, 18), self.subtitle, MUTED)
+        self._draw_panels(canvas, pens)
+        _draw_notes(canvas, self.notes)
+        return canvas
 
     def _draw_panels(self, canvas: Canvas, pens: Mapping[str, Pen]) -> None:
         top, heading_width = 32.0, canvas.extent[0]
@@ -74,6 +73,24 @@ class Page:
                 canvas, panel.axes, panel.cells, pens, panel.captions, panel.edges, panel.hops
             )
         canvas.extent[0] = max(canvas.extent[0], heading_width)
+
+
+def render(pages: Sequence[Page], pens: Mapping[str, Pen], axes: Axes | None = None) -> Figure:
+    """The pages in a grid. `pens` go by what the legend says, in its order."""
+    with own_style():
+        marks = marks_of([axis for page in pages for panel in page.panels for axis in panel.axes])
+        pens = {**pens, **{name: Pen(_BARS[n % len(_BARS)]) for n, name in enumerate(marks)}}
+        parts = [page.drawn(pens) for page in pages]
+        columns = round(math.sqrt(len(parts)))  # pages are wide, so two stand one above the other
+        pitch = max(part.extent[0] for part in parts) + _GAP
+        canvas, top = Canvas(), 0.0
+        for first in range(0, len(parts), columns):
+            for column, part in enumerate(parts[first : first + columns]):
+                canvas.paste(part, np.array([column * pitch, top]))
+            top = canvas.extent[1] + _GAP
+        used = set(marks).union(*(page.kinds for page in pages))
+        _draw_legend(canvas, {kind: pen for kind, pen in pens.items() if kind in used}, marks)
+        return canvas.finish(axes)
 
 
 def _draw_legend(canvas: Canvas, pens: Mapping[str, Pen], bars: Collection[str]) -> None:

@@ -6,24 +6,38 @@ from perceive_graph.compiler.analysis.example import example
 from perceive_graph.compiler.ir.expr import Expr, Op, variables
 from perceive_graph.compiler.ir.instance import Instance
 from perceive_graph.compiler.proof.document import Document
+from perceive_graph.compiler.support.errors import BindError
 
 _FREE_TOKENS = 20  # shared by the spans whose length is open
 _BLOCKS = 12.5  # to a side, where block lists are drawn
 _LONGEST_MADE_UP = 100_000
 
 
-def sample(
-    instance: Instance,
-    words: Sequence[str],
-    block: int | None = None,
-    beside: Instance | None = None,
-) -> Document:
-    """It spans some windows and some blocks, also those of a spec that is shown `beside` it."""
+def samples(
+    instances: Sequence[Instance], words: Sequence[str], block: int | None = None
+) -> list[Document]:
+    """One for each spec, long enough for the windows of all. A word goes to those that know it."""
+    least = max(_FREE_TOKENS, 3 * max(map(_reach, instances)), int(_BLOCKS * (block or 0)))
+    known = {name for instance in instances for name in input_names(instance)}
+    documents = []
+    for instance in instances:
+        foreign = known - input_names(instance)
+        own = [word for word in words if word.partition("=")[0].strip() not in foreign]
+        try:
+            documents.append(_sample(instance, own, min(least, _LONGEST_MADE_UP)))
+        except BindError as error:
+            raise BindError(f"{instance.definition.name}: {error}") from None
+    return documents
+
+
+def input_names(instance: Instance) -> set[str]:
+    return {*instance.segments, *instance.definition.tags, *instance.definition.attrs}
+
+
+def _sample(instance: Instance, words: Sequence[str], total: int) -> Document:
     spans = example(instance, words, usual_length=1).spans
     bounds = (instance.lengths[name] for name, _ in spans)
     free = max(1, len([shortest for shortest, longest in bounds if shortest != longest]))
-    reach = max(_reach(instance), _reach(beside or instance))
-    total = min(max(_FREE_TOKENS, 3 * reach, int(_BLOCKS * (block or 0))), _LONGEST_MADE_UP)
     return example(instance, words, usual_length=max(3, total // free)).document()
 
 

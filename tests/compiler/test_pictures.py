@@ -24,7 +24,7 @@ from perceive_graph.pictures.figure import draw
 from perceive_graph.pictures.flow import flow_diagram
 from perceive_graph.pictures.layering import carried, in_layers
 from perceive_graph.pictures.notebook import report_html
-from perceive_graph.pictures.sample import sample
+from perceive_graph.pictures.sample import samples
 from perceive_graph.pictures.text import dot, mermaid
 from tests.support import oracle as naive
 from tests.support.labelled import labels_of, packed_items
@@ -44,7 +44,7 @@ def texts(picture):
 
 
 def scene_of(spec, *words):
-    return Scene(spec.instance, sample(spec.instance, words).tokens)
+    return Scene(spec.instance, samples([spec.instance], words)[0].tokens)
 
 
 @pytest.fixture
@@ -181,7 +181,7 @@ def test_a_long_repeat_is_folded_and_no_labels_overlap(pairs, nodes):
 def test_a_witness_names_each_hop_and_no_folder():
     shown = texts(draw(pg.load(DOCS / "images/leaky.yaml"), witness="bottleneck"))
     assert {"leaky: bottleneck is refuted", "1", "2", "the chain"} <= set(shown)
-    assert shown[-1].endswith("by 'question sees prompt' at leaky.yaml:4")
+    assert any(text.endswith("by 'question sees prompt' at leaky.yaml:4") for text in shown)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from perceive_graph.compiler.checks.decide import decide
 from perceive_graph.compiler.checks.verdicts import Witness, abridged, indented
-from perceive_graph.compiler.ir.definition import Check, Selection, as_side, index_field
+from perceive_graph.compiler.ir.definition import Check, Definition, Selection, as_side, index_field
 from perceive_graph.compiler.ir.expr import Var, make
 from perceive_graph.compiler.ir.instance import Instance
 from perceive_graph.compiler.language.loader import read_selector
@@ -62,12 +62,17 @@ def _narrowest(
     return indices
 
 
-def explain(instance: Instance, fixed: dict[str, int], source: str, target: str) -> Explanation:
-    definition = instance.definition
+def never_reaches(definition: Definition, source: str, target: str) -> Check:
+    """The claim that no chain joins two selectors which a caller passed as text."""
     text = f"{source} never reaches {target}"
     sources = as_side(read_selector(definition, source, "source"), "query")
     targets = read_selector(definition, target, "target")
-    check = Check(text, text, Place("<explain>"), "never reaches", sources, targets, sampling=True)
+    return Check(text, text, Place("<explain>"), "never reaches", sources, targets, sampling=True)
+
+
+def explain(instance: Instance, fixed: dict[str, int], source: str, target: str) -> Explanation:
+    definition = instance.definition
+    check = never_reaches(definition, source, target)
     require_subjects(definition, [check])
     flow = Flow(definition, instance.params)
 

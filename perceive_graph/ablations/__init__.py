@@ -1,0 +1,1 @@
+"""The table that compares the variants of a spec."""
