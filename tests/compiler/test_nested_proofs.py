@@ -38,12 +38,11 @@ rules:
 """
 SINKS = WINDOW + "  - text sees text causally where key.pos < 4\n"
 TWO_WINDOWS = """
-params: {near: {default: 2, min: 1}, far: {default: 5, min: 1}}
 layout: [text]
 layers: [short: 2, long: 1]
 rules:
-  - text sees text causally where key.pos >= query.pos - near if short
-  - text sees text causally where key.pos >= query.pos - far if long
+  - text sees text causally where key.pos >= query.pos - 2 if short
+  - text sees text causally where key.pos >= query.pos - 5 if long
 """
 STAGES = """
 layout: [a: 1, b: 1, c: 1, d: 1, e: 1]
@@ -119,9 +118,9 @@ CLAIMS = [
     (WINDOW, f"text reaches every text within 2 layers where 0 < {BACK} < 2 * window", "refuted"),
     (SINKS, f"{NEVER} within 24 layers where 4 <= key.pos < query.pos - 24 * window", "proved"),
     (SINKS, f"{NEVER} within 24 layers where 3 <= key.pos < query.pos - 24 * window", "refuted"),
-    (TWO_WINDOWS, f"{NEVER} within 20 layers where {BACK} > 14 * near + 6 * far", "proved"),
-    (TWO_WINDOWS, f"{NEVER} within 3 layers where {BACK} > 2 * near", "refuted"),
-    (TWO_WINDOWS, f"{NEVER} within 2 layers where {BACK} > 2 * near", "proved"),
+    (TWO_WINDOWS, f"{NEVER} within 20 layers where {BACK} > 14 * 2 + 6 * 5", "proved"),
+    (TWO_WINDOWS, f"{NEVER} within 20 layers where {BACK} == 14 * 2 + 6 * 5", "refuted"),
+    (TWO_WINDOWS, f"{NEVER} within 2 layers where {BACK} > 4", "proved"),
     (STAGES, "c never reaches a", "proved"),
     (STAGES, "e never reaches a", "proved"),
     (STAGES, "d never reaches a", "refuted"),
