@@ -1,6 +1,7 @@
 """Opens the folders that `saving.py` writes, and plain ones with a spec."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -92,6 +93,11 @@ class _Folder:
         (model if is_injected else model.base_model).set_adapter(self.adapters["active"])
         return model
 
+    def spec(self) -> Spec:
+        saved = self.settings["spec"]
+        spec = loads(saved["text"], **saved["params"])
+        return Spec(replace(spec.definition, name=saved["name"]), spec.fixed)
+
     def wrapper_options(self) -> dict[str, Any]:
         options = {name: self.settings[name] for name in _OF_THE_WRAPPER if name in self.settings}
         if self.settings["has_processor"]:
@@ -123,9 +129,7 @@ def load(
     inner = folder.inner_model(architecture, options)
     if gates.is_ours(attention) and not folder.is_around:
         return pretrained(inner)  # a trainer's reference, which takes the spec of its policy
-    saved = folder.settings["spec"]
-    spec = spec or loads(saved["text"], **saved["params"])
-    model = wrapper(inner, spec, **folder.wrapper_options() | own)
+    model = wrapper(inner, spec or folder.spec(), **folder.wrapper_options() | own)
     if list(model.latents.lengths) != list(folder.settings["latents"]):
         raise BindError(f"'{path}' holds the latents {list(folder.settings['latents'])}, in order")
     model.latents.load_state_dict(_under("latents.", folder.state))

@@ -118,6 +118,7 @@ def test_adapters_around_a_model_with_no_latents(tmp_path):
     spec, tokens = pg.load("sliding_window", window=2), torch.tensor([[3, 4, 5, 6]])
     model = peft.get_peft_model(MaskedModel(from_disk(tmp_path), spec), lora())
     model.save_pretrained(tmp_path / "saved")
+    assert MaskedModel.from_pretrained(tmp_path / "saved").spec.name == "sliding_window"
     assert_close(
         MaskedModel.from_pretrained(tmp_path / "saved")(tokens).logits, model(tokens).logits
     )
