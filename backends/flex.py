@@ -1,6 +1,8 @@
 """The mask as FlexAttention's `BlockMask`."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,8 +13,9 @@ from torch.nn.attention.flex_attention import BlockMask
 
 from perceive_graph.backends.blocks import block_counts, block_shape, classify, require_lists_fit
 from perceive_graph.backends.columns import HEADER, OWN, Columns, pack
+from perceive_graph.backends.exports.cudnn import endpoint_table
 from perceive_graph.backends.stacking import stacked
-from perceive_graph.plugins import Array, Batch, Lane
+from perceive_graph.plugins import Array, Batch, BindError, Lane
 
 # The buffer starts with its last index. Then come three numbers for the query columns and three
 # for the key columns: where they start, and the steps to the next slot and to the next item.
@@ -21,6 +24,7 @@ LAST_INDEX, QUERY_STEPS, KEY_STEPS = 0, 1, 4
 # Where heads differ, the columns hold each item once for each kind of head, and the buffer ends
 # with each head's kind. These two say how many kinds there are, and where that table starts.
 KINDS, HEAD_TABLE = 7, 8
+_MOST_ENDPOINTS = 15  # of 8 intervals, the most that torch packs for FlashAttention 4
 
 
 class MovableBlockMask(BlockMask):
@@ -31,11 +35,17 @@ class MovableBlockMask(BlockMask):
         if columns := columns_behind(self.mask_mod):
             buffer, lanes = columns
             moved.mask_mod = mask_mod_over(buffer.to(device), lanes, self.kv_indices.shape[1])
+        elif endpoints := endpoints_behind(self.mask_mod):
+            moved.mask_mod = mask_mod_between(tuple(each.to(device) for each in endpoints))
         return moved
 
 
 def block_mask(
-    batch: Batch, *, block_size: int | tuple[int, int] = 128, heads: int | None = None
+    batch: Batch,
+    *,
+    block_size: int | tuple[int, int] = 128,
+    heads: int | None = None,
+    intervals: bool = False,
 ) -> BlockMask:
     block, by_head = block_shape(block_size), batch.heads(heads)
     kinds = list(dict.fromkeys(by_head))
@@ -70,8 +80,11 @@ def block_mask(
         for number, name in enumerate((f"full_{side}", side)):
             lists[f"{name}_num_blocks"] = with_head_axis(counts[number])
             lists[f"{name}_indices"] = with_head_axis(indices[number])
-    buffer = on_device(_with_header(columns, kind_of_head))
-    mask_mod = mask_mod_over(buffer, columns.lanes, len(by_head))
+    if intervals and size * queries and (endpoints := _few_endpoints(kinds)):
+        mask_mod = mask_mod_between(tuple(map(with_head_axis, endpoints)))
+    else:
+        buffer = on_device(_with_header(columns, kind_of_head))
+        mask_mod = mask_mod_over(buffer, columns.lanes, len(by_head))
     return MovableBlockMask((queries, keys), BLOCK_SIZE=block, mask_mod=mask_mod, **lists)
 
 
@@ -85,6 +98,34 @@ def columns_behind(mask_mod: object) -> tuple[Tensor, tuple[Lane, ...]] | None:
         buffer, lanes = mask_mod.args
         return buffer, lanes
     return None
+
+
+def mask_mod_between(endpoints: tuple[Tensor, ...]) -> Callable[..., Tensor]:
+    """The `mask_mod` that reads only the query's endpoints, each [B, heads, queries]."""
+    if not endpoints[0].is_cpu:
+        return partial(_between, endpoints)
+    shape = torch.tensor(endpoints[0].shape, device="cpu")
+    return partial(_between_flat, tuple(each.flatten() for each in endpoints), shape)
+
+
+def endpoints_behind(mask_mod: object) -> tuple[Tensor, ...] | None:
+    """What `mask_mod_between` was given, or None for another function."""
+    if not isinstance(mask_mod, partial) or mask_mod.func not in (_between, _between_flat):
+        return None
+    if mask_mod.func is _between:
+        return tuple(mask_mod.args[0])
+    endpoints, shape = mask_mod.args
+    return tuple(each.view(shape.tolist()) for each in endpoints)
+
+
+def _few_endpoints(kinds: list[Batch]) -> list[Array]:
+    """Each of cuDNN's endpoints as [items * kinds, queries], or none if they are too many."""
+    mask = stacked([kind.visibility for kind in kinds])
+    mask = replace(mask, valid=np.ones_like(mask.valid))  # here padding keeps its edges
+    with suppress(BindError):
+        [table] = endpoint_table([mask], _MOST_ENDPOINTS)
+        return [line.reshape(mask.shape[:2]) for line in table]
+    return []
 
 
 def _list_blocks(grids: Array, indices: Array) -> Array:
@@ -150,4 +191,35 @@ def _sees(
     seen = at_query[OWN] == key
     for lane in lanes:
         seen = seen | lane.allows(lambda slot: at_query[slot], lambda slot: at_key[slot], key)
+    return seen
+
+
+def _between(
+    endpoints: tuple[Tensor, ...], item: Tensor, head: Tensor, query: Tensor, key: Tensor
+) -> Tensor:
+    """torch packs it for FlashAttention 4, which takes plain indexing by the arguments."""
+    size, heads, _ = endpoints[0].shape
+    at = item if size > 1 else item * 0, head if heads > 1 else head * 0, query
+    return _lies_between([each[at] for each in endpoints], key)
+
+
+def _between_flat(
+    endpoints: tuple[Tensor, ...],
+    shape: Tensor,
+    item: Tensor,
+    head: Tensor,
+    query: Tensor,
+    key: Tensor,
+) -> Tensor:
+    """The same for the CPU, where sizes must travel as data: see `_read`."""
+    size, heads, queries = (_read(shape, torch.zeros_like(item) + axis) for axis in range(3))
+    line = torch.minimum(item, size - 1) * heads + torch.minimum(head, heads - 1)
+    at = line * queries + torch.minimum(query, queries - 1)
+    return _lies_between([_read(each, at) for each in endpoints], key)
+
+
+def _lies_between(endpoints: list[Tensor], key: Tensor) -> Tensor:
+    seen = key < endpoints[0]
+    for start, stop in zip(endpoints[1::2], endpoints[2::2], strict=True):
+        seen = seen | (start <= key) & (key < stop)
     return seen

@@ -8,7 +8,7 @@ import torch
 
 from perceive_graph.backends.attention import flex
 from perceive_graph.compiler.registry import ATTENTION_PATHS, names_in
-from tests.differential import binding, interpreter, masks, stand_ins
+from tests.differential import binding, exports, interpreter, masks, stand_ins
 from tests.differential.attention import (
     NARROW,
     Takes,
@@ -90,6 +90,10 @@ PATHS = {
     "mask_mod": Path(masks.check_mask_mod, 0.5, "flex"),
     "sparsity map": Path(masks.check_sparsity_map, backend="triton"),
     "masks by head": Path(masks.check_masks_by_head),
+    "cudnn": Path(exports.check_cudnn, 0.5, "cudnn"),
+    "magi": Path(exports.check_magi, 0.5, "magi"),
+    "splash": Path(exports.check_splash, 0.3, "splash"),
+    "mask_mod of intervals": Path(exports.check_intervals_mask_mod, 0.3, "flex"),
     "positions": Path(binding.check_positions, 0.5),
     "labels without index": Path(binding.check_without_index, 0.3),
     "admission": Path(binding.check_admission, 0.5),

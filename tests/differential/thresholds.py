@@ -20,6 +20,7 @@ THRESHOLDS = {
         "_CELLS_PER_RUN": [0, 30, 40_000],
     },
     "backends.dense.runs": {"_ROWS_AT_ONCE": [1, 2, 3, 7, 256]},
+    "backends.exports.cudnn": {"_CELLS_AT_ONCE": _CELLS},
     "backends.planner.calls": {
         "BLOCK": [(2, 3), (4, 1), (5, 4), (16, 8), (128, 32)],
         "MOST_PAIRS": [60, 2**22, 2**22],

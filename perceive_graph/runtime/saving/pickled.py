@@ -14,7 +14,13 @@ from perceive_graph.backends.triton.sparsity import SparsityMap
 from perceive_graph.compiler.support.errors import BindError
 from perceive_graph.runtime.saving.records import array_record, record
 
-_MASK_MODS = "_sees", "_head_sees"
+# Each `mask_mod`, and the fields that its arguments fill.
+_MASK_MODS = {
+    "_sees": ("columns", "lanes"),
+    "_head_sees": ("columns", "lanes"),
+    "_between": ("endpoints",),
+    "_between_flat": ("endpoints", "endpoints_shape"),
+}
 _ALLOW_LIST_LOCK = threading.Lock()  # torch has one list of allowed classes for all threads
 
 
@@ -72,9 +78,9 @@ def _block_mask(attributes: dict[str, Any]) -> Any:
     mask_mod = attributes["mask_mod"]
     if type(mask_mod).__name__ != "partial" or mask_mod.state[0].__name__ not in _MASK_MODS:
         raise BindError("it holds a BlockMask whose mask_mod is code from elsewhere")
-    columns, lanes = _as_data(mask_mod.state[1])
-    block_size = attributes["BLOCK_SIZE"]
-    return record("BlockMask", **attributes, block_size=block_size, columns=columns, lanes=lanes)
+    function, arguments = mask_mod.state[:2]
+    read = dict(zip(_MASK_MODS[function.__name__], _as_data(arguments), strict=True))
+    return record("BlockMask", **attributes, block_size=attributes["BLOCK_SIZE"], **read)
 
 
 def _array(shape: tuple[int, ...], dtype: _StandIn, fortran_order: bool, content: bytes) -> Any:

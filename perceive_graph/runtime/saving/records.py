@@ -79,20 +79,23 @@ def from_data(data: Any, device: torch.device) -> Any:
 def _block_mask_record(mask: Any) -> Record:
     from perceive_graph.backends import flex  # slow to import
 
-    columns = flex.columns_behind(getattr(mask, "mask_mod", None))
-    if columns is None:
+    mask_mod = getattr(mask, "mask_mod", None)
+    read: Record
+    if columns := flex.columns_behind(mask_mod):
+        read = {"columns": columns[0], "lanes": _plain_lanes(columns[1])}
+    elif endpoints := flex.endpoints_behind(mask_mod):
+        read = {"endpoints": endpoints}
+    else:
         raise BindError(
             f"a result of type {type(mask).__name__} is not data, so it cannot be saved; make it "
             "where it is used, with pg.lower"
         )
-    buffer, lanes = columns
     parts = [f"{name}_{part}" for name in _LISTS for part in ("num_blocks", "indices")]
     return record(
         "BlockMask",
         seq_lengths=mask.seq_lengths,
         block_size=mask.BLOCK_SIZE,
-        columns=buffer,
-        lanes=_plain_lanes(lanes),
+        **read,
         **{part: getattr(mask, part) for part in parts},
     )
 
@@ -121,6 +124,21 @@ def _read_block_mask(fields: Record, device: torch.device) -> Any:
         _require_int32(indices, fields[indices], (size, heads, lines, blocks), below=blocks)
         lists |= {part: fields[part].to(device) for part in (counts, indices)}
 
+    if "endpoints" in fields:
+        _require("endpoints", len(fields["endpoints"]) % 2 == 1 and size * heads * queries)
+        for each in fields["endpoints"]:
+            _require_int32("endpoints", each.flatten(), (size * heads * queries,))
+        endpoints = (each.reshape(size, heads, queries).to(device) for each in fields["endpoints"])
+        mask_mod = flex.mask_mod_between(tuple(endpoints))
+    else:
+        mask_mod = _read_mask_mod(fields, (size, heads, queries, keys), device)
+    return flex.MovableBlockMask((queries, keys), BLOCK_SIZE=block, mask_mod=mask_mod, **lists)
+
+
+def _read_mask_mod(fields: Record, shape: tuple[int, ...], device: torch.device) -> Any:
+    from perceive_graph.backends import flex  # slow to import
+
+    size, heads, queries, keys = shape
     buffer = fields["columns"]
     lanes, query_slots, key_slots = _read_lanes(fields["lanes"])
     _require_int32("columns", buffer, (len(buffer),))
@@ -136,8 +154,7 @@ def _read_block_mask(fields: Record, device: torch.device) -> Any:
         origin, per_slot, per_item = buffer[at : at + 3].tolist()
         _require("columns", (per_slot, per_item) in ((length, 0), (items * length, length)))
         _require("columns", 0 <= origin <= len(buffer) - slots * per_slot)
-    mask_mod = flex.mask_mod_over(buffer.to(device), lanes, heads)
-    return flex.MovableBlockMask((queries, keys), BLOCK_SIZE=block, mask_mod=mask_mod, **lists)
+    return flex.mask_mod_over(buffer.to(device), lanes, heads)
 
 
 def _read_map(fields: Record, device: torch.device) -> SparsityMap:

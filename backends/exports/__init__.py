@@ -1,0 +1,1 @@
+"""Masks in the formats of other people's kernels."""
