@@ -1,6 +1,5 @@
 """The specs that cases are drawn from: random ones, plain ones and the bundled ones."""
 
-import os
 import random
 from functools import lru_cache
 from typing import NamedTuple
@@ -56,10 +55,17 @@ class Subject(NamedTuple):
 @lru_cache(maxsize=1)
 def subject(number):
     rng = random.Random(f"spec {number}")
-    families = [_over_the_language, _plain, _over_indices, _over_attrs, _from_the_library]
-    draw = rng.choices(families, [7, 7, 3, 2, 2])[0]
-    if os.environ.get("NEW_FORMS") and rng.random() < float(os.environ["NEW_FORMS"]):
-        draw = rng.choices([_rich, _over_nested_indices, _with_heads], [5, 2, 3])[0]
+    shares = {
+        _over_the_language: 6,
+        _rich: 6,
+        _plain: 6,
+        _with_heads: 3,
+        _over_indices: 3,
+        _over_nested_indices: 2,
+        _over_attrs: 2,
+        _from_the_library: 3,
+    }
+    draw = rng.choices(list(shares), shares.values())[0]
     turn, place = divmod(number, 25)
     written, params = _classic(turn) if place == 24 else draw(rng)
     text = yaml.safe_dump(written, sort_keys=False, width=1000)
