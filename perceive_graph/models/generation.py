@@ -72,6 +72,9 @@ def generate(
         options["inputs_embeds"] = embeddings[..., :0]  # the loop reads only their number
 
     def prefill() -> CachedRun:
+        is_plain = batch is None and read.inputs.keys() == {"input_ids", "attention_mask"}
+        if masked.masking.share_prefixes and is_plain and not isinstance(segment, list | tuple):
+            return _prefill_distinct(masked, read.inputs, segment, KeyCache(drop_dead))
         return CachedRun(masked, read.batch, in_batch_shape(read), segment, KeyCache(drop_dead))
 
     sampler = Sampler(masked, prefill, segment is not None, starts_after, config.num_beams > 1)
@@ -79,6 +82,18 @@ def generate(
     valid = torch.ones_like(read.inputs["attention_mask"], device=prompt.device)
     output = StandIn(masked, sampler, text, pad).generate(prompt, attention_mask=valid, **options)
     return _finished(output, prompt.shape[1], pad)
+
+
+def _prefill_distinct(
+    masked: ModelWrapper, inputs: dict[str, Tensor], segment: str | None, cache: KeyCache
+) -> CachedRun:
+    """Runs equal prompts once. GRPO repeats each as rows, and not by `num_return_sequences`."""
+    marked = inputs["input_ids"].where(inputs["attention_mask"], -1)
+    distinct, items = torch.unique(marked, dim=0, return_inverse=True)
+    given = {"input_ids": distinct.clamp(min=0), "attention_mask": distinct >= 0}
+    run = CachedRun(masked, *masked.checked(None, given), segment, cache)
+    run.reorder(items)
+    return run
 
 
 def _sorted_options(model: Any, options: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:

@@ -229,3 +229,13 @@ def test_tool_chat_generates_with_its_header(header):
     expected = uncached(model, "tool_chat", [*spans, ("assistant", new, (1, 0))]).logits[0, -6:-1]
     assert_same(torch.cat(output.logits), expected)
     assert masked.start(**inputs).cache.columns(0)[0][:5] == [0, 1, 2, 43, 44]
+
+
+def test_with_shared_prefixes_equal_prompts_have_one_prefill():
+    model, text, passes = tiny("llama"), ragged(), []
+    text = {name: each[[0, 1, 0, 1, 1]] for name, each in text.items()}
+    masked = MaskedModel(model, CAUSAL, share_prefixes=True)
+    masked.base.model.layers[0].register_forward_pre_hook(lambda _, x: passes.append(len(x[0])))
+    ours, theirs = (each.generate(**text, max_new_tokens=2, **RECORD) for each in (masked, model))
+    assert_same(ours.logits, theirs.logits)
+    assert passes == [2, 5]

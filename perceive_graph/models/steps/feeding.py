@@ -28,7 +28,7 @@ def read_fed(
     if isinstance(tokens, Mapping):
         inputs = {**tokens, **inputs}
         tokens = inputs.pop("input_ids", None)
-    mask, embedding = inputs.pop("attention_mask", None), masked.get_input_embeddings().weight
+    mask, embedding = inputs.pop("attention_mask", None), masked.base.get_input_embeddings().weight
     if (tokens is None) == ("inputs_embeds" not in inputs):
         raise BindError("give either tokens or inputs_embeds")
     if tokens is None:

@@ -24,7 +24,7 @@ class StandIn(GenerationMixin):
     def __getattr__(self, name: str) -> Any:
         return getattr(self._base, name)
 
-    def prepare_inputs_for_generation(  # type: ignore[override]
+    def prepare_inputs_for_generation(
         self, input_ids: Tensor, inputs_embeds: Tensor | None = None, **kwargs: Any
     ) -> dict[str, Any]:
         """transformers reads this signature and the next, to tell which options it may pass."""
@@ -40,7 +40,7 @@ class StandIn(GenerationMixin):
         else:
             sampler.feed(input_ids[:, self._text.shape[1] :])
         self._ids, outputs = input_ids, sampler.run.outputs
-        by_layer = {
+        by_layer: dict[str, Any] = {
             name: tuple(each if items is None else each[items] for each in outputs[name])
             for name in outputs.keys() & {"attentions", "hidden_states"}
         }
@@ -55,7 +55,7 @@ class StandIn(GenerationMixin):
     def _get_logits_processor(self, *arguments: Any, **options: Any) -> Any:
         if options.get("encoder_input_ids") is not None:
             options["encoder_input_ids"] = self._text
-        processors = super()._get_logits_processor(*arguments, **options)  # type: ignore[misc]
+        processors: Any = super()._get_logits_processor(*arguments, **options)
         spec, sampler = self._masked.spec, self._sampler
         hides_ids = guards_the_past(spec.definition) and reads_ids(processors)
         if hides_ids and any(type(each).__name__.startswith("Encoder") for each in processors):
@@ -81,7 +81,7 @@ class StandIn(GenerationMixin):
         return process
 
     def _get_stopping_criteria(self, *arguments: Any, **options: Any) -> Any:
-        criteria = super()._get_stopping_criteria(*arguments, **options)  # type: ignore[misc]
+        criteria = super()._get_stopping_criteria(*arguments, **options)
         return _Criteria(criteria, self)
 
     def stops(self, ids: Tensor, criteria: Any, scores: Any) -> Tensor:
@@ -92,8 +92,8 @@ class StandIn(GenerationMixin):
         assert self._ids is not None
         items, width = list(range(len(ids))), self._text.shape[1]
         if len(ids) != len(self._ids):
-            beams = self._ids[:, width:].unflatten(0, (len(self._text), 1, -1))
-            candidates = ids[:, width:-1].unflatten(0, (len(self._text), -1, 1))
+            beams = torch.unflatten(self._ids[:, width:], 0, (len(self._text), 1, -1))
+            candidates = torch.unflatten(ids[:, width:-1], 0, (len(self._text), -1, 1))
             beam = (candidates == beams).all(dim=3).int().argmax(dim=2).flatten().cpu()
             items = (self._prompts_of(ids) * beams.shape[2] + beam).tolist()
         return done | self._sampler.stops(ids[:, width:], items)
