@@ -63,7 +63,7 @@ def by_blocks(block_of):
 
 def gemma(kind):
     def peer(doc):
-        blocks = torch.tensor([[t.index if t.segment == "image" else -1 for t in doc]])
+        blocks = torch.tensor([[t.indices[0] if t.segment == "image" else -1 for t in doc]])
         arguments = CONFIG, torch.zeros(1, len(doc), 1), None, None, None, blocks
         return modeling_gemma3.create_masks_for_vision_model(*arguments)[kind][0, 0] == 0
 

@@ -31,17 +31,13 @@ class Outcome(NamedTuple):
 
 
 def witness_document(witness):
-    spans = [(span.segment, _index(span)) for span in witness.sequence]
-    labels = [(s.segment, _index(s)) for s in witness.sequence for _ in range(s.length)]
+    spans = [(span.segment, index_of(span.indices)) for span in witness.sequence]
+    labels = [(s.segment, index_of(s.indices)) for s in witness.sequence for _ in range(s.length)]
     tokens = [
         Token(segment, index, fields={n: at[pos] for n, at in witness.fields.items() if pos in at})
         for pos, (segment, index) in enumerate(labels)
     ]
     return dict(witness.params), tokens, spans
-
-
-def _index(span):
-    return index_of(span.indices) if hasattr(span, "indices") else span.number
 
 
 def random_document(generator):
