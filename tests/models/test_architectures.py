@@ -13,7 +13,7 @@ from tests.models.tiny import ids, tiny
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 WITH_WINDOWS = {
-    "causal LM": "gemma2 gpt_oss llama4_text gemma4_text mistral qwen2 olmo3 cohere2 moshi",
+    "causal LM": "gemma2 gpt_oss llama4_text gemma4_text mistral qwen2 olmo3 cohere2 mixtral",
     "masked LM": "modernbert",
     "image-text": "gemma3 llama4 qwen2_5_vl",
 }
