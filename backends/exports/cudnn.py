@@ -8,7 +8,7 @@ import torch
 from perceive_graph.backends.exports.intervals import Intervals, key_intervals, ranges
 from perceive_graph.plugins import Array, Batch, BindError, Visibility, chunks, limits
 
-_CELLS_AT_ONCE = 2**17
+_CELLS_AT_ONCE = 2**22
 
 
 def mask_func(batch: Batch, *, heads: int | None = None) -> torch.Tensor:
@@ -19,7 +19,7 @@ def mask_func(batch: Batch, *, heads: int | None = None) -> torch.Tensor:
 
 def endpoint_table(by_head: Sequence[Visibility], most: int | None = None) -> Array:
     """`mask_func` on the host. It is refused if a query needs more than `most` endpoints."""
-    size, queries, keys = shape = by_head[0].shape
+    size, queries, _ = shape = by_head[0].shape
     intervals = {kind: key_intervals(kind) for kind in dict.fromkeys(by_head)}
     lines = {kind: _lines_of_stops(each, shape) for kind, each in intervals.items()}
     count = 1 + max(int(each.max(initial=0)) for each in lines.values())
@@ -30,10 +30,10 @@ def endpoint_table(by_head: Sequence[Visibility], most: int | None = None) -> Ar
             f"cuDNN's mask_func would take {count:,} endpoints for each query, past the limit of "
             f"{most:,} at this size; split the batch, or use 'magi'"
         )
-    endpoints = np.empty((len(by_head), count, size * queries), np.int32)
-    for head, kind in enumerate(by_head):
-        _write(endpoints[head], intervals[kind], lines[kind], queries, keys)
-    return endpoints
+    tables = {kind: _endpoints(intervals[kind], lines[kind], count, shape) for kind in intervals}
+    if len(by_head) == 1:
+        return tables[by_head[0]][None]  # stacking would copy it
+    return np.stack([tables[kind] for kind in by_head])
 
 
 def _lines_of_stops(intervals: Intervals, shape: tuple[int, int, int]) -> Array:
@@ -45,19 +45,24 @@ def _lines_of_stops(intervals: Intervals, shape: tuple[int, int, int]) -> Array:
     return 2 * ranges(np.where(is_prefix, 0, 1), np.diff(firsts, append=len(intervals.run)))
 
 
-def _write(endpoints: Array, intervals: Intervals, lines: Array, queries: int, keys: int) -> None:
+def _endpoints(
+    intervals: Intervals, lines: Array, count: int, shape: tuple[int, int, int]
+) -> Array:
+    _, queries, keys = shape
     tops, heights, run = intervals.rows[:-1], np.diff(intervals.rows), intervals.run
     # Each run's endpoints, after a line for the start of [0, F0). Spare intervals lie at the end.
-    table = np.full((1 + len(endpoints), len(tops)), keys, np.int32)
-    steps = np.zeros(table.shape, bool)
-    table[1] = 0
+    by_run = np.full((1 + count, len(tops)), keys, np.int32)
+    by_run[1] = 0
     first_key = (tops // queries * keys).astype(np.int32)[run]
-    table[lines, run], steps[lines, run] = intervals.start - first_key, intervals.start_step
-    table[lines + 1, run], steps[lines + 1, run] = intervals.stop - first_key, intervals.stop_step
-    table, steps = table[1:], steps[1:]
+    by_run[lines, run] = intervals.start - first_key
+    by_run[lines + 1, run] = intervals.stop - first_key
+    endpoints = by_run[1:].repeat(heights, axis=1)
 
-    below_top = np.arange(heights.sum(), dtype=np.int32) - tops.astype(np.int32).repeat(heights)
-    for some in chunks(0, len(endpoints), _CELLS_AT_ONCE // max(1, len(below_top))):
-        part = endpoints[some]
-        part[:] = table[some].repeat(heights, axis=1)
-        np.add(part, below_top, out=part, where=steps[some].repeat(heights, axis=1))
+    for line, step in (lines - 1, intervals.start_step), (lines, intervals.stop_step):
+        moving = np.flatnonzero(step)
+        height = heights[run[moving]]
+        for some in chunks(0, len(moving), _CELLS_AT_ONCE // height.max(initial=1)):
+            at, below_top = moving[some], ranges(0, height[some])
+            first_cell = line[at] * endpoints.shape[1] + tops[run[at]]
+            endpoints.ravel()[first_cell.repeat(height[some]) + below_top] += below_top
+    return endpoints

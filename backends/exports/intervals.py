@@ -64,10 +64,9 @@ def require_few(count: int) -> None:
         )
 
 
-def ranges(first: Array, counts: Array) -> Array:
+def ranges(first: Array | int, counts: Array) -> Array:
     """For each of `first`, so many numbers from it on, all in one array."""
-    require_few(total := int(counts.sum()))
-    numbers: Array = np.arange(total) + (first - counts.cumsum() + counts).repeat(counts)
+    numbers: Array = np.arange(counts.sum()) + (first - counts.cumsum() + counts).repeat(counts)
     return numbers
 
 
@@ -100,6 +99,7 @@ def _lane_intervals(
         start, stop = doubled(lane.start, runs), doubled(lane.stop, runs)
         nearest = (2 * ends).searchsorted(start, side="right")
         counts = (2 * firsts).searchsorted(stop) - nearest
+        require_few(counts.sum())
         stretch = ranges(nearest, counts)
         start = np.maximum(start.repeat(counts), (2 * firsts)[stretch])
         stop = np.minimum(stop.repeat(counts), (2 * ends)[stretch])

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from perceive_graph.backends.exports.intervals import Intervals, key_intervals, ranges
+from perceive_graph.backends.exports.intervals import Intervals, key_intervals, ranges, require_few
 from perceive_graph.plugins import Array, Batch
 
 _FULL, _CAUSAL, _INVERSE_CAUSAL = 0, 1, 2  # a slice's type; the last two add up to "both"
@@ -43,7 +43,8 @@ def _slanted(intervals: Intervals, chosen: Array) -> Array:
     np.minimum.at(tallest, run[1:][follows], (start[1:] - stop[:-1])[follows] + 1)
 
     counts = -(-np.diff(rows) // tallest)[run]
-    number = ranges(np.zeros_like(counts), counts)
+    require_few(counts.sum())
+    number = ranges(0, counts)
     run, start, stop, start_step, stop_step = (
         column.repeat(counts) for column in (run, start, stop, start_step, stop_step)
     )

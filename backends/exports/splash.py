@@ -56,4 +56,5 @@ class IntervalMask(Mask):
             np.clip(ends, keys.start, keys.stop) - keys.start + (row - queries.start) * len(keys)
         )
         widths = np.diff(np.sort(places, axis=None), prepend=0, append=len(queries) * len(keys))
-        return (np.arange(len(widths)) % 2 == 1).repeat(widths).reshape(len(queries), len(keys))
+        seen: Array = (np.arange(len(widths)) % 2 == 1).repeat(widths)
+        return seen.reshape(len(queries), len(keys))

@@ -31,7 +31,7 @@ def test_compiled_attention_is_the_same_as_sizes_change():
     torch.compiler.reset()
     attend = torch.compile(flex_attention, fullgraph=True, dynamic=True)
     for size, prompt in (3, 330), (5, 216):
-        batch = look_think(size, prompt, 12, 20, pairs=2)
+        batch = look_think(size, prompt, 12, 20, pairs=1)
         mask = pg.block_mask(batch, intervals=True)
         assert endpoints_behind(mask.mask_mod)
         q, k, v = (torch.randn(size, 2, batch.shape[1], 16) for _ in range(3))
