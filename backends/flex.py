@@ -211,11 +211,19 @@ def _between_flat(
     query: Tensor,
     key: Tensor,
 ) -> Tensor:
-    """The same for the CPU, where sizes must travel as data: see `_read`."""
-    size, heads, queries = (_read(shape, torch.zeros_like(item) + axis) for axis in range(3))
+    """The same for the CPU, whose template can fail to compile a kernel that names a size.
+
+    Of torch's ways to index, only this one neither checks an index nor wraps a negative one.
+    """
+
+    def read(table: Tensor, index: Tensor) -> Tensor:
+        entry: Tensor = torch.ops.aten._unsafe_masked_index(table, index >= 0, [index], 0)
+        return entry
+
+    size, heads, queries = (read(shape, torch.zeros_like(item) + axis) for axis in range(3))
     line = torch.minimum(item, size - 1) * heads + torch.minimum(head, heads - 1)
     at = line * queries + torch.minimum(query, queries - 1)
-    return _lies_between([_read(each, at) for each in endpoints], key)
+    return _lies_between([read(each, at) for each in endpoints], key)
 
 
 def _lies_between(endpoints: list[Tensor], key: Tensor) -> Tensor:

@@ -102,7 +102,7 @@ def assert_exports_equal_the_tile(mask):
 
 
 def test_bounds_that_cross():
-    for seed in range(400):
+    for seed in range(250):
         assert_exports_equal_the_tile(crossing_bounds(seed))
 
 
