@@ -20,6 +20,7 @@ SPEC = pg.loads(HEAD + RULES)
         ("checks: {c: answer never reaches text except through gist}", "'except via'"),
         ("checks: {c: answer never reaches text via gist}", "'except via'"),
         ("checks: {c: answer never sees text if near}", "only a rule"),
+        ("checks: {c: answer reaches all text}", "'reaches every'"),
         ("rules: [answer never sees text]", "under 'checks'"),
         ("checks: {c: answer never reaches every text}", "leave 'every' out"),
         ("rules: [text sees text where key.pos < 4 or key.pos > 9]", "a line for each"),
@@ -113,3 +114,9 @@ checks:
   c: a reaches a where key.pos == 0 and query.pos > 0
 """
     assert pg.loads(text, chunk=4).check(warnings=False)["c"].verdict == "proved"
+
+
+def test_an_index_name_of_unknown_depth_is_not_put_at_the_outermost():
+    layout = "layout: [{repeat: any, of: [{repeat: 2, of: [a, b]}]}]"
+    with pytest.raises(pg.SpecError, match=r"depth that you mean, as in 'b\[i\]' or 'b\[\*, i\]'"):
+        pg.loads(f"{layout}\nrules:\n- b sees a[*, i]")

@@ -14,6 +14,7 @@ _IN_CHECKS = {
     ),
     r"\bnever sees\b.*\bwithin\b": "an edge takes one layer; 'within' goes with 'reaches'",
     r"\bnever \w+ every\b": "a 'never' speaks of every pair already, so leave 'every' out",
+    r"(?<!never )\breaches all \w": "for each token of a selector, write 'reaches every'",
     r"\bwithin\b.*\bexcept via\b": "'except via' goes before 'within'",
     r"\bwhere\b.*\bwithin\b": "'within' goes before 'where'",
     r"\bexcept\s+(through|by|using|with)\b|(?<!except )\bvia\b": "write 'except via'",

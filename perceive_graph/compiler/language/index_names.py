@@ -40,13 +40,18 @@ class IndexNames:
                 )
                 raise SpecError(message, place_of(text, name))
 
-    def require_one_meaning(self, name: str, is_used: bool) -> None:
+    def require_one_meaning(self, name: str, is_used: bool, is_nested: bool) -> None:
         """In a rule, a name is the same index of the query whichever term the query is in."""
         depth = self.depths.get(name, 0)
         for term, names in self._terms:
             if names.get(name) != depth and (is_used or name in names):
                 spelling = f"{term.children[0]}[{', '.join(['*'] * depth + [name])}]"
                 message = f"this rule uses '{name}', the query's index, so write '{spelling}' here"
+                if is_nested and name not in self.depths:  # nothing shows which index is meant
+                    message = (
+                        f"this rule uses '{name}', so write it here at the depth that you mean, "
+                        f"as in '{spelling}' or '{term.children[0]}[*, {name}]'"
+                    )
                 raise SpecError(message, place_of(self._text, term))
 
 

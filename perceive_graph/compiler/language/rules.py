@@ -45,7 +45,7 @@ def read_rule(
     names = IndexNames(text, tree, selectors.scope.names, kinds)
     depths = {"i": 0, **names.depths}
     for name in depths:
-        names.require_one_meaning(name, name in names.used)
+        names.require_one_meaning(name, name in names.used, selectors.is_nested)
     indices = {name: Var("query", index_field(depth)) for name, depth in depths.items()}
     selectors = selectors.with_names(indices)
     queries = as_side(selectors.resolve(text, left), "query")
@@ -63,7 +63,7 @@ def read_rule(
             )
             raise SpecError(message, text.place)
     if CHECK_INDEX in used:  # a group has brought it
-        names.require_one_meaning("i", is_used=True)
+        names.require_one_meaning("i", is_used=True, is_nested=selectors.is_nested)
 
     own_index = {CHECK_INDEX: indices["i"]}
     queries = select_given(narrowed(queries, enabled), own_index)

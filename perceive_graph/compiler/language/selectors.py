@@ -52,6 +52,10 @@ class Selectors:
     def _blocks_around(self) -> dict[str, tuple[Block, ...]]:
         return blocks_around(self.layout)
 
+    @property
+    def is_nested(self) -> bool:
+        return self._nesting(self.segments) > 1
+
     def with_names(self, names: Mapping[str, Expr]) -> Self:
         return replace(self, scope=self.scope.with_names(names))
 
