@@ -20,6 +20,7 @@ class StandIn(GenerationMixin):
         self._masked, self._base = masked, masked.base
         self._sampler, self._text, self._pad = sampler, text, pad
         self._ids: Tensor | None = None  # those of the latest step
+        self._shows_own_ids = False  # whether the text is just the caller's ids
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._base, name)
@@ -34,6 +35,7 @@ class StandIn(GenerationMixin):
         sampler, items = self._sampler, None
         if self._ids is None:
             items = self._prompts_of(input_ids)
+            self._shows_own_ids = input_ids.equal(self._text[items])
             sampler.start(items)
         elif input_ids.shape[1] == self._ids.shape[1]:  # `synced_gpus`, and this rank is done
             sampler.idle()
@@ -104,6 +106,8 @@ class StandIn(GenerationMixin):
 
     def _shown(self, ids: Tensor) -> Tensor:
         text = self._text
+        if self._shows_own_ids:
+            return ids
         if len(ids) > len(text):
             text = text.repeat_interleave(len(ids) // len(text), dim=0)
         return torch.cat([text, ids[:, text.shape[1] :]], dim=1)

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,9 +23,10 @@ from perceive_graph.runtime.cache.tree import DraftTree, tree_mask
 class Move(NamedTuple):
     """Copies some tokens of a [B, H, n, D] tensor into a [B, H, capacity, D] buffer."""
 
-    places: Array  # [3, tokens]: the item, the place in the source and the slot of each
-    on_device: tuple[Tensor, ...]  # the same
+    source: tuple[Any, ...]  # indices into each
+    target: tuple[Any, ...]
     capacity: int
+    places: Any = None  # [3, tokens] on the host: each one's item, place in the source and slot
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,13 +166,19 @@ def _move(
     previous: Move | None = None,
 ) -> Move:
     """Puts each item's chosen tokens in a row from its start, and notes them in `stored`."""
+    every = slice(None)
+    if chosen.all() and (starts == starts[0]).all():  # a block, which is copied without indices
+        block = slice(int(starts[0]), int(starts[0]) + chosen.shape[1])
+        stored[:, block] = columns
+        return Move((every, every, slice(chosen.shape[1])), (every, every, block), stored.shape[1])
     items, origins = chosen.nonzero()
     slots = (starts[:, None] + chosen.cumsum(axis=1) - 1)[items, origins]
     stored[items, slots] = columns[items, origins]
     places = np.stack([items, origins, slots])
     # A step like the one before writes one slot further on, which takes no upload.
     if previous and np.array_equal(previous.places, [items, origins, slots - 1]):
-        on_device = (*previous.on_device[:2], previous.on_device[2] + 1)
+        source, target = previous.source, (*previous.target[:2], previous.target[2] + 1)
     else:
-        on_device = torch.from_numpy(places).to(device).unbind()
-    return Move(places, on_device, stored.shape[1])
+        item, origin, slot = torch.from_numpy(places).to(device)
+        source, target = (item, every, origin), (item, every, slot)
+    return Move(source, target, stored.shape[1], places)

@@ -69,8 +69,7 @@ class Store:
 
     def _wipe(self) -> None:
         if self._leftover:
-            items, _, slots = self._leftover.on_device
-            self.keys[items, :, slots] = self.values[items, :, slots] = 0
+            self.keys[self._leftover.target] = self.values[self._leftover.target] = 0
             self._leftover = None
 
 
@@ -89,6 +88,5 @@ def _grown(buffer: Tensor, capacity: int) -> Tensor:
 
 
 def _moved(move: Move, source: Tensor, buffer: Tensor) -> Tensor:
-    items, origins, slots = move.on_device
-    buffer[items, :, slots] = source[items, :, origins]
+    buffer[move.target] = source[move.source]
     return buffer
