@@ -331,3 +331,35 @@ def test_bad_input_is_refused_and_changes_nothing(call, reason):
     with pytest.raises(pg.BindError, match=reason):
         call(decoding)
     assert_same(decoding.feed([3]), model(torch.tensor([[1, 2, 3]])).logits[:, -1])
+
+
+def test_parallel_branches_share_their_positions_and_merge():
+    model, prompt = tiny("llama"), [1, 2, 3]
+    masked = MaskedModel(model, pg.load("parallel_paths"))
+    decoding = masked.start(**masked.collate([[("prompt", prompt)]]), segment="prompt")
+    for branch in [4, 5, 6], [7]:
+        assert_same(decoding.enter("branch"), model(torch.tensor([prompt])).logits[:, -1])
+        decoding.feed([branch])
+    decoding.enter("merge")
+    spans = [("prompt", prompt, (0, 0)), ("branch", [4, 5, 6], (0, 0)), ("branch", [7], (0, 1))]
+    spans.append(("merge", [8], (0, 0)))
+    expected = uncached(model, "parallel_paths", spans, positions=[[0, 1, 2, 3, 4, 5, 3, 6]])
+    assert_same(decoding.feed([8]), expected.logits[:, -1])
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        "rules: [all sees prompt causally]",
+        "rules: [all sees prompt causally, 'branch[i] sees branch[i] causally']\n"
+        "layers: {once: [alike: 3]}",
+    ],
+)
+def test_sampling_into_a_branch_needs_a_proof_where_attention_does_not_cover_it(more):
+    spec = pg.loads(
+        "layout: [prompt, {repeat: any, of: [branch: {advances: false}]}]\n"
+        "checks: {apart: 'branch[i] never reaches branch[!=i]'}\n" + more
+    )
+    masked = MaskedModel(tiny("llama"), spec)
+    with pytest.raises(pg.BindError, match="would break a check"):
+        masked.generate(**masked.collate(prompt=[[1, 2]]), segment="branch", max_new_tokens=2)
