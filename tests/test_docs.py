@@ -44,7 +44,8 @@ def test_the_readme_shows_what_its_leak_prints(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_somewhere_and_whole_specs_load(page):
-    for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+    for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", prose):
         assert (page.parent / target).exists(), target
     for text in blocks(page.read_text(), "yaml"):
         if re.search("^layout:", text, re.MULTILINE) and re.search("^rules:", text, re.MULTILINE):

@@ -3,6 +3,7 @@
 import doctest
 import inspect
 import re
+import runpy
 from importlib import import_module
 from pathlib import Path
 
@@ -12,7 +13,9 @@ import torch
 import perceive_graph as pg
 
 ROOT = Path(__file__).parent.parent
-DOCS = "".join(page.read_text("utf-8") for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
+API = ROOT / "docs" / "api.md"  # It is made from the docstrings, so it makes no name public.
+PAGES = [page for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")] if page != API]
+DOCS = "".join(page.read_text("utf-8") for page in PAGES)
 WITH_ALL = ["perceive_graph", "perceive_graph.models", "perceive_graph.perceive"]
 WITH_ALL += ["perceive_graph.plugins"]
 # The docs call methods of these, though no program imports them.
@@ -58,6 +61,16 @@ def test_the_docs_lead_to_functions_classes_and_methods():
     assert {"load", "BindError", "attended_keys", "ShardedModel.shard", "Picture.save"} <= {
         *REQUIRED
     }
+
+
+def test_the_api_page_is_current():
+    page = runpy.run_path(str(API.with_name("write_api.py")))["page"]()
+    assert API.read_text("utf-8") == page, "run `python docs/write_api.py`"
+
+
+def test_the_api_page_has_each_public_name():
+    headings = re.findall(r"^#+ `(\S+)`$", API.read_text("utf-8"), re.M)
+    assert not REQUIRED.keys() - set(headings), "add it to SECTIONS in docs/write_api.py"
 
 
 @pytest.mark.parametrize("name", REQUIRED)
