@@ -19,6 +19,7 @@ from perceive_graph.runtime.cache.layer import Layer
 from perceive_graph.runtime.cache.slots import Arrivals, Slots, Step, plan_step
 from perceive_graph.runtime.cache.store import Written
 from perceive_graph.runtime.cache.tree import kept_tokens, read_numbers, read_tree
+from perceive_graph.runtime.dispatch.heads import head_kinds
 from perceive_graph.runtime.dispatch.inputs import (
     read_bias,
     read_scores,
@@ -231,7 +232,7 @@ class KeyCache:
             autocast(k),
             autocast(v),
         )  # or else a step would cast all that is held
-        kinds = tuple(each.head_kind for each in batch.heads(q.shape[1]))
+        kinds = head_kinds(batch, q.shape[1])
         if options["bias"] is not None:
             options["bias"] = read_bias(options["bias"], q, batch.shape[1])
         if len(kinds) > 1:  # then attention sees only some heads at a time, and cannot check all

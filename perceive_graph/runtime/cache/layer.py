@@ -1,7 +1,9 @@
-"""One layer of a key cache: a store for each group of heads."""
+"""One layer of a key cache: a store for each set of key heads whose keys die together."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection
 from copy import copy
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -9,10 +11,10 @@ from torch import Tensor
 
 from perceive_graph.compiler.binding.batch import Batch
 from perceive_graph.compiler.support.errors import BindError
-from perceive_graph.runtime.cache.heads import head_groups, joined, of_heads
 from perceive_graph.runtime.cache.slots import Arrivals, Slots, Step, View
 from perceive_graph.runtime.cache.store import Store, Written
 from perceive_graph.runtime.dispatch.choice import Attention
+from perceive_graph.runtime.dispatch.heads import HeadGroup, head_groups, joined, of_heads
 from perceive_graph.runtime.weights import attend_with_weights
 
 Planner = Callable[[Batch, Slots | None, Arrivals, Collection[str | None]], Step]
@@ -21,9 +23,10 @@ Planner = Callable[[Batch, Slots | None, Arrivals, Collection[str | None]], Step
 class Layer:
     def __init__(self, kinds: tuple[str | None, ...], k: Tensor, v: Tensor, in_place: bool) -> None:
         self.kinds = kinds
-        self.groups = head_groups(kinds, k.shape[1], k.device)
+        self._groups = _groups_by_store(kinds, k.shape[1], k.device)
+        self._key_heads = [groups[0].key_heads for groups in self._groups]
         self.stores = [
-            Store(of_heads(k, each.keys), of_heads(v, each.keys), in_place) for each in self.groups
+            Store(of_heads(k, heads), of_heads(v, heads), in_place) for heads in self._key_heads
         ]
         self._forms = _form(k), _form(v)
 
@@ -34,8 +37,8 @@ class Layer:
     def store_of(self, head: int) -> Store:
         if head not in range(count := self._forms[0].heads):
             raise BindError(f"the cache has {count} key head(s), and no head {head!r}")
-        pairs = zip(self.stores, self.groups, strict=True)
-        return next(store for store, (keys, _) in pairs if keys is None or head in keys)
+        pairs = zip(self.stores, self._key_heads, strict=True)
+        return next(store for store, heads in pairs if heads is None or head in heads)
 
     def require_fit(self, kinds: tuple[str | None, ...], k: Tensor, v: Tensor) -> None:
         for name, new, old in zip("kv", (_form(k), _form(v)), self._forms, strict=True):
@@ -45,13 +48,15 @@ class Layer:
             raise BindError(f"this layer has had heads of the kinds {self.kinds}, not {kinds}")
 
     def plan(self, planner: Planner, batch: Batch, arrivals: Arrivals) -> list[Step]:
-        pairs = zip(self.stores, self.groups, strict=True)
-        return [planner(batch, store.slots, arrivals, group.queries) for store, group in pairs]
+        return [
+            planner(batch, store.slots, arrivals, [group.kind for group in groups])
+            for store, groups in zip(self.stores, self._groups, strict=True)
+        ]
 
     def write(self, steps: list[Step], k: Tensor, v: Tensor) -> list[Written]:
         return [
-            store.write(step, of_heads(k, group.keys), of_heads(v, group.keys))
-            for store, step, group in zip(self.stores, steps, self.groups, strict=True)
+            store.write(step, of_heads(k, heads), of_heads(v, heads))
+            for store, step, heads in zip(self.stores, steps, self._key_heads, strict=True)
         ]
 
     def attend(
@@ -59,18 +64,20 @@ class Layer:
     ) -> Any:
         """The output, or with `weights` a pair of it and the weights over the batch's columns."""
         outs, all_weights = [], []
-        for group, (step, k, v) in zip(self.groups, written, strict=True):
-            for kind, heads in group.queries.items():
+        for groups, (step, k, v) in zip(self._groups, written, strict=True):
+            for kind, heads, _ in groups:
                 view = step.views[kind]
                 own = _options_of(heads, options, view, step)
                 if weights:
                     del own["backend"]
                     out, by_slot = attend_with_weights(of_heads(q, heads), k, v, view.batch, **own)
-                    all_weights.append((heads, _by_column(by_slot, step)))
+                    all_weights.append(_by_column(by_slot, step))
                 else:
                     out = Attention(view.batch)(of_heads(q, heads), k, v, **own)
-                outs.append((heads, out))
-        return (joined(outs), joined(all_weights)) if weights else joined(outs)
+                outs.append(out)
+        in_order = [group for groups in self._groups for group in groups]
+        out = joined(in_order, outs)
+        return (out, joined(in_order, all_weights)) if weights else out
 
     def commit(self, written: list[Written]) -> None:
         for store, own in zip(self.stores, written, strict=True):
@@ -80,6 +87,21 @@ class Layer:
         layer = copy(self)
         layer.stores = [store.copy() for store in self.stores]
         return layer
+
+
+@lru_cache(maxsize=256)
+def _groups_by_store(
+    kinds: tuple[str | None, ...], key_heads: int, device: torch.device
+) -> list[list[HeadGroup]]:
+    """Key heads that serve the same kinds in the same order share a store, with a group a kind."""
+    if len(kinds) == 1:
+        return [[HeadGroup(kinds[0])]]
+    share = len(kinds) // key_heads
+    by_pattern = defaultdict(list)
+    for head in range(key_heads):
+        by_pattern[kinds[head * share : (head + 1) * share]].append(head)
+    with torch.inference_mode(False):  # a later step may need gradients
+        return [head_groups(kinds, key_heads, among, device) for among in by_pattern.values()]
 
 
 class _Form(NamedTuple):
