@@ -19,6 +19,7 @@ from perceive_graph.runtime.cache.layer import Layer
 from perceive_graph.runtime.cache.slots import Arrivals, Slots, Step, plan_step
 from perceive_graph.runtime.cache.store import Written
 from perceive_graph.runtime.cache.tree import kept_tokens, read_numbers, read_tree
+from perceive_graph.runtime.dispatch.choice import on_device
 from perceive_graph.runtime.dispatch.heads import head_kinds
 from perceive_graph.runtime.dispatch.inputs import (
     read_bias,
@@ -226,7 +227,7 @@ class KeyCache:
             raise BindError("a tree is a draft, so 'parents' needs commit=False")
         arrivals = self._arrivals(batch, queries, parents, q)
         self._make_way(number, k, arrivals)
-        draft = Draft(_on(batch, k.device).layer(number), arrivals, k, v)
+        draft = Draft(on_device(batch, k.device).layer(number), arrivals, k, v)
         q, k, v = (
             autocast(q),
             autocast(k),
@@ -313,11 +314,6 @@ def _require_step(q: Tensor, k: Tensor, v: Tensor, batch: Batch, layer: int) -> 
     require_untraced(q)
     if not q.ndim == k.ndim == v.ndim == 4 or not q.shape[::2] == k.shape[::2] == v.shape[::2]:
         raise BindError("q, k and v must be [B, heads, n, head size], for the same n tokens")
-
-
-def _on(batch: Batch, device: torch.device) -> Batch:
-    """The mask follows the tensors, as it must when layers sit on several devices."""
-    return batch if device == batch.device else batch.kept(("on", device), lambda: batch.to(device))
 
 
 def _read_arrivals(

@@ -75,7 +75,7 @@ class Attention:
         >>> len(attention.plan(torch.randn(1, 2, 6, 8)).calls)
         1
         """
-        return plan_of(self._on(q.device))
+        return plan_of(on_device(self.batch, q.device))
 
     def _attend(
         self, q: Tensor, k: Tensor, v: Tensor, backend: str, options: dict[str, Any]
@@ -93,13 +93,12 @@ class Attention:
             raise BindError(f"this is attention for {self.heads} head(s), but 'q' has {q.shape[1]}")
         scores = read_scores(q, k, **options)
         require_no_transform(q, k, v, scores.bias, scores.sinks)
-        return Call(q, k, v, self._on(q.device), scores)
+        return Call(q, k, v, on_device(self.batch, q.device), scores)
 
-    def _on(self, device: torch.device) -> Batch:
-        """The mask follows the tensors, as it must when layers sit on several devices."""
-        if device == self.batch.device:
-            return self.batch
-        return self.batch.kept(("on", device), lambda: self.batch.to(device))
+
+def on_device(batch: Batch, device: torch.device) -> Batch:
+    """The mask follows the tensors, as it must when layers sit on several devices."""
+    return batch if device == batch.device else batch.kept(("on", device), lambda: batch.to(device))
 
 
 def _mask_shape(batch: Batch) -> tuple[int, int, int]:
