@@ -37,7 +37,7 @@ SECTIONS = {
     "Generated code and tests": {"": "write_module", "testing": "spec_tests"},
     "Plug-ins": {
         "": "Visibility Lane",
-        "plugins": "Band Scores attention_path chunks",
+        "plugins": "Band Scores attention_path chunks ranges",
         "conformance": "check_backend check_attention attended_keys",
     },
     "LOOK and THINK": {

@@ -10,7 +10,7 @@ from perceive_graph.compiler.binding.lower import lower
 from perceive_graph.compiler.lowering.visibility import Band, Lane, Visibility
 from perceive_graph.compiler.registry import ATTENTION_PATHS, load_entry
 from perceive_graph.compiler.support import limits
-from perceive_graph.compiler.support.arrays import Array, chunks
+from perceive_graph.compiler.support.arrays import Array, chunks, ranges
 from perceive_graph.compiler.support.errors import BindError
 
 __all__ = [
@@ -26,6 +26,7 @@ __all__ = [
     "chunks",
     "limits",
     "lower",
+    "ranges",
 ]
 
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from perceive_graph.backends.exports.intervals import Intervals, key_intervals, ranges
-from perceive_graph.plugins import Array, Batch, BindError, Visibility, chunks, limits
+from perceive_graph.backends.exports.intervals import Intervals, key_intervals
+from perceive_graph.plugins import Array, Batch, BindError, Visibility, chunks, limits, ranges
 
 _CELLS_AT_ONCE = 2**22
 

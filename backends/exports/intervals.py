@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from perceive_graph.backends.exports.runs import linear_pieces, run_begins
-from perceive_graph.plugins import Array, BindError, Lane, Visibility, limits
+from perceive_graph.plugins import Array, BindError, Lane, Visibility, limits, ranges
 
 
 class Intervals(NamedTuple):
@@ -62,12 +62,6 @@ def require_few(count: int) -> None:
             f"the mask's keys are too scattered to export: it takes over {limits.KEY_INTERVALS:,} "
             "intervals; split the batch, or use block_mask"
         )
-
-
-def ranges(first: Array | int, counts: Array) -> Array:
-    """For each of `first`, so many numbers from it on, all in one array."""
-    numbers: Array = np.arange(counts.sum()) + (first - counts.cumsum() + counts).repeat(counts)
-    return numbers
 
 
 def _end_to_end(lane: Lane, visibility: Visibility) -> Lane:

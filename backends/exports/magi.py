@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
-from perceive_graph.backends.exports.intervals import Intervals, key_intervals, ranges, require_few
-from perceive_graph.plugins import Array, Batch
+from perceive_graph.backends.exports.intervals import Intervals, key_intervals, require_few
+from perceive_graph.plugins import Array, Batch, ranges
 
 _FULL, _CAUSAL, _INVERSE_CAUSAL = 0, 1, 2  # a slice's type; the last two add up to "both"
 

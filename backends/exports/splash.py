@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from perceive_graph.backends.exports.intervals import key_intervals, ranges
-from perceive_graph.plugins import Array, Batch, BindError, Visibility
+from perceive_graph.backends.exports.intervals import key_intervals
+from perceive_graph.plugins import Array, Batch, BindError, Visibility, ranges
 
 try:
     from jax.experimental.pallas.ops.tpu.splash_attention import Mask, MultiHeadMask

@@ -15,7 +15,7 @@ from perceive_graph.compiler.layout.automaton import UNLIMITED, Indices, automat
 from perceive_graph.compiler.proof.document import Document, by_position
 from perceive_graph.compiler.proof.places import Span
 from perceive_graph.compiler.support import limits
-from perceive_graph.compiler.support.arrays import Array, offsets_within
+from perceive_graph.compiler.support.arrays import Array, ranges
 from perceive_graph.compiler.support.errors import BindError, unknown
 
 _Word = tuple[str, list[int]]
@@ -207,7 +207,7 @@ def _addresses(lengths: Array) -> tuple[Array, Array]:
     """The span and the offset of each column."""
     widths = lengths.max(axis=0, initial=0)
     span = np.arange(len(widths)).repeat(widths)
-    return span, offsets_within(widths)
+    return span, ranges(0, widths)
 
 
 def _numbers(name: str, value: str) -> list[int]:

@@ -20,7 +20,7 @@ from perceive_graph.compiler.ir.instance import Instance
 from perceive_graph.compiler.ir.position_formulas import START, less_start
 from perceive_graph.compiler.lowering.tokens import UNBOUNDED, Tokens, evaluate_exactly
 from perceive_graph.compiler.support.arguments import require_batch
-from perceive_graph.compiler.support.arrays import Array, offsets_within
+from perceive_graph.compiler.support.arrays import Array, ranges
 from perceive_graph.compiler.support.errors import BindError, unknown
 
 _OVERFLOW = "position ids may overflow 64 bits on this data"
@@ -71,7 +71,7 @@ def position_ids(instance: Instance, tokens: Tokens, given: Mapping[str, Any]) -
                 axes[segment.name] = len(values)
             found = [_Ids(columns, slice(None), np.atleast_2d(values), False)]
         elif segment.positions == "slots":
-            found = [_Ids(columns, slice(None), offsets_within(row.widths[spans])[None], True)]
+            found = [_Ids(columns, slice(None), ranges(0, row.widths[spans])[None], True)]
         elif START in variables(*map(less_start, _formulas(segment))):
             span_by_span[number] = segment
             continue

@@ -9,7 +9,7 @@ from perceive_graph.compiler.support.arrays import (
     Array,
     changes,
     count_earlier,
-    offsets_within,
+    ranges,
     widths_from,
 )
 
@@ -37,7 +37,7 @@ def split_runs(automaton: Automaton, runs: Runs) -> Runs:
     if not (runs.length > size).any():
         return runs
     pieces = -(-runs.length // size)
-    piece = offsets_within(pieces)
+    piece = ranges(0, pieces)
     first = runs.first.repeat(pieces) + piece * size.repeat(pieces)
     length = widths_from(first, runs.first[-1] + runs.length[-1])
     opens = runs.opens.repeat(pieces) & (piece == 0)

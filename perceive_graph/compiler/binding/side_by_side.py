@@ -19,7 +19,7 @@ from perceive_graph.compiler.ir.instance import Instance
 from perceive_graph.compiler.layout.automaton import Indices, automaton_of
 from perceive_graph.compiler.lowering.tokens import Spans, Tokens
 from perceive_graph.compiler.support import limits
-from perceive_graph.compiler.support.arrays import Array, first_true, offsets_within
+from perceive_graph.compiler.support.arrays import Array, first_true, ranges
 from perceive_graph.compiler.support.errors import BindError
 
 _INTEGERS = (int, np.integer)
@@ -242,7 +242,7 @@ def _joined(
 ) -> Array:
     whole = np.zeros(shape, np.result_type(bool, *{piece.values.dtype for piece in pieces}))
     for label, numbers, values in pieces:
-        columns = starts[numbers].repeat(widths[numbers]) + offsets_within(widths[numbers])
+        columns = ranges(starts[numbers], widths[numbers])
         if values.shape != (shape[0], len(columns)):
             raise BindError(
                 f"'{label}' must have shape {[shape[0], len(columns)]}, like the spans that carry "

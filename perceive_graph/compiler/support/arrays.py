@@ -41,10 +41,16 @@ def widths_from(starts: Array, end: int) -> Array:
     return np.concatenate((starts[1:], [end]))[: len(starts)] - starts
 
 
-def offsets_within(widths: Array) -> Array:
-    """For stretches of these widths laid end to end, each place's offset in its own."""
-    offsets: Array = np.arange(widths.sum()) - (widths.cumsum() - widths).repeat(widths)
-    return offsets
+def ranges(first: Array | int, counts: Array) -> Array:
+    """For each of `counts`, so many numbers from its `first` on, all in one array.
+
+    >>> import numpy as np
+    >>> from perceive_graph.plugins import ranges
+    >>> ranges(np.array([10, 20]), np.array([3, 2])).tolist()
+    [10, 11, 12, 20, 21]
+    """
+    numbers: Array = np.arange(counts.sum()) + (first - counts.cumsum() + counts).repeat(counts)
+    return numbers
 
 
 def count_earlier(group: Array, counted: Array) -> Array:
