@@ -3,7 +3,6 @@
 import heapq
 import math
 import zlib
-from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -215,13 +214,9 @@ def _deal_runs(work_before: Array, ranks: int, runs: int) -> tuple[int, Array]:
 
 def _by_kind(batch: Batch) -> list[tuple[Visibility, int]]:
     """The mask of each kind of layer and head, and how often the spec's patterns have it."""
-    definition = batch.instance.definition
-    layers = [batch.layer_kind] if batch.layer_kind else definition.layers or [None]
-    heads = [batch.head_kind] if batch.head_kind else definition.heads or [None]
+    counts = batch.instance.definition.kind_counts
     return [
-        (batch.layer(layer).head(head).visibility, layer_count * head_count)
-        for layer, layer_count in Counter(layers).items()
-        for head, head_count in Counter(heads).items()
+        (batch.layer(kind.layer).head(kind.head).visibility, counts[kind]) for kind in batch.kinds
     ]
 
 

@@ -1,9 +1,7 @@
 """What a table says of one variant, at the params that its masks use."""
 
 from bisect import bisect_left
-from collections import Counter
 from dataclasses import replace
-from itertools import product
 
 import numpy as np
 
@@ -68,10 +66,9 @@ def density(document: Document) -> float | None:
     """The share of all cells that are visible, as a mean over the patterns of layers and heads."""
     if not document.length:
         return None
-    definition = document.definition
-    masks = Counter(product(definition.layers or [None], definition.heads or [None]))
+    masks = document.definition.kind_counts
     visible = sum(n * _visible_cells(document.visibility(*kind)) for kind, n in masks.items())
-    return visible / (masks.total() * document.length**2)
+    return visible / (sum(masks.values()) * document.length**2)
 
 
 def _visible_cells(visibility: Visibility) -> int:

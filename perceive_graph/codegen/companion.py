@@ -32,7 +32,8 @@ def companion(module: Module, file_name: str) -> str:
     given = [name for name, each in spec.definition.segments.items() if each.positions == "given"]
     # The fewest heads that hold each kind.
     heads = max(map(spec.definition.heads.index, spec.definition.head_kinds), default=0) + 1
-    masks = {layer: dense(batch, layer=layer, heads=heads) for layer in spec.definition.mask_kinds}
+    layers = spec.definition.layer_kinds_or_none
+    masks = {layer: dense(batch, layer=layer, heads=heads) for layer in layers}
     return render(
         "tests",
         file_name=file_name,

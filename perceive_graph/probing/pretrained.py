@@ -35,7 +35,7 @@ def probe_pretrained(batch: Batch, model: Any) -> Findings:
     if model.config.is_encoder_decoder:
         raise BindError(f"{type(model).__name__} has an encoder and a decoder; a spec covers one")
     decoder = model.get_decoder()
-    kinds = batch.instance.definition.mask_kinds
+    kinds = batch.instance.definition.layer_kinds_or_none
     heads = decoder.config.num_attention_heads if batch.instance.definition.heads else None
     masks = {
         kind: dense(batch, dtype=model.dtype, layer=kind, heads=heads).to(model.device)

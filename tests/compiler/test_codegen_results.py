@@ -168,7 +168,7 @@ def check_like_library(spec, masks, ours, theirs, rng):
         for name, segment in spec.definition.segments.items()
         if segment.positions == "given"
     }
-    view = {"layer": rng.choice(spec.definition.mask_kinds)} | all_heads(spec)
+    view = {"layer": rng.choice(spec.definition.layer_kinds_or_none)} | all_heads(spec)
     assert torch.equal(masks.dense(ours, **view), pg.dense(theirs, **view))
     expected = outcome(pg.positions, theirs, **given)
     if isinstance(expected, ValueError):
@@ -224,7 +224,7 @@ def spoiled(inputs, rng):
 
 def lowered(spec, labelled, inputs):
     batch = (spec.bind_tokens if labelled else spec.bind)(**inputs)
-    for layer in spec.definition.mask_kinds:
+    for layer in spec.definition.layer_kinds_or_none:
         pg.dense(batch, layer=layer, **all_heads(spec))
     return batch
 

@@ -112,7 +112,7 @@ def _by_head_kind(visible: Array, batch: Batch) -> dict[str | None, Array]:
     """The mask's heads, as [B or 1, heads, L, L] for each kind. A lone one serves all kinds."""
     kinds = batch.instance.definition.head_kinds
     if batch.head_kind or len(kinds) < 2:
-        return {batch.head_kind or batch.instance.definition.kinds[0].head: visible}
+        return {batch.kinds[0].head: visible}
     if visible.shape[1] == 1:
         return dict.fromkeys(kinds, visible)
     of_heads = np.array([each.head_kind for each in batch.heads(visible.shape[1])])
@@ -133,7 +133,7 @@ def _tried_checks(
 ) -> tuple[dict[str, Result], dict[str, str]]:
     """The checks that break, and those that cannot be tried, with other layers as in the spec."""
     definition = batch.instance.definition
-    kind = batch.layer_kind or definition.mask_kinds[0]
+    kind = batch.kinds[0].layer
     others: dict[str | None, Array] = {
         each: _in_any_head(batch.layer(each), definition.head_kinds or [None])
         for each in definition.layer_kinds

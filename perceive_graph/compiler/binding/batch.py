@@ -86,6 +86,11 @@ class Batch:
         """Bool [B, L]: False for padding."""
         return torch.tensor(self.tokens.valid, device=self.device)
 
+    @property
+    def kinds(self) -> list[MaskKind]:
+        """The (layer, head) kinds of its masks: all, unless `layer` or `head` has chosen."""
+        return self.instance.definition.kinds_like(MaskKind(self.layer_kind, self.head_kind))
+
     @cached_property
     def visibility(self) -> Visibility:
         definition = self.instance.definition
@@ -99,10 +104,7 @@ class Batch:
                 f"this spec has a mask for each kind of head ({', '.join(definition.head_kinds)}); "
                 "give heads=COUNT, or choose one with batch.head(...)"
             )
-        first = definition.kinds[0]
-        visibility = self._whole(
-            MaskKind(self.layer_kind or first.layer, self.head_kind or first.head)
-        )
+        visibility = self._whole(self.kinds[0])
         if self.query_columns is not None:
             visibility = visibility.of_queries(self.query_columns)
         if self.key_columns is not None:

@@ -1,5 +1,6 @@
 """A spec once its text is resolved: params, layout, clauses and checks."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -332,15 +333,21 @@ class Definition:
         return tuple(dict.fromkeys(self.heads))
 
     @property
-    def mask_kinds(self) -> tuple[str | None, ...]:
-        """The kinds of layer, or None if the spec has none."""
+    def layer_kinds_or_none(self) -> tuple[str | None, ...]:
         return self.layer_kinds or (None,)
 
     @cached_property
     def kinds(self) -> tuple[MaskKind, ...]:
         """One entry for each of the spec's masks."""
-        heads = self.head_kinds or (None,)
-        return tuple(MaskKind(layer, head) for layer in self.mask_kinds for head in heads)
+        return tuple(self.kind_counts)
+
+    @cached_property
+    def kind_counts(self) -> dict[MaskKind, int]:
+        """How often each mask occurs in the patterns of layers and heads."""
+        layers, heads = (Counter(pattern or (None,)) for pattern in (self.layers, self.heads))
+        return {
+            MaskKind(layer, head): layers[layer] * heads[head] for layer in layers for head in heads
+        }
 
     @cached_property
     def tags(self) -> tuple[str, ...]:
@@ -415,7 +422,7 @@ class Definition:
         return [clause for clause in clauses if clause.queries and clause.keys]
 
     def clauses_in_any_layer(self, params: Mapping[str, int]) -> list[Clause]:
-        return _merged(self.clauses_given(params, kind) for kind in self.mask_kinds)
+        return _merged(self.clauses_given(params, kind) for kind in self.layer_kinds_or_none)
 
     def layout_given(self, values: Mapping[Var, Expr]) -> tuple[Block, ...]:
         return tuple(block.given(values) for block in self.layout)

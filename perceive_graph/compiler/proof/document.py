@@ -40,7 +40,7 @@ class Document:
     ) -> None:
         self.instance, self.spans, self.fields = instance, tuple(spans), fields
         self.definition = definition = instance.definition
-        self.kinds = definition.mask_kinds
+        self.kinds = definition.layer_kinds_or_none
         self.length = sum(span.length for span in self.spans)
         self._given = mask
         self.visibility = cache(

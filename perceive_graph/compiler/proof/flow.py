@@ -31,8 +31,8 @@ class Flow:
 
     @cached_property
     def _by_kind(self) -> dict[str | None, list[Clause]]:
-        definition = self.definition
-        return {kind: definition.clauses_given(self.fixed, kind) for kind in definition.mask_kinds}
+        kinds = self.definition.layer_kinds_or_none
+        return {kind: self.definition.clauses_given(self.fixed, kind) for kind in kinds}
 
     @cached_property
     def attention(self) -> Graph:

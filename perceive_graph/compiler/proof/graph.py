@@ -72,7 +72,7 @@ def attention_graph(
     questions = min(_MOST_QUESTIONS, _MOST_WORK // len(nodes)) if exact else 0
     finder = _EdgeFinder(definition, fixed, nodes, questions)
     clauses: list[Clause] = []
-    for kind in [layer] if layer else definition.mask_kinds:
+    for kind in [layer] if layer else definition.layer_kinds_or_none:
         clauses += [c for c in definition.clauses_given(fixed, kind, head) if c not in clauses]
     for edge, rules in in_worker(lambda: finder.rules_by_edge(clauses)).items():
         graph.add_edge(*edge, rule=rules[0].text, line=rules[0].place.line, rules=tuple(rules))

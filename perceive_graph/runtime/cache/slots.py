@@ -144,7 +144,7 @@ def _is_time_to_look(batch: Batch, before: Slots, history: History) -> bool:
 
 
 def _live(batch: Batch, tokens: Tokens, head_kinds: Collection[str | None]) -> Array:
-    layers = (batch.layer_kind,) if batch.layer_kind else batch.instance.definition.mask_kinds
+    layers = {kind.layer for kind in batch.kinds}
     kinds = product(layers, head_kinds)
     live: Array = np.logical_or.reduce(
         [liveness.live_keys(batch.instance, tokens, *kind) for kind in kinds]
