@@ -80,14 +80,14 @@ def _overlapping(own: Sequence[Clause], others: dict[Rule, list[Clause]]) -> Ite
 def _idle_spans(flow: Flow, instance: Instance) -> Iterator[Problem]:
     """The outputs are the generated tokens. Without any, every row may be one."""
     segments = instance.segments
-    if not any(segment.generated for segment in segments.values()):
+    if not instance.definition.generated:
         return
     graph = flow.attention
     rounds = sum(max(instance.fixed_rounds[s.name] for s in b.segments) for b in instance.layout)
     if rounds <= _MOST_SPANS:
         graph = attention_graph(instance.definition, instance.params, exact=False)
     spans = {s: [n for n in graph if graph.nodes[n]["segment"] == s] for s in segments}
-    outputs = [span for name in segments if segments[name].generated for span in spans[name]]
+    outputs = [span for name in instance.definition.generated for span in spans[name]]
     block_of = instance.definition.block_of
     for generated, before in flow.sampling:
         # Of an earlier block's spans that cannot be empty, only the last is sampled from.

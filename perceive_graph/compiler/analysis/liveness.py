@@ -94,7 +94,7 @@ def live_keys(
 
 def describe(instance: Instance) -> list[str]:
     """What is dead after the prefill and what dies later, for a spec that generates."""
-    generated = [name for name, segment in instance.segments.items() if segment.generated]
+    generated = instance.definition.generated
     if not generated or forward_rule(instance):
         return []
     names, kinds = list(instance.segments), instance.definition.kinds

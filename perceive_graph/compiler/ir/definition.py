@@ -273,10 +273,6 @@ class Check:
         return tuple(v for v in variables(*self.tests, self.within or 0) if v.scope == "check")
 
     @property
-    def uses_index(self) -> bool:
-        return bool(self.indices)
-
-    @property
     def reads_open_last(self) -> bool:
         """Whether it uses `last` of a count that params do not fix."""
         return any(v.scope == "last" or v.name in LAST_FIELDS for v in variables(*self.tests))
@@ -309,6 +305,11 @@ class Definition:
     @cached_property
     def segment_ids(self) -> dict[str, int]:
         return {name: number for number, name in enumerate(self.segments)}
+
+    @cached_property
+    def generated(self) -> tuple[str, ...]:
+        """The names of the generated segments."""
+        return tuple(name for name, segment in self.segments.items() if segment.generated)
 
     @cached_property
     def block_of(self) -> dict[str, Block]:

@@ -11,7 +11,7 @@ from perceive_graph.compiler.support.errors import BindError
 def require_decodable(instance: Instance) -> None:
     if rule := forward_rule(instance):
         hint = ""
-        if not any(segment.generated for segment in instance.definition.segments.values()):
+        if not instance.definition.generated:
             hint = "; no segment is marked `generated`, so all count as generated"
         raise BindError(
             f"{instance.definition.name} cannot be decoded step by step: under '{rule.text}' "
@@ -25,11 +25,10 @@ def forward_rule(instance: Instance) -> Rule | None:
     definition = instance.definition
     clauses = [c for c in definition.clauses_in_any_layer(instance.params) if not c.causal]
     sequence = SymbolicSequence(definition, instance.params)
-    generated = [name for name, segment in definition.segments.items() if segment.generated]
     query, key, step = (
         sequence.some_token(),
         sequence.some_token(),
-        sequence.some_token(generated or None),
+        sequence.some_token(definition.generated or None),
     )
     sequence.solver.assume(f"(< {query.pos} {key.pos})", f"(<= {query.pos} {step.pos} {key.pos})")
     for clause in clauses:

@@ -60,7 +60,7 @@ class Flow:
     def sampling(self) -> list[tuple[str, str]]:
         """Each generated segment, with each segment that may stand right before its tokens."""
         names = list(self.definition.segments)
-        generated = [name for name in names if self.definition.segments[name].generated]
+        generated = self.definition.generated
         if not generated:
             return []
         sequence = self.symbolic_sequence()
