@@ -102,6 +102,13 @@ def test_made_up_fields_keep_to_the_facts():
         assert len(set(labels["d"][0].tolist())) > 2  # a real tree, and no row of lone roots
 
 
+def test_a_made_up_tree_keeps_to_a_bound_on_its_fields():
+    spec = pg.loads("layout: [p: {tree: {enter: a, exit: b}, attrs: [a, b: {min: 1}]}]")
+    labels = example(spec.instance, [], 1).labels()
+    assert labels["b"].tolist() == [[1]]
+    assert spec.bind_tokens(**labels).shape == (1, 1)
+
+
 def test_warnings_tell_kinds_of_head_apart():
     assert not pg.loads(HEADS).check().warnings
     [warning] = pg.loads(HEADS.replace(" if far", "")).check().warnings

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from perceive_graph.compiler.analysis.made_up import Columns, made_up_fields
+from perceive_graph.compiler.analysis.made_up import made_up_fields
 from perceive_graph.compiler.ir.definition import Block
 from perceive_graph.compiler.ir.instance import Instance
 from perceive_graph.compiler.layout.automaton import UNLIMITED, Indices, automaton_of
 from perceive_graph.compiler.proof.document import Document, by_position
+from perceive_graph.compiler.proof.filling import Fields
 from perceive_graph.compiler.proof.places import Span
 from perceive_graph.compiler.support import limits
 from perceive_graph.compiler.support.arrays import Array, ranges
@@ -51,11 +52,9 @@ class Example:
 
     def document(self) -> Document:
         """The first item, without its padding."""
-        pairs = zip(self.spans, self.lengths[0].tolist(), strict=True)
-        spans = [Span.of(self.instance.definition, *span, length) for span, length in pairs]
         valid = self.labels()["valid"][0]
         fields = {name: by_position(column[0, valid]) for name, column in self.fields.items()}
-        return Document(self.instance, spans, fields)
+        return _document(self.instance, self.spans, self.lengths[0], fields)
 
 
 def example(instance: Instance, words: Sequence[str], usual_length: int | None = None) -> Example:
@@ -92,6 +91,13 @@ def example(instance: Instance, words: Sequence[str], usual_length: int | None =
     if size * table.max(axis=0, initial=0).sum() > limits.BATCH_TOKENS:
         raise BindError(f"a batch may hold at most {limits.BATCH_TOKENS:,} tokens")
     return Example(instance, spans, table, _fields(instance, spans, table, values, may_make_up))
+
+
+def _document(
+    instance: Instance, spans: list[tuple[str, Indices]], lengths: Array, fields: Fields
+) -> Document:
+    pairs = zip(spans, lengths.tolist(), strict=True)
+    return Document(instance, [Span.of(instance.definition, *span, n) for span, n in pairs], fields)
 
 
 def _spans(instance: Instance, named: list[str], may_make_up: bool) -> list[tuple[str, Indices]]:
@@ -149,10 +155,8 @@ def _fields(
     segment = np.array([definition.segment_ids[name] for name, _ in spans], int)[span]
     columns = {}
     if may_make_up:
-        index = np.array([indices[0] for _, indices in spans], int)[span]
-        columns = made_up_fields(
-            instance, Columns(segment, index, offset, lengths[0, span]), values
-        )
+        padded = _document(instance, spans, lengths.max(axis=0, initial=0), {})
+        columns = made_up_fields(instance, padded.tokens, lengths[0], values)
     fields = {}
     for name in (*definition.tags, *definition.attrs):
         carriers = np.array([name in each.fields for each in instance.segments.values()])[segment]
