@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from perceive_graph.backends.cpu import threads
-from perceive_graph.backends.cpu.kernel.call import VECTOR, Call, Job, Mask, Strided
+from perceive_graph.backends.cpu.kernel.call import VECTOR, Job, KernelCall, Mask, Strided
 from perceive_graph.backends.cpu.memory import empty
-from perceive_graph.backends.cpu.plan import Plan, make_plan
+from perceive_graph.backends.cpu.plan import TilePlan, make_plan
 from perceive_graph.backends.cpu.tasks import backward_tasks, tile_tasks
 from perceive_graph.backends.derivatives import first_order
 from perceive_graph.plugins import Array, Batch, BindError, Scores
@@ -76,7 +76,7 @@ class _Attention(torch.autograd.Function):
 
 
 def _forward(
-    q: Tensor, k: Tensor, v: Tensor, plan: Plan, scores: Scores, softmax: Tensor | None
+    q: Tensor, k: Tensor, v: Tensor, plan: TilePlan, scores: Scores, softmax: Tensor | None
 ) -> Tensor:
     tensors = _inputs(q, k, v, scores)
     # With the heads inside, a model joins them without a copy.
@@ -91,7 +91,7 @@ def _run(job: Job, mask: Mask, tasks: Array, tensors: dict[str, Any], scores: Sc
     strided: dict[str, Any] = {
         name: _strided(tensor) for name, tensor in tensors.items() if tensor is not None
     }
-    call = Call(
+    call = KernelCall(
         job,
         mask,
         key_width=tensors["k"].shape[3],

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from perceive_graph.backends.cpu import threads
-from perceive_graph.backends.cpu.kernel.call import BLOCK, TILE, Call, Job, Mask
+from perceive_graph.backends.cpu.kernel.call import BLOCK, TILE, Job, KernelCall, Mask
 from perceive_graph.backends.cpu.tasks import tile_tasks
 from perceive_graph.plugins import Array, Visibility
 
@@ -18,7 +18,7 @@ _FOLDS = np.minimum, np.maximum, np.bitwise_or, np.bitwise_and  # as in a summar
 _SORTING_MUST_SAVE = 0.05  # rows in their own order are read faster
 
 
-class Plan(NamedTuple):
+class TilePlan(NamedTuple):
     """The arrays of a `Mask`, and each tile's cost."""
 
     of_queries: Array
@@ -50,20 +50,20 @@ class Plan(NamedTuple):
         )
 
 
-def make_plan(visibility: Visibility, group: int) -> Plan:
+def make_plan(visibility: Visibility, group: int) -> TilePlan:
     """For `group` query heads to each key head. Each item takes its cheapest order of rows."""
     rows = visibility.shape[1]
     fields, blank = _query_fields(visibility)
     of_keys = _key_fields(visibility)
     ranges = np.array([1 + len(lane.bands) for lane in visibility.lanes], np.int32)
 
-    def in_order(order: Array) -> Plan:
+    def in_order(order: Array) -> TilePlan:
         of_queries = _tiled(fields, blank, order, group)
         costs = np.zeros(of_queries.shape[:2], np.int64)
         summaries = np.stack([fold.reduce(of_queries, axis=3) for fold in _FOLDS], axis=3)
-        plan = Plan(of_queries, summaries, of_keys, ranges, visibility.shape, group, costs)
+        plan = TilePlan(of_queries, summaries, of_keys, ranges, visibility.shape, group, costs)
         mask = plan.mask()
-        threads.run(Call(Job.COUNT, mask, costs.ctypes.data), tile_tasks(mask, len(costs), 1))
+        threads.run(KernelCall(Job.COUNT, mask, costs.ctypes.data), tile_tasks(mask, len(costs), 1))
         return plan
 
     tried = [np.argsort(~visibility.valid, kind="stable")]

@@ -17,9 +17,9 @@ from perceive_graph.backends.cpu.kernel.call import (
     LISTS,
     MATRICES,
     VECTOR,
-    Call,
     Counter,
     Job,
+    KernelCall,
     Task,
     Team,
 )
@@ -29,7 +29,7 @@ _Worker = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 _FIRST_PROCESS = os.getpid()
 
 
-def run(call: Call, tasks: Array) -> bool:
+def run(call: KernelCall, tasks: Array) -> bool:
     """Does the tasks, which are rows of `Task`. Tells whether all results were finite."""
     # Asked for fewer threads than before, OpenMP would end the others, and later start them anew.
     threads = torch.get_num_threads() if len(tasks) > 1 else 1
@@ -43,7 +43,7 @@ def run(call: Call, tasks: Array) -> bool:
     return not counters[Counter.NOT_FINITE]
 
 
-def _scratch_size(call: Call, tasks: Array) -> int:
+def _scratch_size(call: KernelCall, tasks: Array) -> int:
     """In floats, for one thread."""
     size = MATRICES * CHUNK * max(CHUNK, call.key_width, call.value_width)
     size += 2 * LISTS * (call.mask.blocks + 1) * BLOCK
@@ -54,7 +54,7 @@ def _scratch_size(call: Call, tasks: Array) -> int:
     return size
 
 
-def _pack(team: Team, call: Call) -> bytes:
+def _pack(team: Team, call: KernelCall) -> bytes:
     fields: list[Any] = [*team]
     for field in call:
         fields += field if isinstance(field, tuple) else [field]

@@ -17,7 +17,7 @@ MOST_PAIRS = 2**22  # in a call that joins blocks of rows, which keeps its memor
 _SPARE_WORK = 1.2  # rows join a call while it computes at most this many times the pairs they need
 
 
-class Call(NamedTuple):
+class SdpaCall(NamedTuple):
     item: int
     rows: slice
     blocks: Tensor  # of keys: first those that all the rows see in full
@@ -34,7 +34,7 @@ class Call(NamedTuple):
         return self.shared < self.key_count
 
 
-class Plan:
+class SdpaPlan:
     """Masks are worked out on the device for each use, so a plan holds only block numbers."""
 
     def __init__(self, batch: Batch) -> None:
@@ -51,18 +51,18 @@ class Plan:
             ],
             batch.device,
         )
-        self.calls: list[Call] = []
+        self.calls: list[SdpaCall] = []
         for run, blocks in zip(runs, listed, strict=True):
             rows = slice(run.first * height, min(run.stop * height, queries))
             past_the_end = max(0, (int(run.seen[-1]) + 1) * self._width - keys)
             key_count, shared = len(blocks) * self._width, len(run.full) * self._width
-            self.calls.append(Call(run.item, rows, blocks, key_count - past_the_end, shared))
+            self.calls.append(SdpaCall(run.item, rows, blocks, key_count - past_the_end, shared))
 
-    def keys_of(self, call: Call) -> Tensor:
+    def keys_of(self, call: SdpaCall) -> Tensor:
         within = torch.arange(self._width, device=call.blocks.device)
         return (call.blocks[:, None] * self._width + within).flatten()[: call.key_count]
 
-    def mask_of(self, call: Call, keys: Tensor) -> Tensor:
+    def mask_of(self, call: SdpaCall, keys: Tensor) -> Tensor:
         """Bool [1, 1, rows, keys]."""
         keys = keys[call.shared :]
         item = call.item % self._query_columns.shape[1]
@@ -74,8 +74,8 @@ class Plan:
         return pad(seen, (call.shared, 0), value=True)[None, None]
 
 
-def plan_of(batch: Batch) -> Plan:
-    return batch.kept("sdpa plan", lambda: Plan(batch))
+def plan_of(batch: Batch) -> SdpaPlan:
+    return batch.kept("sdpa plan", lambda: SdpaPlan(batch))
 
 
 class _Run(NamedTuple):

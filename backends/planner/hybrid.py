@@ -32,7 +32,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, batch: Batch, scores: Scores) -> Ten
             return flash.whole(q, k, v, kind, scores.scale)
         if pieces := batch.kept("large pieces", lambda: large_pieces(batch.visibility)):
             block = triton.block_for(q, v)
-            plan = batch.kept(("hybrid", block), lambda: Plan(batch, pieces, block))
+            plan = batch.kept(("hybrid", block), lambda: HybridPlan(batch, pieces, block))
             out: Tensor = _Hybrid.apply(q, k, v, plan, scores)
             return out
     return triton.attend(q, k, v, batch, scores)
@@ -59,7 +59,7 @@ class Places(NamedTuple):
         return tensor.transpose(1, 2)[self.items, self.columns].contiguous()
 
 
-class Call(NamedTuple):
+class VarlenCall(NamedTuple):
     """The pieces of one kind, and where their rows and keys lie among the gathered ones."""
 
     varlen: flash.Varlen
@@ -67,7 +67,7 @@ class Call(NamedTuple):
     keys: slice
 
 
-class Plan:
+class HybridPlan:
     """All that a layer needs on the device."""
 
     def __init__(self, batch: Batch, pieces: list[Piece], block: tuple[int, int]) -> None:
@@ -84,7 +84,7 @@ class Plan:
         moved = upload([*of_rows, *of_keys], batch.device)
         self.rows, self.keys = Places(*moved[:3]), Places(*moved[3:])
 
-        self.calls: list[Call] = []
+        self.calls: list[VarlenCall] = []
         rows_done = keys_done = 0
         for kind, alike in groupby(pieces, key=lambda piece: piece.kind):
             lengths = np.array([(0, 0), *((len(each.rows), len(each.keys)) for each in alike)])
@@ -96,7 +96,7 @@ class Plan:
             )
             its_rows = slice(rows_done, rows_done + int(offsets[0, -1]))
             its_keys = slice(keys_done, keys_done + int(offsets[1, -1]))
-            self.calls.append(Call(varlen, its_rows, its_keys))
+            self.calls.append(VarlenCall(varlen, its_rows, its_keys))
             rows_done, keys_done = its_rows.stop, its_keys.stop
 
 
@@ -119,7 +119,9 @@ class _Hybrid(torch.autograd.Function):
     """The backward pass gathers the pieces again, so no copy stays in memory between the passes."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, plan: Plan, scores: Scores) -> Tensor:
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, plan: HybridPlan, scores: Scores
+    ) -> Tensor:
         out: Tensor
         out, log_sum = operators.forward(q, k, v, *plan.rest, *scores)
         all_q, all_k, all_v = plan.rows.gather(q), plan.keys.gather(k), plan.keys.gather(v)

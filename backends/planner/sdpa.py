@@ -15,7 +15,7 @@ from perceive_graph.backends.attention import dense
 from perceive_graph.backends.attention.guard import guarded
 from perceive_graph.backends.autocast import without_autocast
 from perceive_graph.backends.derivatives import first_order
-from perceive_graph.backends.planner.calls import Call, Plan, plan_of
+from perceive_graph.backends.planner.calls import SdpaCall, SdpaPlan, plan_of
 from perceive_graph.plugins import Batch, Scores
 
 _SEED_STEP = 0x9E3779B1  # from one call to the next; large, so that nearby seeds share no draws
@@ -47,7 +47,7 @@ class _Part(NamedTuple):
             self.view.index_add_(self.key_axis, keys, grad.to(self.view.dtype))
 
 
-def _part(name: str, tensor: Tensor, call: Call) -> _Part:
+def _part(name: str, tensor: Tensor, call: SdpaCall) -> _Part:
     item = slice(call.item, call.item + 1)
     match name:
         case "q":
@@ -67,7 +67,7 @@ _INPUTS = "q", "k", "v", "bias", "sinks"
 
 class _InParts(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, plan: Plan, scores: Scores, *inputs: Any) -> Tensor:
+    def forward(ctx: Any, plan: SdpaPlan, scores: Scores, *inputs: Any) -> Tensor:
         ctx.save_for_backward(*inputs)
         ctx.plan, ctx.scores = plan, scores
         q, _, v, *_ = inputs
@@ -98,8 +98,8 @@ class _InParts(torch.autograd.Function):
 
 
 def _calls(
-    plan: Plan, scores: Scores, inputs: Sequence[Tensor | None]
-) -> Iterator[tuple[Call, Tensor, dict[str, Tensor], Scores]]:
+    plan: SdpaPlan, scores: Scores, inputs: Sequence[Tensor | None]
+) -> Iterator[tuple[SdpaCall, Tensor, dict[str, Tensor], Scores]]:
     """Each call with its keys, its parts of the inputs, and its own seed."""
     for number, call in enumerate(plan.calls):
         keys = plan.keys_of(call)
@@ -112,8 +112,8 @@ def _calls(
 
 
 def _run(
-    plan: Plan,
-    call: Call,
+    plan: SdpaPlan,
+    call: SdpaCall,
     keys: Tensor,
     scores: Scores,
     q: Tensor,

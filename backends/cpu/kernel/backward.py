@@ -1,6 +1,6 @@
 """The backward pass of one tile. It computes the weights again, from each row's top and total."""
 
-from perceive_graph.backends.cpu.kernel.call import BLOCK, TILE, VECTOR, Call, Task
+from perceive_graph.backends.cpu.kernel.call import BLOCK, TILE, VECTOR, KernelCall, Task
 from perceive_graph.backends.cpu.kernel.products import Matrix, Picked, add_product, add_transposed
 from perceive_graph.backends.cpu.kernel.scores import (
     along_head,
@@ -37,20 +37,20 @@ from perceive_graph.backends.cpu.kernel.visible import Chunk, chunk_at, list_key
 
 
 @compiled
-def clear_key_gradients(call: Call, task: Task, scratch: Scratch) -> None:
+def clear_key_gradients(call: KernelCall, task: Task, scratch: Scratch) -> None:
     keys = (task.stop_block - task.first_block) * BLOCK
     clear(scratch.key_gradients, keys * (call.key_width + call.value_width))
 
 
 @compiled
-def _key_gradients(call: Call, task: Task, scratch: Scratch) -> Matrix:
+def _key_gradients(call: KernelCall, task: Task, scratch: Scratch) -> Matrix:
     """Each row is a key's gradient, then its value's. Only the task's keys have one."""
     stride = call.key_width + call.value_width
     return Matrix(scratch.key_gradients + -task.first_block * BLOCK * stride, stride)
 
 
 @compiled
-def write_key_gradients(call: Call, task: Task, scratch: Scratch) -> None:
+def write_key_gradients(call: KernelCall, task: Task, scratch: Scratch) -> None:
     d_k, d_v, sums = call.d_k, call.d_v, _key_gradients(call, task, scratch)
     for key in range(task.first_block * BLOCK, min(task.stop_block * BLOCK, call.mask.keys)):
         row = sums.data + key * sums.stride
@@ -60,7 +60,7 @@ def write_key_gradients(call: Call, task: Task, scratch: Scratch) -> None:
 
 
 @compiled
-def _read_tile(call: Call, tile: Tile, scratch: Scratch, seeing: int) -> bool:
+def _read_tile(call: KernelCall, tile: Tile, scratch: Scratch, seeing: int) -> bool:
     """Reads q, the output's gradient and `softmax`. Tells whether the first two are finite."""
     key_width, value_width = call.key_width, call.value_width
     q_rows, d_out_rows, spare = scratch.q_rows, scratch.d_out_rows, scratch.result
@@ -111,7 +111,7 @@ def _through_softcap(chunk: Chunk, scratch: Scratch) -> None:
 
 
 @compiled
-def _add_chunk(call: Call, task: Task, tile: Tile, chunk: Chunk, scratch: Scratch) -> None:
+def _add_chunk(call: KernelCall, task: Task, tile: Tile, chunk: Chunk, scratch: Scratch) -> None:
     key_width, value_width, careful = call.key_width, call.value_width, call.careful
     first, queries = chunk.first_query, chunk.stop_query - chunk.first_query
     weights = columns_of(scratch.scores, chunk)
@@ -148,7 +148,7 @@ def _add_chunk(call: Call, task: Task, tile: Tile, chunk: Chunk, scratch: Scratc
 
 
 @compiled
-def backward(call: Call, task: Task, tile: Tile, scratch: Scratch) -> bool:
+def backward(call: KernelCall, task: Task, tile: Tile, scratch: Scratch) -> bool:
     """Writes rows of `d_q`, and adds to `key_gradients`. Tells whether all is finite."""
     listed, seeing = list_keys(call.mask, task, tile, scratch)
     if not listed and not task.writes_queries:

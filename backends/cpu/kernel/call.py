@@ -99,7 +99,7 @@ class Counter(IntEnum):
     NOT_FINITE = 2  # how many tiles met NaN or infinity
 
 
-class Call(NamedTuple):
+class KernelCall(NamedTuple):
     job: int
     mask: Mask
     costs: Longs = 0  # what COUNT writes: [items, tiles]

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from perceive_graph.backends.cpu.kernel.call import TILE, VECTOR, Call, Task
+from perceive_graph.backends.cpu.kernel.call import TILE, VECTOR, KernelCall, Task
 from perceive_graph.backends.cpu.kernel.products import add_transposed
 from perceive_graph.backends.cpu.kernel.scores import (
     columns_of,
@@ -74,7 +74,7 @@ def _update_softmax(chunk: Chunk, scratch: Scratch, value_width: int) -> None:
 
 
 @compiled
-def forward(call: Call, task: Task, tile: Tile, scratch: Scratch) -> bool:
+def forward(call: KernelCall, task: Task, tile: Tile, scratch: Scratch) -> bool:
     """Writes the tile's rows of `out` and `softmax`. Tells whether they are finite."""
     listed, seeing = list_keys(call.mask, task, tile, scratch)
     read_columns(scratch.q, scratch.q_rows, call.q, tile, call.key_width, seeing, scratch.result)

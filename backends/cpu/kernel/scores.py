@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from perceive_graph.backends.cpu.kernel.call import TILE, VECTOR, Call, Floats, Strided, Task
+from perceive_graph.backends.cpu.kernel.call import TILE, VECTOR, Floats, KernelCall, Strided, Task
 from perceive_graph.backends.cpu.kernel.products import Matrix, Picked, in_pairs, multiply
 from perceive_graph.backends.cpu.kernel.tiles import (
     Scratch,
@@ -103,7 +103,7 @@ def along_head(
 
 
 @compiled
-def score(call: Call, task: Task, tile: Tile, chunk: Chunk, scratch: Scratch) -> None:
+def score(call: KernelCall, task: Task, tile: Tile, chunk: Chunk, scratch: Scratch) -> None:
     """Fills `scores`, those of hidden pairs too, and under a soft cap `slopes`."""
     along_head(scratch.scores, call.k, scratch.q, call.key_width, call.scale, task, chunk, scratch)
     if call.softcap:
@@ -131,7 +131,7 @@ def _mix(number: int) -> int:
 
 
 @compiled
-def draw_dropout(call: Call, tile: Tile, chunk: Chunk, scratch: Scratch) -> None:
+def draw_dropout(call: KernelCall, tile: Tile, chunk: Chunk, scratch: Scratch) -> None:
     """Fills `kept` by a hash of the seed, item, head, row and key, so both passes agree."""
     threshold = np.uint32(min(call.dropout_p * 2**32, 2**32 - 1))
     factor = np.float32(1 / (1 - call.dropout_p) if call.dropout_p < 1 else 0.0)

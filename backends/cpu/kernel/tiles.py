@@ -10,9 +10,9 @@ from perceive_graph.backends.cpu.kernel.call import (
     SUMMARY,
     TILE,
     VECTOR,
-    Call,
     Floats,
     Ints,
+    KernelCall,
     Longs,
     Mask,
     Strided,
@@ -74,7 +74,7 @@ class Tile(NamedTuple):
 
 
 @compiled
-def scratch_of(team: Team, call: Call, thread: int) -> Scratch:
+def scratch_of(team: Team, call: KernelCall, thread: int) -> Scratch:
     size = max(CHUNK, call.key_width, call.value_width) * CHUNK
     length = (call.mask.blocks + 1) * BLOCK
     start = team.scratch + thread * team.scratch_size

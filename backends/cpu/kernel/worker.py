@@ -5,18 +5,18 @@ from perceive_graph.backends.cpu.kernel.backward import (
     clear_key_gradients,
     write_key_gradients,
 )
-from perceive_graph.backends.cpu.kernel.call import Call, Counter, Job, Longs, Task, Team
+from perceive_graph.backends.cpu.kernel.call import Counter, Job, KernelCall, Longs, Task, Team
 from perceive_graph.backends.cpu.kernel.forward import forward
 from perceive_graph.backends.cpu.kernel.tiles import scratch_of, tile_of
 from perceive_graph.backends.cpu.kernel.vectors import increment, reader
 from perceive_graph.backends.cpu.kernel.visible import cost_of
 
-_read_team, _read_call, _read_task = reader(Team), reader(Call), reader(Task)
+_read_team, _read_call, _read_task = reader(Team), reader(KernelCall), reader(Task)
 _TEAM_FIELDS, _TASK_FIELDS = len(Team._fields), len(Task._fields)
 
 
 def work(arguments: Longs) -> None:
-    """The arguments are a `Team`, followed by a `Call`."""
+    """The arguments are a `Team`, followed by a `KernelCall`."""
     team, call = _read_team(arguments), _read_call(arguments + _TEAM_FIELDS)
     thread = increment(team.counters + Counter.THREADS.value)
     if thread >= team.task_count:

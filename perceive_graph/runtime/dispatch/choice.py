@@ -8,9 +8,9 @@ from torch import Tensor
 
 from perceive_graph.backends.autocast import autocast, without_autocast
 from perceive_graph.backends.cpu.attention import worthwhile
-from perceive_graph.backends.planner.calls import Plan, plan_of
+from perceive_graph.backends.planner.calls import SdpaPlan, plan_of
 from perceive_graph.plugins import Batch, BindError, attention_path
-from perceive_graph.runtime.dispatch.heads import Call, attend_by_kind, calls_by_kind
+from perceive_graph.runtime.dispatch.heads import PathCall, attend_by_kind, calls_by_kind
 from perceive_graph.runtime.dispatch.inputs import (
     read_scores,
     require_fit,
@@ -68,7 +68,7 @@ class Attention:
             paths, reasons = zip(*dict.fromkeys(map(_choose, calls)), strict=True)
         return Choice(" and ".join(paths), "; ".join(reasons))
 
-    def plan(self, q: Tensor) -> Plan:
+    def plan(self, q: Tensor) -> SdpaPlan:
         """The calls that the path "sdpa" makes on the device of `q`, for one kind of head.
 
         >>> attention = pg.lower(pg.load("causal").bind(text=6), "attention")
@@ -84,7 +84,7 @@ class Attention:
         with without_autocast(q):
             return attend_by_kind(partial(_run, backend), call)
 
-    def _read(self, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Call:
+    def _read(self, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> PathCall:
         require_tensors(q, k, v)
         require_untraced(q)
         q, k, v = autocast(q), autocast(k), autocast(v)
@@ -93,7 +93,7 @@ class Attention:
             raise BindError(f"this is attention for {self.heads} head(s), but 'q' has {q.shape[1]}")
         scores = read_scores(q, k, **options)
         require_no_transform(q, k, v, scores.bias, scores.sinks)
-        return Call(q, k, v, on_device(self.batch, q.device), scores)
+        return PathCall(q, k, v, on_device(self.batch, q.device), scores)
 
 
 def on_device(batch: Batch, device: torch.device) -> Batch:
@@ -106,7 +106,7 @@ def _mask_shape(batch: Batch) -> tuple[int, int, int]:
     return batch.visibility.shape if batch.head_kind else batch.head(0).visibility.shape
 
 
-def _run(backend: str, call: Call) -> Tensor:
+def _run(backend: str, call: PathCall) -> Tensor:
     name = _usable(backend, call)
     path = attention_path(name)
     if not all(call.batch.visibility.shape):
@@ -116,7 +116,7 @@ def _run(backend: str, call: Call) -> Tensor:
     return out
 
 
-def _usable(backend: str, call: Call) -> str:
+def _usable(backend: str, call: PathCall) -> str:
     """The path to take. One that is named gives way only if it fails on an accelerator."""
     if backend == "auto":
         return _choose(call).path
@@ -128,7 +128,7 @@ def _usable(backend: str, call: Call) -> str:
     return backend
 
 
-def _choose(call: Call) -> Choice:
+def _choose(call: PathCall) -> Choice:
     """It reads neither values nor clocks, so a repeated call takes the same path."""
     q, k, v, _, scores = call
     queries, keys = q.shape[2], k.shape[2]
@@ -150,7 +150,7 @@ def _choose(call: Call) -> Choice:
     return Choice("dense", "; ".join(reasons))
 
 
-def _without_pairs(call: Call) -> Tensor:
+def _without_pairs(call: PathCall) -> Tensor:
     """Zeros that autograd can follow to every input: sums over a dimension of size 0."""
     q, k, v, _, scores = call
     inputs = [each for each in (q, k, v, scores.bias, scores.sinks) if each is not None]

@@ -20,7 +20,7 @@ class HeadGroup(NamedTuple):
     key_heads: Tensor | None = None
 
 
-class Call(NamedTuple):
+class PathCall(NamedTuple):
     """The arguments of an attention path."""
 
     q: Tensor
@@ -74,7 +74,7 @@ def joined(groups: Sequence[HeadGroup], parts: list[Tensor]) -> Tensor:
     return torch.cat(parts, dim=1).index_select(1, torch.cat(heads).argsort())
 
 
-def calls_by_kind(whole: Call) -> list[Call]:
+def calls_by_kind(whole: PathCall) -> list[PathCall]:
     """The call itself, or one for each group of heads if the heads have masks of their own."""
     groups = _groups(whole)
     if len(groups) == 1:
@@ -82,11 +82,11 @@ def calls_by_kind(whole: Call) -> list[Call]:
     return [_of_group(whole, group, number) for number, group in enumerate(groups)]
 
 
-def attend_by_kind(attend: Callable[[Call], Tensor], whole: Call) -> Tensor:
+def attend_by_kind(attend: Callable[[PathCall], Tensor], whole: PathCall) -> Tensor:
     return joined(_groups(whole), [attend(call) for call in calls_by_kind(whole)])
 
 
-def _groups(call: Call) -> list[HeadGroup]:
+def _groups(call: PathCall) -> list[HeadGroup]:
     batch, heads, key_heads = call.batch, call.q.shape[1], call.k.shape[1]
     return batch.kept(
         ("head groups", heads, key_heads),
@@ -94,7 +94,7 @@ def _groups(call: Call) -> list[HeadGroup]:
     )
 
 
-def _of_group(whole: Call, group: HeadGroup, number: int) -> Call:
+def _of_group(whole: PathCall, group: HeadGroup, number: int) -> PathCall:
     q, k, v, batch, scores = whole
     kind, query_heads, key_heads = group
     scores = scores._replace(
@@ -103,4 +103,4 @@ def _of_group(whole: Call, group: HeadGroup, number: int) -> Call:
         seed=(scores.seed + number * _SEED_STEP) % 2**62,
     )
     k, v = of_heads(k, key_heads), of_heads(v, key_heads)
-    return Call(of_heads(q, query_heads), k, v, batch.head(kind), scores)
+    return PathCall(of_heads(q, query_heads), k, v, batch.head(kind), scores)
