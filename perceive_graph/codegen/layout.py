@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import groupby
 
 from perceive_graph.codegen.spelling import Speller, string, strings, tuple_of
-from perceive_graph.compiler.ir.definition import Block, Segment
+from perceive_graph.compiler.ir.definition import Block, Segment, segments_in
 from perceive_graph.compiler.ir.expr import Expr, scopes
 
 _LOOP_NAMES = "ijkn"  # one for each depth
@@ -89,7 +89,9 @@ class Layout:
     def units(self) -> list[str]:
         """For each unit of a flat layout: its segments, its count, and whether it is in a mix."""
         return [
-            tuple_of([strings(_names(unit)), self._limit(block.count), str(len(block.units) > 1)])
+            tuple_of(
+                [strings(segments_in(unit)), self._limit(block.count), str(len(block.units) > 1)]
+            )
             for block in self.blocks
             for unit in block.units
         ]
@@ -118,7 +120,7 @@ class Layout:
         if len(part.units) > 1:
             return self._mix(part, outer)
         index, count = _LOOP_NAMES[len(outer)], self._limit(part.count)
-        names = strings(_names(part.parts))
+        names = strings(segments_in(part.parts))
         if not self.labelled:
             loop = f"for {index} in rounds({tuple_of(outer)}, {count}, {names}):"
         elif part.count is None:
@@ -130,7 +132,7 @@ class Layout:
 
     def _mix(self, mix: Block, outer: tuple[str, ...]) -> list[str]:
         inner = *outer, _LOOP_NAMES[len(outer)]
-        units = ", ".join(strings(_names(unit)) for unit in mix.units)
+        units = ", ".join(strings(segments_in(unit)) for unit in mix.units)
         name = "name" if len(mix.blocks) == 1 else f"name_{inner[-1]}"
         loop = f"for {inner[-1]}, {name} in rounds({_list_of(outer)}, {units}):"
         holds_only_segments = len(mix.blocks) == 1 and len(mix.units) == len(mix.segments)
@@ -138,7 +140,7 @@ class Layout:
             return [loop, *_indented([self._span(name, mix.segments[0], inner)])]
         body = []
         for unit in mix.units:
-            body.append(f"if {name} == {string(_names(unit)[0])}:")
+            body.append(f"if {name} == {string(next(iter(segments_in(unit))))}:")
             body += _indented(self._parts(unit, inner))
         return [loop, *_indented(body)]
 
@@ -175,11 +177,6 @@ def _is_seamless(block: Block) -> bool:
     if len(block.segments) == 1 and not is_fixed(block.segments[0]):
         return True
     return any(each.count is None and each.segments == block.segments for each in block.blocks[1:])
-
-
-def _names(parts: Iterable[Segment | Block]) -> list[str]:
-    inside = (part.segments if isinstance(part, Block) else (part,) for part in parts)
-    return [segment.name for segments in inside for segment in segments]
 
 
 def _list_of(items: Iterable[str]) -> str:

@@ -153,12 +153,7 @@ class Block:
 
     def unit_of(self, segment: str) -> int:
         """The number of the unit that holds a segment."""
-        for number, unit in enumerate(self.units):
-            for part in unit:
-                inside = part.segments if isinstance(part, Block) else [part]
-                if any(each.name == segment for each in inside):
-                    return number
-        raise KeyError(segment)
+        return next(n for n, unit in enumerate(self.units) if segment in segments_in(unit))
 
     def paths(self) -> Iterator[tuple[Segment, tuple["Block", ...]]]:
         """Each segment, with the repeats and mixes around it from this one inwards."""
@@ -300,7 +295,7 @@ class Definition:
 
     @cached_property
     def segments(self) -> dict[str, Segment]:
-        return {segment.name: segment for block in self.layout for segment in block.segments}
+        return segments_in(self.layout)
 
     @cached_property
     def segment_ids(self) -> dict[str, int]:
@@ -427,6 +422,12 @@ class Definition:
 
     def layout_given(self, values: Mapping[Var, Expr]) -> tuple[Block, ...]:
         return tuple(block.given(values) for block in self.layout)
+
+
+def segments_in(parts: Iterable[Segment | Block]) -> dict[str, Segment]:
+    """By name and in order, with those of inner blocks."""
+    inside = (part.segments if isinstance(part, Block) else [part] for part in parts)
+    return {segment.name: segment for segments in inside for segment in segments}
 
 
 def blocks_around(layout: Iterable[Block]) -> dict[str, tuple[Block, ...]]:

@@ -14,6 +14,7 @@ from perceive_graph.compiler.ir.definition import (
     Segment,
     blocks_around,
     param_values,
+    segments_in,
 )
 from perceive_graph.compiler.ir.expr import Expr, Var, substitute, variables
 from perceive_graph.compiler.support import limits
@@ -36,7 +37,7 @@ class Instance:
 
     @cached_property
     def segments(self) -> dict[str, Segment]:
-        return {segment.name: segment for block in self.layout for segment in block.segments}
+        return segments_in(self.layout)
 
     @cached_property
     def blocks_around(self) -> dict[str, tuple[Block, ...]]:
@@ -49,11 +50,6 @@ class Instance:
             name: (self.value(s.min_length), self.optional(s.max_length))
             for name, s in self.segments.items()
         }
-
-    @cached_property
-    def counts(self) -> tuple[int | None, ...]:
-        """How often each block at the top of the layout repeats, where params fix that."""
-        return tuple(self.optional(block.count) for block in self.layout)
 
     @cached_property
     def fixed_rounds(self) -> dict[str, int]:

@@ -15,6 +15,7 @@ from perceive_graph.compiler.ir.definition import (
     index_field,
     last_field,
     narrowed,
+    segments_in,
 )
 from perceive_graph.compiler.ir.expr import (
     CHECK_INDEX,
@@ -46,7 +47,7 @@ class Selectors:
 
     @cached_property
     def segments(self) -> dict[str, Segment]:
-        return {segment.name: segment for block in self.layout for segment in block.segments}
+        return segments_in(self.layout)
 
     @cached_property
     def _blocks_around(self) -> dict[str, tuple[Block, ...]]:

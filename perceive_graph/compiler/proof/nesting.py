@@ -3,7 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from perceive_graph.compiler.ir.definition import Block, Definition, Segment, param_values
+from perceive_graph.compiler.ir.definition import (
+    Block,
+    Definition,
+    Segment,
+    param_values,
+    segments_in,
+)
 from perceive_graph.compiler.ir.expr import Expr, Var, variables
 
 
@@ -68,7 +74,7 @@ class Nesting:
         members = range(len(self.segments), len(self.segments) + len(block.segments))
         units = []
         for parts in block.units:
-            size = sum(1 if isinstance(part, Segment) else len(part.segments) for part in parts)
+            size = len(segments_in(parts))
             own = range(len(self.segments), len(self.segments) + size)
             unit = Unit(len(self.units), around, block.count, block.is_lone, own, members)
             self.units.append(unit)
