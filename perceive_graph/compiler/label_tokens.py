@@ -72,7 +72,7 @@ def label_tokens(
     if document is not None:
         packing = same_shape("document", inputs.integers("document", document), ids.shape)[mask]
     ids = ids[mask]
-    opens = changes(mask.nonzero()[0], packing, heads=np.arange(len(ids)) == 0)
+    opens = changes(mask.nonzero()[0], packing)
 
     entered = _matches(spec, ids, opens, starts_at, after=False)
     after = _matches(spec, ids, opens, starts_after, after=True)

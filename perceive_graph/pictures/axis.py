@@ -125,4 +125,4 @@ class Axis:
 
 def _starts(*columns: Array) -> Array:
     """The tokens that differ from the one before in some column."""
-    return np.flatnonzero(changes(*columns, heads=np.arange(len(columns[0])) == 0))
+    return np.flatnonzero(changes(*columns))

@@ -54,7 +54,7 @@ class _Order:
         spans = tokens.spans
         (self.span,) = spans.real.nonzero()
         self.segment, self.indices = spans.segment[self.span], spans.indices.take(self.span, 1)
-        self.opens = changes(spans.document[self.span], heads=np.arange(len(self.span)) == 0)
+        self.opens = changes(spans.document[self.span])
         self.steps = steps_into(self.automaton, self.segment, self.indices, self.opens)
 
     def require_possible(self) -> None:
@@ -210,9 +210,8 @@ def _place(tokens: Tokens, row: int, span: int, token: int = 0) -> str:
 
 def _name(instance: Instance, segment: int, indices: Array) -> str:
     name = list(instance.segments)[segment]
-    if indices[
-        len(instance.blocks_around[name]) :
-    ].any():  # an index that the segment does not have
+    depth = len(instance.blocks_around[name])
+    if indices[depth:].any():  # an index that the segment does not have
         return f"'{name}{indices.tolist()}'"
     return f"'{instance.definition.span_name(name, indices.tolist())}'"
 

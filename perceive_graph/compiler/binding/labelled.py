@@ -134,7 +134,7 @@ def _resumes(labels: Array, heads: Array) -> Array:
     item = heads.cumsum()
     order = np.lexsort((labels, item))
     resumes = np.empty(len(order), bool)
-    resumes[order] = ~changes(labels[order], item[order], heads=np.arange(len(order)) == 0)
+    resumes[order] = ~changes(labels[order], item[order])
     return resumes
 
 

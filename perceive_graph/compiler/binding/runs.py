@@ -90,13 +90,12 @@ def steps_into(automaton: Automaton, segment: Array, indices: Array, opens: Arra
     previous = np.where(opens, automaton.start, _previous(segment))
     previous_indices = np.where(opens, 0, _previous(indices))
     kept, begun = np.zeros(len(segment), np.int64), np.empty_like(indices)
-    is_first = np.arange(len(segment)) == 0
     begins_round = opens
     for depth, index in enumerate(indices):
         unit, outer_round = automaton.unit[depth][segment], begins_round.cumsum()
         # A unit has begun one round more than the index of its latest span in the outer round.
         order = unit.argsort(kind="stable")
-        has_none = changes(unit[order], outer_round[order], heads=is_first)
+        has_none = changes(unit[order], outer_round[order])
         begun[depth][order] = np.where(has_none, 0, _previous(index[order]) + 1)
         begins_round = changes(unit, index, heads=begins_round)
         kept += ~begins_round

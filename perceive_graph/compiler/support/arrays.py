@@ -27,12 +27,15 @@ def first_true(flags: Array) -> tuple[int, ...] | None:
     return tuple(map(int, np.unravel_index(flags.argmax(), flags.shape)))
 
 
-def changes(*labels: Array | None, heads: Array) -> Array:
-    """Where any of the flat labels differs from the one before it, or `heads` is set."""
-    changed = heads.copy()
-    for label in labels:
-        if label is not None:
-            changed[1:] |= label[1:] != label[:-1]
+def changes(*labels: Array | None, heads: Array | None = None) -> Array:
+    """Where any of the flat labels differs from the one before it, or `heads` is set.
+
+    By default only the first place is a head.
+    """
+    given = [label for label in labels if label is not None]
+    changed = np.arange(len(given[0])) == 0 if heads is None else heads.copy()
+    for label in given:
+        changed[1:] |= label[1:] != label[:-1]
     return changed
 
 
@@ -58,7 +61,7 @@ def count_earlier(group: Array, counted: Array) -> Array:
     order = group.argsort(kind="stable")
     group, counted = group[order], counted[order]
     before = counted.cumsum() - counted
-    is_head = changes(group, heads=np.zeros(len(group), bool))
+    is_head = changes(group)
     earlier: Array = np.empty_like(before)
     earlier[order] = before - np.maximum.accumulate(before * is_head)
     return earlier
