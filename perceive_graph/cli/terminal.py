@@ -56,13 +56,17 @@ def _print_spec(spec: Spec, document: Document, chosen: MaskKind) -> None:
 
 def _who_sees_whom(spec: Spec, kind: MaskKind) -> Table:
     table = Table("span", "sees", "by", box=box.SIMPLE_HEAD)
-    if max(spec.instance.fixed_rounds.values()) > _TABLE_REPEATS:
-        for clause in spec.instance.clauses(*kind):
+    clauses = spec.instance.clauses(*kind)
+    graph = (
+        spec.graph(*kind) if max(spec.instance.fixed_rounds.values()) <= _TABLE_REPEATS else None
+    )
+    # An edge names one rule, so a second rule between the same spans would not show.
+    if graph is None or {c.rule.text for c in clauses} - {r for *_, r in graph.edges(data="rule")}:
+        for clause in clauses:
             table.add_row(
                 *(_text(", ".join(s)) for s in (clause.queries, clause.keys, [clause.rule.text]))
             )
         return table
-    graph = spec.graph(*kind)
     for span in graph:
         by_rule: dict[str, list[str]] = {}
         for key in (key for key in graph if graph.has_edge(span, key)):

@@ -13,12 +13,21 @@ from huggingface_hub import save_torch_state_dict
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
+from perceive_graph.compiler.support.errors import BindError
 from perceive_graph.models import saving
+from perceive_graph.models.fitness import SOFT_PROMPT, require_fit_adapters
 from perceive_graph.models.twins import mix_in, pretrained
 from perceive_graph.models.wrapper import ModelWrapper
 
 
-class _SavesTheSpec:
+class _AroundTheSpec:
+    def _enable_peft_forward_hooks(self, *args: Any, **options: Any) -> Any:
+        holder: Any = self
+        moves_rows = pretrained(holder).share_prefixes or (options.get("num_beams") or 1) > 1
+        if moves_rows and options.get("adapter_names") is not None:
+            raise BindError("'adapter_names' cannot be used with share_prefixes or with beams")
+        return super()._enable_peft_forward_hooks(*args, **options)  # type: ignore[misc]
+
     def save_pretrained(self, save_directory: str | Path, *args: Any, **options: Any) -> None:
         holder: Any = self
         folder, model = Path(save_directory), pretrained(holder)
@@ -31,9 +40,8 @@ class _SavesTheSpec:
         adapters = saving.adapters_of(holder, "around")
         selected = options.get("selected_adapters") or list(adapters["configs"])
         adapters["configs"] = {name: adapters["configs"][name] for name in selected}
-        adapters["active"] = [name for name in adapters["active"] if name in selected] or selected[
-            :1
-        ]
+        active = [name for name in adapters["active"] if name in selected]
+        adapters["active"] = active or selected[:1]
         is_main_process = options.get("is_main_process", True)
         if is_main_process:
             saving.write_settings(model, folder, adapters)
@@ -65,8 +73,14 @@ def _adopt(module: nn.Module, name: str, tuner: Any) -> None:
         return
     from peft.utils.other import set_additional_trainable_modules
 
-    mix_in(module, _SavesTheSpec)
-    if model.latents.lengths and tuner is not model:
+    if tuner is model:  # prompt learning has no tuner
+        raise BindError(f"this adapter cannot run under a spec: {SOFT_PROMPT}")
+    require_fit_adapters(tuner)
+    mix_in(module, _AroundTheSpec)
+    weights = saving.without_adapters(model.base.state_dict(), tuner.peft_config)
+    if not model.origin.matches(weights):
+        model.base.name_or_path = ""  # its path has other weights, so they are saved too
+    if model.latents.lengths:
         for adapter, config in tuner.peft_config.items():
             if "latents" not in (config.modules_to_save or ()):
                 config.modules_to_save = [*(config.modules_to_save or ()), "latents"]

@@ -1,16 +1,18 @@
 """Decodes a batch step by step, with a cache that drops dead keys."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from perceive_graph.compiler.binding.batch import Batch
 from perceive_graph.compiler.support.arrays import Array
 from perceive_graph.compiler.support.errors import BindError, unknown
 from perceive_graph.models.cursor import Move, Row
+from perceive_graph.models.markers import Step
 from perceive_graph.models.sampling import require_safe_to_sample
 from perceive_graph.models.steps.feeding import read_fed
 from perceive_graph.models.steps.inputs import Fed
@@ -42,6 +44,8 @@ class Decoding:
 
     def __init__(self, run: CachedRun) -> None:
         self._run = run
+        self._markers = run.masked.masking.labelling.markers
+        self._recent: list[list[int]] = [[] for _ in run.state.cursors]  # for long markers
         self._draft: _Draft | None = None
 
     @property
@@ -110,6 +114,7 @@ class Decoding:
         Args:
             tokens: [B] or [B, n] ids, a list for each item, or a tokenizer's or processor's output.
             starts_after: For a token, the segment that it leads into if the layout admits that.
+                The model's own `markers` apply too.
             **inputs: The tokens' tags and attrs as [B, n], and inputs of the model such as
                 `pixel_values`. In place of tokens, `inputs_embeds` as [B, width] or [B, n, width].
 
@@ -126,7 +131,7 @@ class Decoding:
             if name not in segments:
                 raise BindError(unknown("segment", name, segments))
         ids, valid, fed = read_fed(self._run.masked, len(self._run.state.cursors), tokens, inputs)
-        moves = self._moves(ids, valid, starts_after or {})
+        moves = self._moves(ids, valid, starts_after or {}, "inputs_embeds" not in fed.inputs)
         self._require_safe(fed, [rows for _, rows in moves])
         return self._append(moves, fed)
 
@@ -166,10 +171,12 @@ class Decoding:
             for cursor, own, kept in zip(state.cursors, ids, valid, strict=True)
         ]
         self._require_safe(fed, rows)
+        if self._markers and "inputs_embeds" not in fed.inputs:
+            self._require_no_marker(ids, valid, tree)
         ran = run.draft(rows, fed, tree)
         self._draft = _Draft(ids, valid, fed, tree, ran)
         logits: Tensor = ran.outputs.logits
-        return logits
+        return logits.clone()  # `accept` reads them, and callers edit logits in place
 
     def accept(self, last: Any = None) -> Tensor:
         """Keeps the latest draft or a part of it, without running it again, and returns the logits.
@@ -202,9 +209,10 @@ class Decoding:
             )
         ]
         self._run.accept(moves, fed, ran, last)
+        self._remember(moves)
         return self._append([cursor.past_full_span() for cursor, _ in moves], Fed())
 
-    def reorder(self, items: Tensor) -> None:
+    def reorder(self, items: Tensor | Sequence[int]) -> None:
         """Goes on with the [n] numbered `items`, in this order. One may be named several times.
 
         >>> from transformers import LlamaConfig, LlamaForCausalLM
@@ -216,7 +224,9 @@ class Decoding:
         >>> decoding.batch.shape
         (2, 2)
         """
+        items = torch.as_tensor(items)
         self._run.reorder(items)
+        self._recent = [self._recent[item] for item in items.tolist()]
         self._draft = None
 
     def fork(self) -> Self:
@@ -231,7 +241,9 @@ class Decoding:
         >>> decoding.batch.shape
         (1, 2)
         """
-        return type(self)(self._run.fork())
+        fork = type(self)(self._run.fork())
+        fork._recent = self._recent
+        return fork
 
     def __copy__(self) -> Self:
         return self.fork()
@@ -242,20 +254,48 @@ class Decoding:
     def _append(self, moves: list[Move], fed: Fed) -> Tensor:
         self._draft = None
         self._run.append(moves, fed)
+        self._remember(moves)
         return self.logits
 
-    def _moves(self, ids: Array, valid: Array, starts_after: Mapping[int, str]) -> list[Move]:
+    def _remember(self, moves: list[Move]) -> None:
+        if self._markers:
+            fed = ([row.token for row in rows if row.place >= 0] for _, rows in moves)
+            pairs = zip(self._recent, fed, strict=True)
+            self._recent = [(old + new)[-self._markers.longest :] for old, new in pairs]
+
+    def _moves(
+        self, ids: Array, valid: Array, starts_after: Mapping[int, str], are_tokens: bool
+    ) -> list[Move]:
         moves = []
         for item, cursor in enumerate(self._run.state.cursors):
             rows: list[Row] = []
+            tokens = [*self._recent[item]]
             for place in np.flatnonzero(valid[item]).tolist():
+                tokens.append(token := int(ids[item, place]))
+                step = self._step(tokens, cursor.segment, cursor.length) if are_tokens else Step()
+                cursor, before = (step.opens and cursor.enter(step.opens)) or (cursor, [])
                 if not cursor.room:
                     raise BindError(f"item {item}: the layout has no room after '{cursor.segment}'")
-                token = int(ids[item, place])
-                cursor, more = cursor.take(token, place, starts_after.get(token))
-                rows += more
+                cursor, more = cursor.take(token, place, starts_after.get(token, step.then))
+                rows += before + more
             moves.append((cursor, rows))
         return moves
+
+    def _step(self, tokens: list[int], segment: str, place: int) -> Step:
+        return self._markers.after_feeding(tokens, segment, place) if self._markers else Step()
+
+    def _require_no_marker(self, ids: Array, valid: Array, tree: DraftTree | None) -> None:
+        for item, cursor in enumerate(self._run.state.cursors):
+            paths = {-1: self._recent[item]}
+            for place in np.flatnonzero(valid[item]).tolist():
+                parent = place - 1 if tree is None else int(tree.parents[item, place])
+                paths[place] = [*paths[parent], int(ids[item, place])]
+                depth = len(paths[parent]) - len(paths[-1])
+                if any(self._step(paths[place], cursor.segment, cursor.length + depth)):
+                    raise BindError(
+                        f"item {item}: a draft must stay in its span, and token {place} is a "
+                        "marker; `feed` it"
+                    )
 
     def _require_safe(self, fed: Fed, rows: list[list[Row]]) -> None:
         """Nothing shows where an embedding comes from, so it counts as a state that is fed back."""

@@ -8,8 +8,10 @@ from torch import nn
 from perceive_graph.compiler.support.errors import BindError
 from perceive_graph.models.twins import path_to_decoder
 
+SOFT_PROMPT = "its tokens are in no segment; for a soft prompt, use a segment in latents="
 _MIXERS = nn.Conv1d, nn.RNNBase, nn.RNNCellBase
 _ATTENTION_LAYERS = "full_attention", "sliding_attention", "chunked_attention"
+_ROUTED_ADAPTERS = "XLORA", "POLY"  # they run a pass of their own, or take an input for each row
 
 
 def refuse(model: Any, reason: str) -> NoReturn:
@@ -37,3 +39,17 @@ def require_fit(model: Any) -> None:
         refuse(model, "its layers mix tokens without transformers' AttentionInterface")
     if "position_ids" not in inspect.signature(decoder.forward).parameters:
         refuse(model, "it takes no position_ids")
+
+
+def require_fit_adapters(holder: Any) -> None:
+    """peft's adapters must act on each token by itself, and add none."""
+    for name, config in getattr(holder, "peft_config", {}).items():
+        if config.is_prompt_learning:
+            reason = SOFT_PROMPT
+        elif getattr(config, "alora_invocation_tokens", None):
+            reason = "it is switched on by other tokens, whether or not the mask hides them"
+        elif config.peft_type in _ROUTED_ADAPTERS:
+            reason = "it is routed outside the masked pass"
+        else:
+            continue
+        raise BindError(f"the adapter '{name}' cannot run under a spec: {reason}")

@@ -53,7 +53,10 @@ def run_call(model: Callable[..., Any], call: Call, inputs: dict[str, Any]) -> A
     with running(call):
         outputs = model(**inputs)
     if not call.decoder_runs:
-        raise BindError("this forward did not call the model's decoder, so it had no mask")
+        raise BindError(
+            "this forward did not call the model's decoder, so it had no mask; if a trainer has "
+            "replaced the plain model's forward, `del llm.forward` before you wrap it"
+        )
     return outputs
 
 

@@ -10,6 +10,7 @@ from transformers import Cache, GenerationMixin
 from perceive_graph.compiler.binding.batch import Batch
 from perceive_graph.compiler.label_tokens import TokenIds
 from perceive_graph.compiler.support.errors import BindError
+from perceive_graph.models.chat.template import tokenizer_of
 from perceive_graph.models.context import text_of
 from perceive_graph.models.masking import in_batch_shape
 from perceive_graph.models.steps.run import CachedRun
@@ -22,6 +23,7 @@ _OF_THE_LOOP = {*inspect.signature(GenerationMixin.generate).parameters, "tokeni
 _MODES = "greedy_search", "sample", "beam_search", "beam_sample"
 _DRAFTS = "speculate with `start`, `draft` and `accept`"
 _OWN_CACHE = "the spec decides what the cache holds"
+_FOR_SPEED_ALONE = "cache_implementation", "cache_config", "compile_config", "prefill_chunk_size"
 # Each with its harmless values, and the reason. Some are options of the loop, some of the config.
 _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     "assistant_model": ((), _DRAFTS),
@@ -57,10 +59,11 @@ def generate(
     )
     pad = next(each for each in (config.pad_token_id, *ends, 0) if each is not None)
     # As in transformers, the padding id marks padding unless it also ends a text.
-    marks_padding = batch is None and config.pad_token_id is not None and pad not in ends
+    closer = getattr(tokenizer_of(masked.masking.labelling.processor), "eos_token_id", None)
+    marks_padding = batch is None and config.pad_token_id is not None and pad not in (*ends, closer)
     if marks_padding and isinstance(prompt, Tensor) and given.get("attention_mask") is None:
         given["attention_mask"] = prompt != pad
-    read = masked.masking.read(masked.base, given | {"batch": batch})
+    read = masked.read(given | {"batch": batch})
 
     if prompt is None:
         prompt = text = read.inputs["attention_mask"][:, :0].long()
@@ -103,6 +106,11 @@ def _sorted_options(model: Any, options: dict[str, Any]) -> tuple[Any, Any, dict
     of_loop = {name: value for name, value in options.items() if name in _OF_THE_LOOP}
     others = {name: value for name, value in options.items() if name not in _OF_THE_LOOP}
     config, inputs = model._prepare_generation_config(of_loop.get("generation_config"), **others)
+    for name in _FOR_SPEED_ALONE:  # a checkpoint's own config often names a cache
+        own = getattr(model.generation_config, name, None)
+        if own is not None and getattr(config, name) == own:
+            setattr(config, name, None)
+            options, others = options | {name: None}, others | {name: None}
     for name, (harmless, reason) in _REFUSED.items():
         if options.get(name, getattr(config, name, None)) not in (None, *harmless):
             raise BindError(f"'{name}' cannot be used under a spec: {reason}")

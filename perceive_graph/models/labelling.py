@@ -50,7 +50,7 @@ class Labelling:
             raise BindError("roles= maps the roles of a chat to segments, and needs processor=")
         self.spec, self.latents, self.processor = spec, dict(latents), processor
         self._given_roles = None if roles is None else dict(roles)
-        self._markers = None if markers is None else Markers(spec, latents, markers)
+        self.markers = None if markers is None else Markers(spec, latents, markers)
         self._roles = None if processor is None else Roles(spec, latents, processor, roles or {})
         self._seams = Seams(tokenizer_of(processor), bos)
         written = [name for name in spec.segments if name not in latents]
@@ -61,18 +61,18 @@ class Labelling:
 
     def settings(self) -> dict[str, Any]:
         """`markers` and `roles` in a form that JSON can hold."""
-        return {"markers": self._markers and self._markers.options, "roles": self._given_roles}
+        return {"markers": self.markers and self.markers.options, "roles": self._given_roles}
 
     @property
     def reads_samples(self) -> bool:
         """Whether `after_sampling` can have anything to say."""
         has_template = bool(getattr(self.processor, "chat_template", None))
-        return self._markers is not None or (has_template and not self._only)
+        return self.markers is not None or (has_template and not self._only)
 
     def after_sampling(self, tokens: Sequence[int]) -> Step:
         """What the last of an item's sampled tokens does, if `label` is to agree with decoding."""
-        if self._markers:
-            return self._markers.after_sampling(tokens)
+        if self.markers:
+            return self.markers.after_sampling(tokens)
         return Step(
             ends=bool(self.reads_samples and self._roles and self._roles.ends_reply(tokens))
         )
@@ -83,7 +83,7 @@ class Labelling:
         mask = to_host("valid", valid).astype(bool)
         ids = np.zeros(mask.shape, int) if input_ids is None else to_host("input_ids", input_ids)
         packing = np.zeros(mask.shape) if document is None else to_host("document", document)
-        latents = self._markers.latents if self._markers else self.latents
+        latents = self.markers.latents if self.markers else self.latents
         items = []
         for item, kept in enumerate(mask):
             heads = np.arange(kept.sum()) == 0
@@ -116,9 +116,9 @@ class Labelling:
         return collate_rows(self.spec, self.latents, self._seams, rows)
 
     def _placer(self, has_ids: bool) -> Callable[[Array, Placing], None]:
-        if self._markers and has_ids:
-            return self._markers.place
-        if self._only and not self._markers:
+        if self.markers and has_ids:
+            return self.markers.place
+        if self._only and not self.markers:
             return self._place_only
         if self._roles and has_ids:
             roles = self._roles

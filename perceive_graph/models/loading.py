@@ -110,7 +110,7 @@ def load(
 ) -> Any:
     own = {name: options.pop(name) for name in _OF_THE_WRAPPER if name in options}
     hub = {name: options.pop(name) for name in (*_OF_THE_HUB, "subfolder") if name in options}
-    for name in _OF_AUTO_CLASSES:
+    for name in *_OF_AUTO_CLASSES, "is_trainable":  # adapters always are
         options.pop(name, None)
     # An Auto class hands this on within the config that it has read.
     attention = getattr(options.pop("config", None), "_attn_implementation", None)

@@ -44,6 +44,7 @@ class Markers:
         for kind, listed in self._listed.items():
             for marker, name in sorted(listed.items()):
                 self.options.setdefault(kind, {}).setdefault(name, []).append(list(marker))
+        self.longest = max((len(each) for own in self._listed.values() for each in own), default=1)
         self._runs(np.zeros(0, np.int64))  # so that a mistake in the options shows now
         segments = spec.instance.segments
         generated = {name for name in segments if segments[name].generated} or set(segments)
@@ -64,6 +65,16 @@ class Markers:
         if held or length > 1 or not {opens, then} - {None} <= self._sampled:
             return Step(ends=True)
         return Step(opens, then)
+
+    def after_feeding(self, tokens: Sequence[int], segment: str, place: int) -> Step:
+        """What the last of the tokens does, if it is fed at this place in a span of `segment`."""
+        opens, length = self._ending("starts_at", tokens)
+        held, _ = self._ending("placeholders", tokens)
+        if opens == segment and place == length - 1:  # the caller has entered the span
+            opens = None
+        if late := (opens if length > 1 else None) or (held if held != segment else None):
+            raise BindError(f"these tokens mark '{late}', so `enter` it before you feed them")
+        return Step(opens, self._ending("starts_after", tokens)[0])
 
     def _ending(self, kind: str, tokens: Sequence[int]) -> tuple[str | None, int]:
         """The segment and length of the longest marker with which the tokens end."""

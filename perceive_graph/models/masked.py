@@ -21,6 +21,7 @@ from perceive_graph.models.generation import generate
 from perceive_graph.models.inputs import Read
 from perceive_graph.models.loss import aligned_loss, next_token_loss, require_plain_shift
 from perceive_graph.models.masking import predicting_rows
+from perceive_graph.models.steps.feeding import require_taken
 from perceive_graph.models.steps.run import CachedRun
 from perceive_graph.models.wrapper import ModelWrapper
 from perceive_graph.runtime.cache.cache import KeyCache
@@ -100,7 +101,7 @@ class MaskedModel(ModelWrapper):
             return self.model(input_ids=input_ids, **inputs)
         wants_tuple = inputs.pop("return_dict", None) is False
         total = inputs.pop("num_items_in_batch", None)
-        read = self.masking.read(self.base, inputs | {"input_ids": input_ids, "batch": batch})
+        read = self.read(inputs | {"input_ids": input_ids, "batch": batch})
         outputs = self._outputs(read, labels, total, aligns=batch is None)
         return outputs.to_tuple() if wants_tuple else outputs
 
@@ -187,6 +188,7 @@ class MaskedModel(ModelWrapper):
         >>> model.start(**model.collate(prefix=[[1, 2]])).segments
         ['suffix']
         """
+        require_taken(self, inputs)
         batch, inputs = self.checked(batch, inputs | {"input_ids": input_ids, "use_cache": None})
         return Decoding(CachedRun(self, batch, inputs, segment, KeyCache(drop_dead, gradients)))
 

@@ -6,7 +6,7 @@ Its `config.json` is of a model type of its own. So transformers' Auto classes h
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from huggingface_hub import save_torch_state_dict
@@ -28,6 +28,7 @@ class SavedConfig(PreTrainedConfig):
     """What `AutoConfig` makes of such a folder."""
 
     model_type = SECTION
+    auto_map: ClassVar[dict[str, str]] = {}  # TRL reads it where transformers has no such class
 
 
 def save(
@@ -89,6 +90,8 @@ def write_settings(model: ModelWrapper, folder: Path, adapters: dict[str, Any] |
         "architectures": ["MaskedModel"],
         # A model's own class would go by the weights alone. It looks for them under this name.
         "transformers_weights": f"{ADVICE}.safetensors",
+        # peft reads it, and saves the embeddings if they seem resized.
+        "vocab_size": getattr(base.config.get_text_config(), "vocab_size", None),
         SECTION: settings,
     }
     text = json.dumps(config, indent=2, default=_as_json)

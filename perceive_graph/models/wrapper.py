@@ -1,5 +1,6 @@
 """A `PreTrainedModel` around a twin of the user's model, whose layers hold the mask."""
 
+import hashlib
 import inspect
 from collections.abc import Iterable, Mapping
 from functools import cache, wraps
@@ -17,10 +18,12 @@ from perceive_graph.compiler.support.errors import BindError
 from perceive_graph.models import gates, references
 from perceive_graph.models.call import Attend, Call
 from perceive_graph.models.conventions import Conventions
-from perceive_graph.models.fitness import require_fit
+from perceive_graph.models.fitness import require_fit, require_fit_adapters
+from perceive_graph.models.inputs import Read
 from perceive_graph.models.labelling import Labelling
 from perceive_graph.models.latents import Latents, lengths_of
 from perceive_graph.models.masking import Masking, in_batch_shape
+from perceive_graph.models.origin import Origin
 from perceive_graph.models.trial import require_same_output, shifts_labels
 from perceive_graph.models.twins import MadeAtRunTime, path_to_decoder, pretrained, twin_of
 
@@ -46,7 +49,7 @@ class ModelWrapper(PreTrainedModel):
         self,
         model: nn.Module,
         spec: Spec,
-        latents: Iterable[str] | Mapping[str, int] = (),
+        latents: Iterable[str] | Mapping[str, int] | None = (),
         backend: str = "auto",
         *,
         markers: Mapping[str, Any] | None = None,
@@ -56,12 +59,15 @@ class ModelWrapper(PreTrainedModel):
     ) -> None:
         nn.Module.__init__(self)  # `PreTrainedModel`'s own would set up a config and new weights
         require_spec(spec)
+        origin = model.origin if isinstance(model, ModelWrapper) else None
         model = _without_wrapper(model)
         require_fit(pretrained(model))
+        require_fit_adapters(model)
+        self.origin: Origin = origin or Origin(pretrained(model).state_dict())
         self.model = twin_of(model)
         base, decoder = self.base, path_to_decoder(self.base)[-1]
         spec.definition.require_depth(decoder.config.num_hidden_layers, BindError)
-        lengths = lengths_of(spec.instance, latents)
+        lengths = lengths_of(spec.instance, () if latents is None else latents)
         bos = getattr(decoder.config, "bos_token_id", None)
         labelling = Labelling(spec, lengths, markers, processor, roles, bos)
         conventions = Conventions(decoder, base.get_input_embeddings())
@@ -76,6 +82,9 @@ class ModelWrapper(PreTrainedModel):
         self.training, self.name_or_path = model.training, base.name_or_path
         # The Trainer counts labels by this, and `loss.py` relies on how.
         self.loss_type = "ForCausalLM" if self.masking.predicts_next else "ForMaskedLM"
+        # TRL caches a reference's scores by the state dict, so that must differ by spec.
+        self.register_buffer("spec_digest", _digest(spec, labelling).to(base.device))
+        self.register_load_state_dict_pre_hook(_keep_digest)  # type: ignore[no-untyped-call]
         self.register_state_dict_post_hook(_drop_tied)  # type: ignore[no-untyped-call]
         self.register_load_state_dict_pre_hook(_restore_tied)  # type: ignore[no-untyped-call]
         own: Any = type(self)
@@ -114,9 +123,14 @@ class ModelWrapper(PreTrainedModel):
         """The Trainer takes a quantized model only if it has adapters."""
         return hasattr(self.base, "peft_config")
 
+    def read(self, given: dict[str, Any]) -> Read:
+        """A call's batch and inputs. Adapters may have been added since the last call."""
+        require_fit_adapters(self)
+        return self.masking.read(self.base, given)
+
     def checked(self, batch: Batch | None, given: dict[str, Any]) -> tuple[Batch, dict[str, Any]]:
         """The batch, and the model's inputs with a column for each of the batch's."""
-        read = self.masking.read(self.base, given | {"batch": batch})
+        read = self.read(given | {"batch": batch})
         return read.batch, in_batch_shape(read)
 
     def run(
@@ -197,6 +211,16 @@ def _with_arguments_of(wrapper: Any, native: Any) -> type:
     recipe = _with_arguments_of, wrapper, native
     members = {"forward": forward, "recipe": recipe, "__module__": wrapper.__module__}
     return type(wrapper.__name__, (MadeAtRunTime, wrapper), members)
+
+
+def _digest(spec: Spec, labelling: Labelling) -> torch.Tensor:
+    text = repr((spec.to_yaml(), dict(spec.params), labelling.settings()))
+    return torch.tensor(list(hashlib.sha256(text.encode()).digest()), dtype=torch.uint8)
+
+
+def _keep_digest(module: Any, state: dict[str, torch.Tensor], prefix: str, *_: Any) -> None:
+    """Loading weights leaves the spec as it is."""
+    state[prefix + "spec_digest"] = module.spec_digest
 
 
 def _tied(module: nn.Module) -> dict[str, str]:

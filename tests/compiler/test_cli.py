@@ -132,6 +132,10 @@ def test_list_and_show():
     assert "answer   . . # . # #" in output
 
 
+def test_show_lists_each_rule_between_two_spans():
+    assert "key.pos < sinks" in " ".join(run("show", "attention_sinks")[1].split())
+
+
 @pytest.mark.parametrize("name", bundled())
 def test_every_bundled_spec_shows(name):
     assert run("show", name)[0] == 0

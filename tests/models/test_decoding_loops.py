@@ -207,6 +207,8 @@ def test_turns_that_hold_a_picture(kind):
             decoding.enter("user")
             decoding.feed([4])
             spans.append(("user", [4], (1, 0)))
+            with pytest.raises(pg.BindError, match="mm_token_type_ids"):
+                decoding.feed(turn | {"mm_token_type_ids": None})
         decoding.enter("tool")
         decoding.feed(turn)
         decoding.enter("header")
@@ -363,3 +365,34 @@ def test_sampling_into_a_branch_needs_a_proof_where_attention_does_not_cover_it(
     masked = MaskedModel(tiny("llama"), spec)
     with pytest.raises(pg.BindError, match="would break a check"):
         masked.generate(**masked.collate(prompt=[[1, 2]]), segment="branch", max_new_tokens=2)
+
+
+@pytest.mark.parametrize(
+    "markers",
+    [
+        {"starts_after": {"thought": 4, "summary": 5, "answer": 6}},
+        {"starts_after": {"thought": 4, "summary": [[12, 5]]}, "starts_at": {"answer": 6}},
+    ],
+)
+def test_fed_tokens_follow_the_markers_as_scored_ones_do(markers):
+    spec, tokens = pg.load("compressed_thoughts"), [9, 10, 4, 11, 12, 5, 13, 12, 5, 14, 6, 15]
+    masked = MaskedModel(tiny("llama"), spec, {"summary": 2}, markers=markers)
+    decoding = masked.start(torch.tensor([tokens[:3]]))
+    with pytest.raises(pg.BindError, match="token 2 is a marker"):
+        decoding.draft([[12, 11, 5]], parents=[-1, -1, 0])
+    decoding.draft([tokens[3:5]])
+    decoding.accept()
+    for end in range(6, len(tokens) + 1):
+        decoding = decoding.fork()
+        decoding.reorder([0])
+        logits = decoding.feed([tokens[end - 1]])
+        assert_same(logits, masked(torch.tensor([tokens[:end]])).logits[:, -1])
+
+
+def test_logits_that_are_edited_in_place_reach_no_other_result():
+    decoding = MaskedModel(tiny("llama"), pg.load("causal")).start(torch.tensor([[9, 10]]))
+    fork, before = decoding.fork(), decoding.logits.clone()
+    decoding.logits.zero_()
+    assert fork.logits.equal(before)
+    fork.draft([[4]]).zero_()
+    assert_same(fork.accept(), decoding.feed([4]))

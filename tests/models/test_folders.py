@@ -46,6 +46,16 @@ def saved_before(folder):
     return MaskedModel.from_pretrained(folder / "before")
 
 
+def merged_before(folder):
+    return peft.get_peft_model(wrap(from_disk(folder)), lora()).merge_and_unload()
+
+
+def trained_before(folder):
+    model = wrap(from_disk(folder))
+    model.base.model.norm.weight.data.mul_(2)
+    return wrap(model)
+
+
 MODELS = {
     "tied": lambda _: wrap(tiny("llama", tie_word_embeddings=True)),
     "bfloat16": lambda _: wrap(tiny("llama", dtype=torch.bfloat16)),
@@ -61,6 +71,8 @@ MODELS = {
     "LoRA around": lambda folder: peft.get_peft_model(wrap(from_disk(folder)), lora()),
     "LoRA around, no path": lambda _: peft.get_peft_model(wrap(tiny("llama")), lora()),
     "LoRA around a saved one": lambda folder: peft.get_peft_model(saved_before(folder), lora()),
+    "LoRA around a merged one": lambda folder: peft.get_peft_model(merged_before(folder), lora()),
+    "LoRA around a trained one": lambda folder: peft.get_peft_model(trained_before(folder), lora()),
     "merged": lambda _: peft.get_peft_model(wrap(tiny("llama")), lora()).merge_and_unload(),
 }
 

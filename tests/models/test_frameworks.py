@@ -148,6 +148,36 @@ def test_dpo(settings, folder, options, lora):
         assert log[f"rewards/{name}"] == pytest.approx(0, abs=1e-4)
 
 
+def first_rewards(model, rows, settings, **options):
+    config = trl.DPOConfig(**settings, **options)
+    trainer = trl.DPOTrainer(model, args=config, train_dataset=rows, processing_class=tokenizer())
+    return first_log(trainer)["rewards/chosen"]
+
+
+@pytest.mark.parametrize("by_path", [False, True])
+def test_dpo_goes_on_from_a_saved_model(settings, tmp_path, by_path):
+    masked(plain()).save_pretrained(path := str(tmp_path / "saved"))
+    rows = Dataset.from_dict({"prompt": PROMPTS, "chosen": REPLIES, "rejected": REPLIES[::-1]})
+    model = path if by_path else MaskedModel.from_pretrained(path)
+    assert first_rewards(model, rows, settings) == pytest.approx(0, abs=1e-4)
+
+
+def test_cached_reference_scores_are_those_of_the_same_spec(settings, tmp_path):
+    rows = Dataset.from_dict({"prompt": PROMPTS, "chosen": REPLIES, "rejected": REPLIES[::-1]})
+    rows.save_to_disk(tmp_path / "rows")
+    for window in 99, 3:
+        model = MaskedModel(plain(), pg.load("sliding_window", window=window))
+        rows = Dataset.load_from_disk(tmp_path / "rows")
+        rewards = first_rewards(model, rows, settings, precompute_ref_log_probs=True)
+        assert rewards == pytest.approx(0, abs=1e-4)
+
+
+def test_a_prompt_keeps_the_ends_of_its_turns_under_another_eos():
+    prompt, model = torch.tensor([ids_of(PROMPTS[0], add_generation_prompt=True)]), masked(plain())
+    options = {"max_new_tokens": 1, "eos_token_id": 5, "pad_token_id": tokenizer().eos_token_id}
+    assert model.generate(prompt, **options)[0, -1] == model(prompt).logits[0, -1].argmax()
+
+
 def grpo(model, keywords, settings, prompts, **options):
     """What GRPO sampled and scored in a step, and its log."""
     scored = []

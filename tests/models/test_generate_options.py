@@ -147,6 +147,15 @@ def test_what_is_not_honoured_is_refused_by_name(options):
         MaskedModel(tiny("llama"), CAUSAL).generate(**ragged(), max_new_tokens=2, **options)
 
 
+def test_a_cache_that_the_checkpoint_asks_for_is_left_out():
+    masked = MaskedModel(tiny("llama"), CAUSAL)
+    expected = masked.generate(**ragged(), max_new_tokens=2)
+    masked.generation_config.cache_implementation = "hybrid"
+    assert masked.generate(**ragged(), max_new_tokens=2).equal(expected)
+    config = hf.GenerationConfig(max_new_tokens=2)
+    assert masked.generate(**ragged(), generation_config=config).equal(expected)
+
+
 def log_probabilities(logits, tokens):
     return logits.log_softmax(dim=2).gather(2, tokens[..., None])
 

@@ -1,3 +1,4 @@
+import peft
 import pytest
 import torch
 import transformers as hf
@@ -195,3 +196,37 @@ def test_a_check_with_no_proof_is_tried_on_the_last_token_too(monkeypatch):
     inputs = masked.collate(prompt=ids(4))
     with pytest.raises(pg.BindError, match="fails on this batch"):
         masked.generate(**inputs, max_new_tokens=1)
+
+
+def test_a_misspelt_input_of_start():
+    masked, tokens = MaskedModel(tiny("llama"), pg.load("causal")), torch.tensor([[9, 0]])
+    with pytest.raises(pg.BindError, match=r"attention_masks.*attention_mask"):
+        masked.start(tokens, attention_masks=tokens > 0)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.PromptTuningConfig(num_virtual_tokens=2, task_type="CAUSAL_LM"),
+        peft.PrefixTuningConfig(num_virtual_tokens=2, task_type="CAUSAL_LM"),
+        peft.LoraConfig(alora_invocation_tokens=[1], task_type="CAUSAL_LM"),
+        peft.PolyConfig(target_modules=["q_proj"], task_type="CAUSAL_LM"),
+    ],
+    ids=lambda config: type(config).__name__,
+)
+def test_adapters_that_do_not_act_on_each_token_by_itself(config):
+    with pytest.raises(pg.BindError, match=r"adapter.* cannot run under a spec"):
+        MaskedModel(peft.get_peft_model(tiny("llama"), config), pg.load("causal"))
+    with pytest.raises(pg.BindError, match=r"adapter.* cannot run under a spec"):
+        peft.get_peft_model(MaskedModel(tiny("llama"), pg.load("causal")), config)
+
+
+def test_adapters_that_come_later_or_by_row():
+    masked = MaskedModel(tiny("llama"), pg.load("causal"), share_prefixes=True)
+    model = peft.get_peft_model(masked, peft.LoraConfig(task_type="CAUSAL_LM")).eval()
+    tokens = torch.tensor([[9], [3]])
+    with pytest.raises(pg.BindError, match="adapter_names"):
+        model.generate(tokens, adapter_names=["default", "__base__"], max_new_tokens=1)
+    model.add_adapter("late", peft.LoraConfig(alora_invocation_tokens=[1], task_type="CAUSAL_LM"))
+    with pytest.raises(pg.BindError, match="the adapter 'late'"):
+        model(tokens)

@@ -11,7 +11,8 @@ from perceive_graph.models.chat.reading import Message, find_markers, read_ids, 
 from perceive_graph.models.chat.symbols import CONTROL, shared_length
 from perceive_graph.models.chat.template import SLOT, SYSTEM, slot, tokenizer_of
 
-_FIXED_OPTIONS = "tokenize", "return_dict", "return_tensors", "padding", "chat_template"
+_FIXED_OPTIONS: tuple[str, ...] = "tokenize", "return_dict", "return_tensors", "chat_template"
+_FIXED_OPTIONS += "padding", "padding_side"
 _MEDIA = "image", "images", "url", "path", "base64", "image_url", "video", "audio"
 
 

@@ -1,18 +1,20 @@
 """Reads what a caller hands to `feed` or `draft`."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers.utils.generic import TransformersKwargs
 
 from perceive_graph.compiler.binding.inputs import Inputs, require_known
 from perceive_graph.compiler.support.arrays import Array
-from perceive_graph.compiler.support.errors import BindError
+from perceive_graph.compiler.support.errors import BindError, unknown
 from perceive_graph.models.collate import padded
 from perceive_graph.models.steps.inputs import Fed
+from perceive_graph.models.twins import path_to_decoder
 from perceive_graph.models.wrapper import ModelWrapper
 
 _SET_BY_DECODING = """
@@ -55,6 +57,16 @@ def read_fed(
         if isinstance(value, Tensor) and not embedding.is_meta:
             inputs[name] = value.to(embedding.device)
     return ids, valid, Fed(ids.shape[1], fields, inputs)
+
+
+def require_taken(masked: ModelWrapper, names: Iterable[str]) -> None:
+    """A model's `forward` would ignore a misspelt keyword."""
+    models = path_to_decoder(masked.base)
+    taken = {name for each in models for name in inspect.signature(each.forward).parameters}
+    taken |= TransformersKwargs.__annotations__.keys()
+    for name in names:
+        if name not in taken:
+            raise BindError(unknown("input", name, sorted(taken - {"kwargs"})))
 
 
 def _by_item(tokens: Any) -> Any:

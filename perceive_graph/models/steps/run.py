@@ -14,6 +14,7 @@ from perceive_graph.compiler.binding.batch import Batch
 from perceive_graph.compiler.proof.decoding import forward_rule
 from perceive_graph.compiler.support.arrays import Array
 from perceive_graph.compiler.support.errors import BindError, unknown
+from perceive_graph.models.arrangement import is_of_pictures
 from perceive_graph.models.cursor import Cursor, Move, Row
 from perceive_graph.models.growing import GrowingBatch, Labels
 from perceive_graph.models.numbering import numbering
@@ -159,10 +160,15 @@ class CachedRun:
     def fork(self) -> Self:
         fork = copy(self)
         fork.cache = self.cache.fork()
+        own = {name: each.clone() for name, each in self.state.prediction.items()}
+        fork.state = replace(self.state, prediction=own)  # callers edit logits in place
         return fork
 
     def _inputs(self, rows: list[list[Row]], fed: Fed) -> dict[str, Any]:
         ids = ids_of(rows)
+        if any(map(is_of_pictures, fed.inputs)):  # the types of text would hide them
+            for name in self.state.types.keys() - fed.inputs.keys():
+                raise BindError(f"the model needs '{name}' to find a picture's tokens")
         inputs = {name: each.expand(ids.shape) for name, each in self.state.types.items()}
         if "inputs_embeds" not in fed.inputs:
             inputs["input_ids"] = torch.from_numpy(ids).to(self._device)
