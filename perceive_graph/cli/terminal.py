@@ -57,11 +57,11 @@ def _print_spec(spec: Spec, document: Document, chosen: MaskKind) -> None:
 def _who_sees_whom(spec: Spec, kind: MaskKind) -> Table:
     table = Table("span", "sees", "by", box=box.SIMPLE_HEAD)
     clauses = spec.instance.clauses(*kind)
-    graph = (
-        spec.graph(*kind) if max(spec.instance.fixed_rounds.values()) <= _TABLE_REPEATS else None
-    )
+    has_few_spans = max(spec.instance.fixed_rounds.values()) <= _TABLE_REPEATS
+    graph = spec.graph(*kind) if has_few_spans else None
     # An edge names one rule, so a second rule between the same spans would not show.
-    if graph is None or {c.rule.text for c in clauses} - {r for *_, r in graph.edges(data="rule")}:
+    named = {graph.edges[edge]["rule"] for edge in graph.edges} if graph else set()
+    if graph is None or any(clause.rule.text not in named for clause in clauses):
         for clause in clauses:
             table.add_row(
                 *(_text(", ".join(s)) for s in (clause.queries, clause.keys, [clause.rule.text]))

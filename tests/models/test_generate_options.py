@@ -148,12 +148,12 @@ def test_what_is_not_honoured_is_refused_by_name(options):
 
 
 def test_a_cache_that_the_checkpoint_asks_for_is_left_out():
-    masked = MaskedModel(tiny("llama"), CAUSAL)
-    expected = masked.generate(**ragged(), max_new_tokens=2)
+    masked, inputs = MaskedModel(tiny("llama"), CAUSAL), ragged()
+    expected = masked.generate(**inputs, max_new_tokens=2)
     masked.generation_config.cache_implementation = "hybrid"
-    assert masked.generate(**ragged(), max_new_tokens=2).equal(expected)
+    assert masked.generate(**inputs, max_new_tokens=2).equal(expected)
     config = hf.GenerationConfig(max_new_tokens=2)
-    assert masked.generate(**ragged(), generation_config=config).equal(expected)
+    assert masked.generate(**inputs, generation_config=config).equal(expected)
 
 
 def log_probabilities(logits, tokens):
