@@ -105,7 +105,7 @@ def retuned_queries(attention: Any, q: Tensor, positions: Tensor) -> Tensor:
 
     def scale(places: Tensor) -> Tensor:
         steps = (places + 1) // attention.floor_scale
-        return 1 + float(attention.attn_scale) * steps.to(q.device, torch.float32).log1p()
+        return steps.to(q.device, torch.float32).log1p().mul(attention.attn_scale).add(1)
 
     ratio = scale(positions) / scale(torch.arange(q.shape[2]))
     return (q * ratio[:, None, :, None]).to(q.dtype)
