@@ -104,7 +104,7 @@ def retuned_queries(attention: Any, q: Tensor, positions: Tensor) -> Tensor:
         return q
 
     def scale(places: Tensor) -> Tensor:
-        steps = (places + 1) // attention.floor_scale
+        steps: Tensor = (places + 1) // attention.floor_scale
         return steps.to(q.device, torch.float32).log1p().mul(attention.attn_scale).add(1)
 
     ratio = scale(positions) / scale(torch.arange(q.shape[2]))
