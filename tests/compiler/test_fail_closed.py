@@ -153,8 +153,10 @@ def test_what_the_search_of_a_batch_covers(claim, inputs, refusal):
 def test_sampling_into_an_unmarked_segment_needs_a_proof():
     text = "layout: [a, b: 1, c]\nchecks: {apart: c never reaches a}\n"
     with pytest.raises(pg.BindError, match="leave a check unproved"):
-        require_safe_to_sample(pg.loads(text).instance, frozenset("c"))
-    require_safe_to_sample(pg.loads(text + "unproved: [apart]").instance, frozenset("c"))
+        require_safe_to_sample(pg.loads(text).instance, frozenset("c"), "sampling into")
+    require_safe_to_sample(
+        pg.loads(text + "unproved: [apart]").instance, frozenset("c"), "sampling into"
+    )
 
 
 def test_an_audit_names_the_checks_that_it_could_not_try():
