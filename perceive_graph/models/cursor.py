@@ -1,6 +1,6 @@
 """Follows one item through the layout while it is decoded."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
@@ -112,8 +112,7 @@ class Cursor:
         return automaton_of(self.instance)
 
     @property
-    def _generated(self) -> list[str]:
+    def _generated(self) -> Sequence[str]:
         """Where a spec marks no segment as generated, any that holds tokens may be."""
-        segments = self.instance.segments
-        marked = [name for name, segment in segments.items() if segment.generated]
-        return marked or [name for name in segments if name not in self.latents]
+        marked = self.instance.definition.generated
+        return marked or [name for name in self.instance.segments if name not in self.latents]

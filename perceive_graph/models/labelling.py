@@ -86,8 +86,7 @@ class Labelling:
         latents = self.markers.latents if self.markers else self.latents
         items = []
         for item, kept in enumerate(mask):
-            heads = np.arange(kept.sum()) == 0
-            (starts,) = changes(packing[item, kept], heads=heads).nonzero()
+            (starts,) = changes(packing[item, kept]).nonzero()
             documents, placings = np.split(ids[item, kept], starts)[1:], []
             for number, own in enumerate(documents):
                 placing = Placing(self.spec.instance, latents)
@@ -177,7 +176,7 @@ class Labelling:
         segment = np.array([numbers[span.segment] for span in spans], np.int64)
         lengths = np.array([span.length for span in spans], np.int64)
         document = np.arange(len(documents)).repeat([len(own) for own in documents])
-        opens = changes(document, heads=np.arange(len(spans)) == 0)
+        opens = changes(document)
         index = np.array([span.indices for span in spans], np.int64)
         index = index.reshape(len(spans), self.spec.definition.nesting)
         require_rounds_shown(self.spec.instance, segment, index.T, opens)

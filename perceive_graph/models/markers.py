@@ -46,9 +46,7 @@ class Markers:
                 self.options.setdefault(kind, {}).setdefault(name, []).append(list(marker))
         self.longest = max((len(each) for own in self._listed.values() for each in own), default=1)
         self._runs(np.zeros(0, np.int64))  # so that a mistake in the options shows now
-        segments = spec.instance.segments
-        generated = {name for name in segments if segments[name].generated} or set(segments)
-        self._sampled = generated | self.latents.keys()
+        self._sampled = {*(spec.definition.generated or spec.segments), *self.latents}
 
     def place(self, ids: Array, placing: Placing) -> None:
         """In a generated span, a marker that the layout does not admit is like any other token."""
@@ -89,7 +87,7 @@ class Markers:
         labels = label_tokens(self._spec, extended, **self.options)
         segment = labels.segment[0].numpy()
         index = () if labels.index is None else labels.index.numpy().reshape(len(segment), -1).T
-        (starts,) = changes(segment, *index, heads=np.arange(len(segment)) == 0).nonzero()
+        (starts,) = changes(segment, *index).nonzero()
         lengths = np.diff(starts, append=len(ids)).tolist()
         runs = list(zip([self._spec.segments[n] for n in segment[starts]], lengths, strict=True))
         if not lengths[-1] and not self._ending("starts_after", ids.tolist())[0]:

@@ -85,7 +85,8 @@ def test_long_rope_computes_the_keys_again_when_an_item_grows_long():
     masked = MaskedModel(model, CAUSAL)
     ours = masked.generate(**masked.collate(text=texts), max_new_tokens=9, **RECORD)
     for item, text in enumerate(texts):
-        alone = model.generate(torch.tensor([text]), max_new_tokens=9, **RECORD)
+        # Uncached, since transformers 5.17 loses the earlier tokens at the switch.
+        alone = model.generate(torch.tensor([text]), max_new_tokens=9, use_cache=False, **RECORD)
         assert_same(torch.stack(ours.logits)[:, item], torch.cat(alone.logits))
     decoding = masked.start(torch.tensor(texts[:1]))
     with pytest.raises(pg.BindError, match="which a draft cannot"):

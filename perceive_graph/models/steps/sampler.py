@@ -121,7 +121,7 @@ class Sampler:
     def _require_safe(self, segments: set[str]) -> None:
         """The checks must hold with all segments that have had a sampled token marked together."""
         instance = self._masked.spec.instance
-        if not any(each.generated for each in instance.segments.values()):
+        if not instance.definition.generated:
             segments = _from_here_on(instance, segments)
         self._sampled_into |= segments - self._masked.latents.lengths.keys()
         require_decodable(as_generated(instance, frozenset(self._sampled_into)))
