@@ -48,7 +48,12 @@ class Table:
         [4, 0.625]
         """
         rows = self._rows()
-        headings = distinct(str(row[0]) for row in rows)
+        names = [str(row[0]) for row in rows]
+        # A bare number after a swept variant's name would read as its param.
+        headings = distinct(
+            f"{name} (row {number})" if number and names.count(name) > 1 else name
+            for number, name in enumerate(names)
+        )
         return Table({name: list(row[1:]) for name, row in zip(headings, rows, strict=True)})
 
     def text(self) -> str:

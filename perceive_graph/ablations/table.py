@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from functools import partial
 from itertools import product
 from typing import Any
@@ -20,6 +20,7 @@ from perceive_graph.pictures.variants import Variants, by_name, distinct
 
 _Column = tuple[str, Sequence[object]]
 _NO_MEANING = "n/a"
+_OWN_HEADINGS = "variant", "tokens", "density"
 
 
 def table(
@@ -52,6 +53,9 @@ def table(
     names, specs = zip(*_rows(named, swept), strict=True)
     own = [(str(h), _by_row(f"the column '{h}'", v, names)) for h, v in (columns or {}).items()]
     inputs += tuple(f"{name}={value}" for name, value in lengths.items())
+    for name, _, value in (word.partition("=") for word in inputs):
+        if "," in value and any(name.strip() in spec.segments for spec in specs):
+            raise BindError(f"density is counted on one sequence, so '{name}' takes one length")
     documents = samples([spec.instance for spec in specs], inputs)
     found: list[_Column] = [
         ("variant", list(names)),
@@ -73,6 +77,8 @@ def _rows(named: Mapping[str, Spec], sweep: Mapping[str, list[int]]) -> Iterator
             raise SpecError(unknown("param", param, declared))
     for name, spec in named.items():
         own = [param for param in sweep if param in spec.params]
+        if fixed := spec.fixed.keys() & own:
+            raise SpecError(f"'{name}' fixes '{min(fixed)}', so that cannot be swept")
         for values in product(*(sweep[param] for param in own)):
             yield name, spec.with_params(**dict(zip(own, values, strict=True)))
 
@@ -97,6 +103,8 @@ def _by_row(what: str, values: object, names: Sequence[str]) -> list[object]:
             if names.count(name) > 1:
                 raise BindError(f"{what}: '{name}' has several rows, so give a list by row")
         return [_plain(values.get(name)) for name in names]
+    if isinstance(values, Set):
+        raise BindError(f"{what} takes a list, since a set has no order")
     listed = _listed(values, what)
     if len(listed) != len(names):
         raise BindError(f"{what} has {len(listed)} value(s), but there are {len(names)} row(s)")
@@ -108,7 +116,7 @@ def _params(specs: Sequence[Spec], swept: Iterable[str]) -> Iterator[_Column]:
     for param in dict.fromkeys([*swept, *(param for spec in specs for param in spec.params)]):
         values = [spec.params.get(param) for spec in specs]
         if param in swept or len(set(values) - {None}) > 1:
-            yield param, values
+            yield f"{param} (param)" if param in _OWN_HEADINGS else param, values
 
 
 def _layers(specs: Sequence[Spec], pair: tuple[str, str]) -> _Column:

@@ -233,6 +233,7 @@ def test_the_verb_sweeps_and_saves():
         ("table gist -o a.xls", "unknown table format"),
         ("table gist -o a.md --format csv", "names markdown"),
         ("table gist causal txet=3", "unknown input"),
+        ("table causal text=4,2", "takes one length"),
         ("table gist gsit", "did you mean 'gist'"),
         ("table sliding_window --sweep widow=1", "did you mean 'window'"),
         ("table sliding_window --sweep window=1,x", "--sweep takes"),
@@ -260,6 +261,8 @@ def test_bad_input_is_refused_and_nothing_is_written(arguments, message):
             lambda spec: pg.table(spec, sweep={"window": [1, 2]}, columns={"x": {spec.name: 1}}),
             "several rows",
         ),
+        (lambda spec: pg.table(spec.with_params(window=2), sweep={"window": [4]}), "fixes"),
+        (lambda spec: pg.table([spec] * 2, columns={"x": {2, 1}}), "no order"),
         (lambda spec: pg.draw([spec] * 3, ax=Figure().subplots(2)), "each of 3"),
         (lambda spec: pg.draw(spec, colours={"rule": "gren"}), "not a colour"),
     ],
@@ -267,6 +270,13 @@ def test_bad_input_is_refused_and_nothing_is_written(arguments, message):
 def test_bad_arguments_are_refused(call, message):
     with pytest.raises((pg.SpecError, pg.BindError), match=message):
         call(pg.load("sliding_window"))
+
+
+def test_headings_of_a_sweep_are_not_mistaken_for_others():
+    spec = pg.loads("params: {tokens: 1}\nlayout: [text]")
+    found = pg.table({"a": spec}, text=3, sweep={"tokens": [4, 2]})
+    assert (found.columns["tokens (param)"], found.columns["tokens"]) == ([4, 2], [3, 3])
+    assert list(found.transposed().columns) == ["variant", "a (row 1)", "a (row 2)"]
 
 
 def legend(axes):

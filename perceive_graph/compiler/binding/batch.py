@@ -198,6 +198,8 @@ class Batch:
     def columns(self, selector: str) -> torch.Tensor:
         """[B, n]: the columns that a selector picks in each item, then -1 where it picks fewer.
 
+        With spans side by side, a span's padding is among them. `where` leaves it out.
+
         >>> pg.load("prefix_lm").bind(prefix=3, suffix=2).columns("suffix").tolist()
         [[3, 4]]
         """
