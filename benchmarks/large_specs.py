@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from typing import Any
 
 
@@ -40,3 +41,22 @@ def generated_spec(seed: int, staged: bool, size: int = 50) -> str:
     params = {"n": {"default": 4, "min": 1}, "flag": False}
     spec = {"params": params, "layout": layout, "rules": sorted(rules), "checks": checks}
     return json.dumps(spec, indent=1)
+
+
+def nested_spec(seed: int, size: int) -> str:
+    """The staged spec as one turn of many, with facts and two kinds of head."""
+    spec = json.loads(generated_spec(seed, staged=True, size=size))
+    for item in spec["layout"][::4]:
+        (options,) = item.values()
+        options["tags"] = {"marked": {"per": "span"}}
+
+    def in_turn(selector: re.Match[str]) -> str:
+        segment, inner = selector.groups()
+        return f"{segment}[t, {inner}]" if inner else f"{segment}[t]"
+
+    rules = [re.sub(r"(s\d+)(?:\[(.+?)\])?", in_turn, rule) for rule in spec["rules"]]
+    rules = [rule.replace("if flag", "if far") for rule in rules]
+    last = f"s{size - 1}"
+    spec["rules"] = [*rules, f"{last}[t] sees {last}[<t] if far"]
+    spec["layout"] = [{"repeat": "any", "of": spec["layout"]}]
+    return json.dumps(spec | {"heads": [{"near": 3}, {"far": 1}]}, indent=1)

@@ -36,11 +36,12 @@ def _load(source: str, **params: int) -> "pg.Spec":
 class Case:
     source: str  # a bundled name, a path, or a spec's text
     row: Callable[[int, np.random.Generator], Row]  # at most that many tokens
-    sees: Callable[[Any, Any, Any, Any], Any]  # (data, item, query, key)
+    sees: Callable[..., Any]  # (data, item, query, key)
     params: Callable[[int], dict[str, int]] = field(default=lambda length: {})
     layer: str | None = None
     ragged: bool = True
     head: str | None = None
+    heads: int | None = None  # if masks have a head axis; `sees` then takes the head last
 
     def spec(self, length: int) -> "pg.Spec":
         return _load(self.source, **self.params(length))
@@ -61,6 +62,8 @@ class Case:
 
     def mask_mod(self, data: Data) -> Callable[..., torch.Tensor]:
         columns = SimpleNamespace(**data)
+        if self.heads:
+            return lambda b, h, q, k: columns.valid[b, k] & self.sees(columns, b, q, k, h)
         return lambda b, h, q, k: columns.valid[b, k] & self.sees(columns, b, q, k)
 
 

@@ -28,6 +28,7 @@ def record(suite: str, rows: list[Cells], keep_others: bool) -> None:
     def name(row: Cells) -> tuple[str | None, ...]:
         return row.get("case"), row.get("interface"), row.get("feature")
 
+    rows = [{key: cell for key, cell in row.items() if key != "target"} for row in rows]
     if keep_others:
         rows = list({name(row): row for row in recorded(suite) + rows}.values())
     text = PAGE.read_text()

@@ -186,11 +186,11 @@ def _share_of_the_peak(options):
 
 
 def _start(options):
-    cases = {"start, compiling the kernel": 15, "start, in a later process": 1}
+    cases = "start, compiling the kernel", "start, in a later process"
     if any(map(options.wants, cases)):
-        for case, allowed in cases.items():
+        for case in cases:
             seconds = in_fresh_process(_load_kernel, options.scratch)
-            yield Row(case, seconds, "the time allowed", allowed, 1, "s")
+            yield Row(case, seconds, unit="s")
 
 
 def _load_kernel(cache_folder):

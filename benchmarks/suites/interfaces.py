@@ -13,19 +13,20 @@ import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import cycle
 from typing import NamedTuple
 
 import torch
 
 from benchmarks.harness import Options, figure, in_fresh_process, peak_megabytes, race
-from benchmarks.workloads import Workload, analyses, command_line, drop_in, models, tensors
+from benchmarks.workloads import Workload, analyses, chats, command_line, drop_in, models, tensors
 
 INTERFACES = "Python", "generated", "drop-in", "model adapter", "command line"
 WORKLOADS = sorted(
     (
         each
-        for module in (tensors, analyses, drop_in, models, command_line)
+        for module in (tensors, analyses, drop_in, models, chats, command_line)
         for each in module.WORKLOADS
     ),
     key=lambda workload: INTERFACES.index(workload.interface),
@@ -93,14 +94,15 @@ def _measure(sweep: Sweep, variant: str, options: Options) -> None:
             task = workload.task(variant, size, options)
             timings[name], result = _warm(task, sweep.peers, size > usual, options)
             jobs.append(task.job() if task.job else size)
-            if name != "small":
-                arguments = workload, variant, size, options
-                peaks.append(result if workload.is_process else in_fresh_process(_peak, *arguments))
-    if not (workload.is_process or sweep.timings):
-        first = (
-            in_fresh_process(_first, workload, variant, options, peer) for peer in (False, True)
-        )
-        timings["first call"] = Timing(*first)
+            if workload.is_process:
+                peaks.append(result)
+    if not workload.is_process:
+        first, *peaks = in_fresh_process(_ours_from_cold, workload, variant, options)
+        if not sweep.timings:
+            theirs = None
+            if task.peers:
+                theirs = in_fresh_process(_peer_from_cold, workload, variant, options)
+            timings["first call"] = Timing(first, theirs)
     for name, timing in timings.items():
         sweep.timings.setdefault(name, []).append(timing)
     sweep.peaks.append((peaks[0], peaks[1]))
@@ -134,20 +136,21 @@ def _warm(task, winners, is_large, options):
     return Timing(ours, min(times.values(), default=None)), result
 
 
-def _first(workload, variant, options, of_peer):
-    task = workload.task(variant, workload.sizes[1], options)
-    call = next(iter(task.peers.values()), None) if of_peer else task.ours
-    if call is None:
-        return None
+def _once(call, data):
     start = time.perf_counter()
-    call(task.data[0])
+    call(data)
     return (time.perf_counter() - start) * 1e3
 
 
-def _peak(workload, variant, size, options):
-    task = workload.task(variant, size, options)
-    usual = (
-        task if size == workload.sizes[1] else workload.task(variant, workload.sizes[1], options)
-    )
-    usual.ours(usual.data[0])
-    return peak_megabytes(lambda: task.ours(task.data[0]))
+def _ours_from_cold(workload, variant, options):
+    """A first call's time, and then the peaks at the usual size and at ten times it."""
+    usual = workload.task(variant, workload.sizes[1], options)
+    first = _once(usual.ours, usual.data[0])
+    peak = peak_megabytes(partial(usual.ours, usual.data[0]))
+    large = workload.task(variant, 10 * workload.sizes[1], options)
+    return first, peak, peak_megabytes(partial(large.ours, large.data[0]))
+
+
+def _peer_from_cold(workload, variant, options):
+    task = workload.task(variant, workload.sizes[1], options)
+    return _once(next(iter(task.peers.values())), task.data[0])

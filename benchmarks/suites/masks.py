@@ -92,7 +92,7 @@ def run(options: Options) -> Iterator[Row]:
         if options.device == "cpu" and options.wants(case := f"memory, {kind}, {name}, {MILLION}"):
             peak, result, seconds = in_fresh_process(_million_tokens, kind, name)
             note = f"built in {seconds:.2f} s"
-            yield Row(case, peak, "twice the result", 2 * result, 1, "MiB", note)
+            yield Row(case, peak, "the result", result, 0.5, "MiB", note)
 
 
 def _race(

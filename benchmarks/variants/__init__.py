@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.by_hand import same, same_span
-from benchmarks.library import Case, Row, in_order, mixed, rounds, spans
+from benchmarks.library import Case, Row, Span, in_order, mixed, nested, rounds, spans
 
 TAIL = 32  # a variant that generates ends in at least so many generated tokens
 
@@ -93,7 +93,36 @@ def _speakers(d: Any, b: Any, q: Any, k: Any) -> Any:
     return (d.segment[b, k] == 0) | ((d.segment[b, q] == 1) & heard)
 
 
-# Nothing has been tuned to `relays` and `speakers`. Add another whenever one of them is tuned to.
+def _meeting(rng: np.random.Generator) -> list[Span]:
+    return [(0, 0, 20), *((1, number, 25) for number in range(rng.integers(2, 12))), (2, 0, 30)]
+
+
+def _remarks(length: int, rng: np.random.Generator) -> Row:
+    row = nested([], _meeting)(length, rng)
+    speakers = rng.integers(4, size=row["index"].max(axis=0) + 1)
+    seconds = rng.integers(2, size=length).cumsum()
+    return row | {"second": seconds, "speaker": speakers[tuple(row["index"].T)]}
+
+
+def _meetings(d: Any, b: Any, q: Any, k: Any) -> Any:
+    query, key = d.segment[b, q], d.segment[b, k]
+    heard = (d.second[b, k] > d.second[b, q] - 60) | same(d.speaker, b, q, k)
+    within = (key == 0) | (query == 2) | ((query == 1) & heard)
+    return (k <= q) & ((key == 2) | (within & same(d.index[..., 0], b, q, k)))
+
+
+def _lesson(length: int, rng: np.random.Generator) -> Row:
+    row = rounds([30], [30, 120], [])(length - TAIL, rng)
+    return _joined(row, spans([2], TAIL, row["index"][-1:]))
+
+
+def _tutor(d: Any, b: Any, q: Any, k: Any, h: Any) -> Any:
+    is_far, far = h % 4 == 3, (d.segment[b, k] < 2) | same_span(d, b, q, k)
+    return (k <= q) & ((is_far & far) | (~is_far & (k > q - 96)))
+
+
+# Nothing has been tuned to `relays`, `speakers`, `meetings` and `tutor`.
+# Add another whenever one of them is tuned to.
 VARIANTS = {
     "relays": _case("relays", in_order(1), _relays),
     "shuffled": _case("shuffled", _permuted, _shuffled),
@@ -103,5 +132,9 @@ VARIANTS = {
     "stream": _case("stream", rounds([], [24, 2], []), _stream),
     "landmarks": _case("landmarks", _marked, _landmarks),
     "axial": _case("axial", _frames, _axial, ragged=False),
+    "meetings": _case("meetings", _remarks, _meetings),
+    "tutor": _case("tutor", _lesson, _tutor, heads=4),
 }
+NESTED_OR_HEADS = "meetings", "tutor"
+FLAT = tuple(name for name in VARIANTS if name not in NESTED_OR_HEADS)
 GENERATING = "relays", "agent", "passages"

@@ -5,11 +5,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from benchmarks.harness import Options
-from benchmarks.variants import VARIANTS
+from benchmarks.variants import FLAT
 
 
 class Task(NamedTuple):
-    """One variant at one size. Making it loads nothing of ours, so a first call pays for that."""
+    """One variant at one size. Making it loads nothing of ours, so a first call pays for that.
+
+    The exceptions need a wrapped model to begin with: labelling, saving, loading and drafts.
+    """
 
     ours: Callable[[Any], Any]
     data: Sequence[Any] = (None,)  # calls take turns with these
@@ -25,6 +28,6 @@ class Workload:
     task: Callable[[str, int, Options], Task]  # a module-level function, or a partial of one
     sizes: tuple[int | None, int] = (100, 1000)  # small and usual; large is ten times the usual
     unit: str = "2 x {:,}"
-    variants: Sequence[str] = tuple(VARIANTS)
+    variants: Sequence[str] = FLAT
     memory_power: int = 1  # the result's size, as a power of the input's
     is_process: bool = False  # every call is a first call, and returns its peak memory

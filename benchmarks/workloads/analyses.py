@@ -9,19 +9,23 @@ from pathlib import Path
 import torch
 
 import perceive_graph as pg
-from benchmarks.large_specs import generated_spec
+from benchmarks.large_specs import generated_spec, nested_spec
 from benchmarks.variants import VARIANTS
 from benchmarks.workloads import Task, Workload
 from benchmarks.workloads.tensors import draw, hand_written
 
 SHAPES = "scattered", "staged"
 SEGMENTS = {"sizes": (None, 5), "unit": "{} segments", "variants": SHAPES}
+NESTED = SEGMENTS | {"variants": ["nested"]}
 
 
 def spec_files(shape, segments, options):
     """A generated spec, and one with a further rule."""
     old, new = (Path(options.scratch, f"{name}_{shape}_{segments}.yaml") for name in ("old", "new"))
-    old.write_text(generated_spec(1, shape == "staged", segments))
+    if shape == "nested":
+        old.write_text(nested_spec(1, segments))
+    else:
+        old.write_text(generated_spec(1, shape == "staged", segments))
     new.write_text(f"extends: {old.stem}\nrules: [s{segments - 1} sees s1]")
     return old, new
 
@@ -50,6 +54,11 @@ def _explain(old, new):
 
 def _diff(old, new):
     return pg.diff(pg.load(old), pg.load(new))
+
+
+def _table(old, new):
+    specs = [pg.load(old), pg.load(new)]
+    return pg.table(specs, layers=[(specs[0].segments[-1], "s1")]).text()
 
 
 def audit(variant, length, options):
@@ -104,4 +113,6 @@ WORKLOADS = [
     Workload("Python", "graph", partial(on_spec, _graph, 1), **SEGMENTS),
     Workload("Python", "explain", partial(on_spec, _explain, 2), **SEGMENTS),
     Workload("Python", "diff", partial(on_spec, _diff, 2), **SEGMENTS),
+    Workload("Python", "check, nested with heads", partial(on_spec, _check, 2), **NESTED),
+    Workload("Python", "table", partial(on_spec, _table, 2), **NESTED),
 ]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.variants import VARIANTS
 from benchmarks.workloads import Task, Workload
-from benchmarks.workloads.analyses import SEGMENTS, spec_files
+from benchmarks.workloads.analyses import NESTED, SEGMENTS, spec_files
 
 # A child's own count of its peak would include the memory of the process that started it.
 _REPORT_PEAK = """
@@ -73,6 +73,8 @@ WORKLOADS = [
     _verb("diff", partial(on_spec, "diff {old} {new}", 2), **SEGMENTS),
     _verb("show", partial(on_spec, "show {old}", 1), **SEGMENTS),
     _verb("codegen", partial(on_spec, "codegen {bare} -o {folder}/masks.py", 1), **SEGMENTS),
+    _verb("check, nested with heads", partial(on_spec, "check {old}", 2), **NESTED),
+    _verb("table", partial(on_spec, "table {old} {new} --from {last} --to s1", 2), **NESTED),
     _verb("show -o", picture, (None, 1000), "1 x {:,}", ["passages"]),
     _verb("build", build, (None, 1000), variants=["perceive_deliberate"], memory_power=2),
 ]

@@ -6,6 +6,7 @@ The peer is the same model with SDPA and a hand-written 4-D mask. Both sides sta
 from functools import cache, partial
 from importlib import import_module
 from inspect import signature
+from pathlib import Path
 
 import torch
 
@@ -14,30 +15,41 @@ from benchmarks.variants import GENERATING, TAIL, VARIANTS
 from benchmarks.workloads import Task, Workload
 from benchmarks.workloads.tensors import draw, hand_written
 
-WORDS = 1000
+WORDS, DRAFT, COMPLETIONS = 1000, 8, 4
 
 
 @cache
-def llama():
+def llama(layers=6):
     from transformers import LlamaConfig, LlamaForCausalLM
 
     torch.manual_seed(0)
     shape = {"hidden_size": 256, "intermediate_size": 768, "num_attention_heads": 4}
     shape |= {"max_position_embeddings": 8192}
-    config = LlamaConfig(vocab_size=WORDS, num_hidden_layers=6, eos_token_id=None, **shape)
+    config = LlamaConfig(vocab_size=WORDS, num_hidden_layers=layers, eos_token_id=None, **shape)
     return LlamaForCausalLM(config).eval()
 
 
-def _masked(variant, length):
-    llama()  # which is no part of a first call
-    return partial(_wrapped, variant, length)
+def _masked(variant, length, **options):
+    """The Llama is made now, so that it is no part of a first call."""
+    return cache(partial(_wrapped, llama(), variant, length, **options))
 
 
-@cache
-def _wrapped(variant, length):
+def _wrapped(model, variant, length=0, **options):
     return import_module("perceive_graph.models").MaskedModel(
-        llama(), VARIANTS[variant].spec(length)
+        model, VARIANTS[variant].spec(length), **options
     )
+
+
+def _empty_cache():
+    """The keyword for it differs by release."""
+    from transformers import DynamicCache
+
+    takes = signature(llama().forward).parameters
+    return {"cache" if "cache" in takes else "past_key_values": DynamicCache()}
+
+
+def _same(data, ours, theirs):
+    torch.testing.assert_close(ours, theirs)
 
 
 def training(variant, length, options):
@@ -56,7 +68,7 @@ def training(variant, length, options):
         lambda data: step(data, batch=masked().spec.bind_tokens(**data)),
         draw(variant, length, 2),
         {"dense mask": by_hand},
-        lambda data, ours, theirs: torch.testing.assert_close(ours, theirs),
+        _same,
         lambda: length**2,
     )
 
@@ -73,11 +85,7 @@ def generation(variant, length, options):
 
     @torch.no_grad()
     def by_hand(data):
-        from transformers import DynamicCache
-
-        tokens, done = [ids], 0
-        takes = signature(llama().forward).parameters
-        past = {"cache" if "cache" in takes else "past_key_values": DynamicCache()}
+        tokens, done, past = [ids], 0, _empty_cache()
         for stop in range(start, length):
             mask = hand_written(variant, data, slice(done, stop))[..., :stop]
             out = llama()(tokens[-1], attention_mask=mask, logits_to_keep=1, **past)
@@ -89,9 +97,73 @@ def generation(variant, length, options):
         ours,
         draw(variant, length, 2, 1),
         {"a bare loop, dense mask": by_hand},
-        lambda data, ours, theirs: torch.testing.assert_close(ours, theirs),
+        _same,
         lambda: length**2,
     )
+
+
+@torch.no_grad()
+def drafting(variant, length, options):
+    """One draft after a prefill, which is not timed."""
+    (data,), start = draw(variant, length, 1, 1), length - DRAFT
+    prompt, guess = torch.randint(WORDS, (1, length)).split([start, DRAFT], dim=1)
+    masked, past = _wrapped(llama(), variant), _empty_cache()
+    labels = {name: each[:, :start] for name, each in data.items()}
+    decoding = masked.start(prompt, masked.spec.bind_tokens(**labels, unfinished=True))
+    mask = hand_written(variant, data, slice(start))[..., :start]
+    llama()(prompt, attention_mask=mask, logits_to_keep=1, **past)
+    (keys,) = past.values()
+
+    @torch.no_grad()
+    def by_hand(data):
+        mask = hand_written(variant, data, slice(start, None))
+        logits = llama()(guess, attention_mask=mask, **past).logits
+        keys.crop(-DRAFT)
+        return logits
+
+    return Task(lambda _: decoding.draft(guess), [data], {"dense mask": by_hand}, _same)
+
+
+def sharing(variant, length, options):
+    """A training step on rows that differ only in their last `TAIL` tokens."""
+    ids = torch.randint(WORDS, (1, length)).repeat(COMPLETIONS, 1)
+    ids[:, -TAIL:] = torch.randint(WORDS, (COMPLETIONS, TAIL))
+    (item,) = draw(variant, length, 1, 1)
+    data = {name: each.repeat(COMPLETIONS, 1) for name, each in item.items()}
+
+    def step(masked, data):
+        loss = masked()(ids, masked().spec.bind_tokens(**data), labels=ids).loss
+        torch.autograd.grad(loss, list(llama().parameters()))
+        return loss.detach()
+
+    ours = partial(step, _masked(variant, length, share_prefixes=True))
+    return Task(ours, [data], {"unshared": partial(step, _masked(variant, length))}, _same)
+
+
+def wrapping(variant, layers, options):
+    return Task(partial(_wrapped, variant=variant), [llama(layers)])
+
+
+def saving(variant, layers, options):
+    folder, model = Path(options.scratch, f"saved_{layers}"), llama(layers)
+    masked = _wrapped(model, variant)
+    peers = {"plain model": lambda _: model.save_pretrained(folder / "plain")}
+    return Task(lambda _: masked.save_pretrained(folder / "masked"), peers=peers)
+
+
+def loading(variant, layers, options):
+    """With a pass over one token, since transformers reads a weight only when it is used."""
+    folder, model = Path(options.scratch, f"loaded_{layers}"), llama(layers)
+    masked, ids = _wrapped(model, variant), torch.tensor([[1]])
+    masked.save_pretrained(folder / "masked")
+    model.save_pretrained(folder / "plain")
+
+    def ours(_):
+        loaded = type(masked).from_pretrained(folder / "masked")
+        return loaded(ids, loaded.spec.bind_tokens(torch.tensor([[0]]), unfinished=True)).logits
+
+    peers = {"plain model": lambda _: type(model).from_pretrained(folder / "plain")(ids).logits}
+    return Task(ours, peers=peers, agree=_same)
 
 
 def probing(variant, length, options):
@@ -104,8 +176,14 @@ def probing(variant, length, options):
     return Task(ours, draw(variant, length, 1, 1), job=lambda: length**2)
 
 
+_with_heads = partial(Workload, "model adapter", variants=["tutor"])
 WORKLOADS = [
     Workload("model adapter", "training step", training, (100, 300), variants=GENERATING),
     Workload("model adapter", "generate", generation, (100, 300), "1 x {:,}", GENERATING),
+    _with_heads("draft", drafting, (100, 300), "1 x {:,}"),
+    _with_heads("shared prefixes", sharing, (100, 200), f"{COMPLETIONS} x {{:,}}"),
+    _with_heads("wrap", wrapping, (None, 6), "{} layers"),
+    _with_heads("save", saving, (None, 6), "{} layers"),
+    _with_heads("load", loading, (None, 6), "{} layers"),
     Workload("Python", "probe", probing, (None, 40), "1 x {:,}", ["passages"], memory_power=2),
 ]

@@ -14,7 +14,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import perceive_graph as pg
-from benchmarks.variants import GENERATING, TAIL, VARIANTS
+from benchmarks.variants import FLAT, GENERATING, NESTED_OR_HEADS, TAIL, VARIANTS
 from benchmarks.workloads import Task, Workload
 
 LAYERS, HEADS, HEAD_SIZE = 8, 8, 64
@@ -26,16 +26,18 @@ def draw(variant, length, count=4, size=2):
     return [VARIANTS[variant].draw(size, length, rng) for _ in range(count)]
 
 
-def hand_written(variant, data, rows=slice(None)):
+def hand_written(variant, data, rows=slice(None), heads=None):
     size, length = data["valid"].shape
+    head = torch.arange(heads or VARIANTS[variant].heads or 1)[:, None, None]
     items, columns = torch.arange(size)[:, None, None, None], torch.arange(length)
-    return VARIANTS[variant].mask_mod(data)(items, 0, columns[rows, None], columns)
+    return VARIANTS[variant].mask_mod(data)(items, head, columns[rows, None], columns)
 
 
 def same_rows(data, ours, theirs):
     """Peers take no care of padding rows."""
     valid = data["valid"][:, None, -ours.shape[2] :, None]
-    torch.testing.assert_close(ours.where(valid, False), theirs.where(valid, False))
+    if not torch.equal(ours & valid, theirs & valid):
+        raise AssertionError("the peer builds another mask")
 
 
 def _compiled(function):
@@ -75,23 +77,26 @@ def _imported(variant, path):
     return SimpleNamespace(module=functions, bind=lambda data: module.bind(**data))
 
 
-def _call(interface, function):
-    return lambda data: getattr(interface().module, function)(interface().bind(data))
+def _call(interface, function, heads=None):
+    axis = {"heads": heads} if heads else {}
+    return lambda data: getattr(interface().module, function)(interface().bind(data), **axis)
 
 
 def dense(interface, variant, length, options):
     by_hand = partial(hand_written, variant)
     peers = {"broadcast torch": by_hand} if length <= _LONGEST_EAGER else {}
     peers["compiled torch"] = _compiled(by_hand)
-    ours = _call(interface(variant, options), "dense")
+    ours = _call(interface(variant, options), "dense", VARIANTS[variant].heads)
     return Task(ours, draw(variant, length), peers, same_rows, lambda: length**2)
 
 
 def blocks(function, interface, variant, length, options):
+    case = VARIANTS[variant]
+
     def by_hand(data):
         from torch.nn.attention.flex_attention import create_block_mask
 
-        return create_block_mask(VARIANTS[variant].mask_mod(data), 2, None, length, length, "cpu")
+        return create_block_mask(case.mask_mod(data), 2, case.heads, length, length, "cpu")
 
     def covers(data, ours, theirs):
         if function == "block_mask" and (theirs.to_dense() > ours.to_dense())[0].any():
@@ -99,7 +104,7 @@ def blocks(function, interface, variant, length, options):
 
     peers = {"create_block_mask": by_hand} if length <= _LONGEST_EAGER else {}
     peers["compiled create_block_mask"] = _compiled(by_hand)
-    ours = _call(interface(variant, options), function)
+    ours = _call(interface(variant, options), function, case.heads)
     return Task(ours, draw(variant, length), peers, covers, lambda: length**2)
 
 
@@ -134,7 +139,7 @@ def attention(interface, variant, length, options):
         return layers(lambda q, k, v: made().module.attend(q, k, v, batch), data)
 
     def by_hand(data):
-        return layers(partial(sdpa, attn_mask=hand_written(variant, data)), data)
+        return layers(partial(sdpa, attn_mask=hand_written(variant, data, heads=HEADS)), data)
 
     def agree(data, ours, theirs):
         torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-3)
@@ -174,6 +179,13 @@ def key_cache(variant, length, options):
     return Task(ours, draw(variant, length, 2, 1), peers, agree, lambda: length**2)
 
 
+def export(backend, variant, length, options):
+    case = VARIANTS[variant]
+    return Task(
+        lambda data: pg.lower(case.bind(data), backend, heads=case.heads), draw(variant, length)
+    )
+
+
 def _through(name, interface, variants):
     each = partial(Workload, name, variants=tuple(variants))
     generating = [variant for variant in variants if variant in GENERATING]
@@ -184,11 +196,19 @@ def _through(name, interface, variants):
     yield each("positions", partial(positions, interface))
     yield each("decode_mask", partial(decode_mask, interface), variants=generating)
     yield each("attend", partial(attention, interface), (100, 250))
+    each = partial(Workload, name, variants=NESTED_OR_HEADS)
+    yield each("dense, nested or heads", partial(dense, interface), memory_power=2)
+    blocks_of = partial(blocks, "block_mask", interface)
+    yield each("block_mask, nested or heads", blocks_of, memory_power=2)
+    yield each("attend, nested or heads", partial(attention, interface), (100, 250))
 
 
-_FEW = tuple(VARIANTS)[:3]
 WORKLOADS = [
-    *_through("Python", _python, VARIANTS),
+    *_through("Python", _python, FLAT),
     Workload("Python", "KeyCache", key_cache, (100, 300), "1 x {:,}", GENERATING),
-    *_through("generated", _generated, _FEW),
+    *(
+        Workload("Python", name, partial(export, name), (100, 4000), variants=NESTED_OR_HEADS)
+        for name in ("cudnn", "magi", "splash")
+    ),
+    *_through("generated", _generated, FLAT[:3]),
 ]

@@ -18,8 +18,8 @@ def test_every_mask_in_the_library_has_a_case():
 def test_the_hand_written_mask_mod_is_the_same_mask(name, size, length):
     case = (CASES | HARD_CASES | VARIANTS)[name]
     data = case.draw(size, length, np.random.default_rng(0))
-    by_hand = create_mask(case.mask_mod(data), size, 1, length, length, device="cpu")
-    differs = (pg.dense(case.bind(data)) != by_hand)[:, 0].any(dim=-1)
+    by_hand = create_mask(case.mask_mod(data), size, case.heads, length, length, device="cpu")
+    differs = (pg.dense(case.bind(data), heads=case.heads) != by_hand).any(dim=(1, 3))
     assert not torch.any(differs & data["valid"])
 
 
