@@ -88,6 +88,8 @@ class ModelWrapper(PreTrainedModel):
         self.register_state_dict_post_hook(_drop_tied)  # type: ignore[no-untyped-call]
         self.register_load_state_dict_pre_hook(_restore_tied)  # type: ignore[no-untyped-call]
         own: Any = type(self)
+        if isinstance(self, MadeAtRunTime):  # as in `type(model).from_pretrained(...)`
+            _, own, _ = self.recipe
         self.__class__ = _with_arguments_of(own, _forward_class(base))
 
     @property

@@ -172,3 +172,11 @@ def test_a_later_format_is_refused(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(pg.BindError, match="update perceive-graph"):
         MaskedModel.from_pretrained(tmp_path)
+
+
+def test_a_model_s_own_class_loads_a_folder(tmp_path):
+    model = wrap(tiny("llama"))
+    model.save_pretrained(tmp_path)
+    loaded = type(model).from_pretrained(tmp_path)
+    assert type(loaded) is type(model)
+    assert_close(logits(loaded), logits(model))
