@@ -21,15 +21,23 @@ from perceive_graph.compiler.support.errors import SpecError
 _BLOCK = 256
 
 
-def verdict(spec: Spec, check: Check) -> str:
-    """A bare `proved` means what it does in `check`: for all values of the params not fixed."""
-    if _is_vacuous(spec, check):
-        return "vacuous"
-    anywhere = decide(Flow(spec.definition, spec.fixed), check).verdict
-    if anywhere == "proved" or spec.fixed.keys() == spec.params.keys():
-        return anywhere
-    here = decide(Flow(spec.definition, spec.params), check).verdict
-    return here if here in (anywhere, "refuted") else f"{here} at these params"
+class Judge:
+    """Decides checks on one variant. They share its flows, whose graphs take long to build."""
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+        self._anywhere = Flow(spec.definition, spec.fixed)
+        self._here = Flow(spec.definition, spec.params)
+
+    def verdict(self, check: Check) -> str:
+        """A bare `proved` means what it does in `check`: for all values of the params not fixed."""
+        if _is_vacuous(self.spec, check):
+            return "vacuous"
+        anywhere = decide(self._anywhere, check).verdict
+        if anywhere == "proved" or self.spec.fixed.keys() == self.spec.params.keys():
+            return anywhere
+        here = decide(self._here, check).verdict
+        return here if here in (anywhere, "refuted") else f"{here} at these params"
 
 
 def _is_vacuous(spec: Spec, check: Check) -> bool:

@@ -8,7 +8,7 @@ from itertools import product
 from typing import Any
 
 from perceive_graph.ablations.formats import Table
-from perceive_graph.ablations.measures import density, fewest_layers, verdict
+from perceive_graph.ablations.measures import Judge, density, fewest_layers
 from perceive_graph.compiler.diff import meaning
 from perceive_graph.compiler.ir.definition import Check, Definition
 from perceive_graph.compiler.language.loader import read_claim
@@ -144,9 +144,10 @@ def _checks(named: Mapping[str, Spec], specs: Sequence[Spec]) -> Iterator[_Colum
         for check in spec.definition.checks:
             claims.setdefault((check.name, _claim(spec.definition, check)), (variant, check))
     meanings = Counter(name for name, _ in claims)
+    judges = [Judge(spec) for spec in specs]
     for (name, claim), (variant, check) in claims.items():
         heading = name if meanings[name] == 1 else f"{name} (as in {variant})"
-        yield heading, in_threads(partial(_cell, check, claim), specs)
+        yield heading, in_threads(partial(_cell, check, claim), judges)
 
 
 def _claim(definition: Definition, check: Check) -> str:
@@ -155,12 +156,12 @@ def _claim(definition: Definition, check: Check) -> str:
     return repr(meaning(check, everything if re.search(r"\ball\b", check.text) else None))
 
 
-def _cell(check: Check, claim: str, spec: Spec) -> str:
-    definition = spec.definition
+def _cell(check: Check, claim: str, judge: Judge) -> str:
+    definition = judge.spec.definition
     twins = {each.name: each for each in definition.checks if _claim(definition, each) == claim}
     if twins:
         own = twins.get(check.name) or next(iter(twins.values()))
-        found = verdict(spec, own)
+        found = judge.verdict(own)
         if not own.broken_on_purpose:
             return found
         return "refuted on purpose" if found == "refuted" else f"{found} (listed under breaks)"
@@ -170,4 +171,4 @@ def _cell(check: Check, claim: str, spec: Spec) -> str:
         return _NO_MEANING
     if _claim(definition, foreign) != claim:  # a group of that name is another one here
         return _NO_MEANING
-    return f"{verdict(spec, foreign)} (not claimed)"
+    return f"{judge.verdict(foreign)} (not claimed)"
