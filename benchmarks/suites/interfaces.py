@@ -113,7 +113,11 @@ def _measure(sweep: Sweep, variant: str, options: Options) -> None:
 
 def _warm(task, winners, is_large, options):
     """The timing, and our result."""
+    start = time.perf_counter()
     result = task.ours(task.data[0])
+    elapsed = (time.perf_counter() - start) * 1e3
+    if is_large and elapsed > _SLOW and not task.peers:
+        return Timing(elapsed), result
     for peer in task.peers.values():
         theirs = peer(task.data[0])
         if task.agree:

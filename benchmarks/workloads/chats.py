@@ -8,7 +8,7 @@ from benchmarks.variants import VARIANTS
 from benchmarks.workloads import Task, Workload
 from benchmarks.workloads.models import llama
 
-ITEMS, TOKENS_PER_MESSAGE = 8, 33
+ITEMS, TOKENS_PER_MESSAGE = 8, 38
 
 
 @cache
