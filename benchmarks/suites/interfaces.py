@@ -33,6 +33,7 @@ WORKLOADS = sorted(
 )
 SIZES = "small", "usual", "ten times"
 _SLOW = 1500  # ms; a round that takes longer is not repeated
+_VERY_SLOW = 5000  # ms; a call that takes longer needs no warming up
 
 
 class Timing(NamedTuple):
@@ -116,7 +117,7 @@ def _warm(task, winners, is_large, options):
     start = time.perf_counter()
     result = task.ours(task.data[0])
     elapsed = (time.perf_counter() - start) * 1e3
-    if is_large and elapsed > _SLOW and not task.peers:
+    if is_large and elapsed > _VERY_SLOW and not task.peers:
         return Timing(elapsed), result
     for peer in task.peers.values():
         theirs = peer(task.data[0])

@@ -17,6 +17,7 @@ from benchmarks.workloads.tensors import draw, hand_written
 SHAPES = "scattered", "staged"
 SEGMENTS = {"sizes": (None, 5), "unit": "{} segments", "variants": SHAPES}
 NESTED = SEGMENTS | {"variants": ["nested"]}
+ROWS = {"sizes": (None, 2), "unit": "{} rows", "variants": ["nested"]}
 
 
 def spec_files(shape, segments, options):
@@ -56,9 +57,11 @@ def _diff(old, new):
     return pg.diff(pg.load(old), pg.load(new))
 
 
-def _table(old, new):
-    specs = [pg.load(old), pg.load(new)]
-    return pg.table(specs, layers=[(specs[0].segments[-1], "s1")]).text()
+def table(shape, rows, options):
+    """A sweep of the count of the inner repeat, in a spec of 5 segments."""
+    path, _ = spec_files(shape, 5, options)
+    columns = {"layers": [("s4", "s1")], "sweep": {"n": range(1, rows + 1)}}
+    return Task(lambda _: pg.table(pg.load(path), **columns).text())
 
 
 def audit(variant, length, options):
@@ -114,5 +117,5 @@ WORKLOADS = [
     Workload("Python", "explain", partial(on_spec, _explain, 2), **SEGMENTS),
     Workload("Python", "diff", partial(on_spec, _diff, 2), **SEGMENTS),
     Workload("Python", "check, nested with heads", partial(on_spec, _check, 2), **NESTED),
-    Workload("Python", "table", partial(on_spec, _table, 2), **NESTED),
+    Workload("Python", "table", table, **ROWS),
 ]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.variants import VARIANTS
 from benchmarks.workloads import Task, Workload
-from benchmarks.workloads.analyses import NESTED, SEGMENTS, spec_files
+from benchmarks.workloads.analyses import ROWS, SEGMENTS, spec_files
 
 # A child's own count of its peak would include the memory of the process that started it.
 _REPORT_PEAK = """
@@ -50,6 +50,12 @@ def on_spec(words, power, shape, segments, options):
     return Task(process(_VERB, *arguments), job=lambda: segments**power)
 
 
+def table(shape, rows, options):
+    path, _ = spec_files(shape, 5, options)
+    sweep = "n=" + ",".join(map(str, range(1, rows + 1)))
+    return Task(process(_VERB, "table", path, "--from", "s4", "--to", "s1", "--sweep", sweep))
+
+
 def build(variant, length, options):
     prompt, question, answer = length * 17 // 20 - 8, length // 20, length // 10
     words = f"prompt={prompt},{prompt}", f"question={question}", f"answer={answer}"
@@ -73,8 +79,7 @@ WORKLOADS = [
     _verb("diff", partial(on_spec, "diff {old} {new}", 2), **SEGMENTS),
     _verb("show", partial(on_spec, "show {old}", 1), **SEGMENTS),
     _verb("codegen", partial(on_spec, "codegen {bare} -o {folder}/masks.py", 1), **SEGMENTS),
-    _verb("check, nested with heads", partial(on_spec, "check {old}", 2), **NESTED),
-    _verb("table", partial(on_spec, "table {old} {new} --from {last} --to s1", 2), **NESTED),
+    _verb("table", table, **ROWS),
     _verb("show -o", picture, (None, 1000), "1 x {:,}", ["passages"]),
     _verb("build", build, (None, 1000), variants=["perceive_deliberate"], memory_power=2),
 ]

@@ -200,7 +200,8 @@ def _through(name, interface, variants):
     yield each("dense, nested or heads", partial(dense, interface), memory_power=2)
     blocks_of = partial(blocks, "block_mask", interface)
     yield each("block_mask, nested or heads", blocks_of, memory_power=2)
-    yield each("attend, nested or heads", partial(attention, interface), (100, 250))
+    usual = 250 if interface is _python else 150  # a dense mask for each head is slow
+    yield each("attend, nested or heads", partial(attention, interface), (100, usual))
 
 
 WORKLOADS = [
