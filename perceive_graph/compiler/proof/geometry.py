@@ -175,26 +175,25 @@ class Geometry:
 
     def _passed(self, segment: int) -> Iterator[_Passed]:
         """All that is in a segment's outermost block, as seen from one of the segment's spans."""
-        _, *indices = self._a
-
-        def inside(unit: Unit, visits: _Passed) -> Iterator[_Passed]:
-            yield visits
-            rounds = self.rounds(unit, visits.times)
-            is_own = segment in unit.segments
-            if is_own and not unit.is_lone:
-                rounds = _plus(rounds, indices[unit.depth])
-            elif segment in unit.block_segments and not is_own:
-                rounds = _plus(rounds, mixed_before(unit, self._names["a"]))
-            for item in unit.items:
-                if isinstance(item, int):
-                    yield _Passed(self.nesting.segments[item], rounds, is_own and item < segment)
-                    continue
-                for inner in item:
-                    is_over = is_own and inner.block_segments[-1] < segment
-                    yield from inside(inner, _Passed(inner, rounds, is_over))
-
         for unit in self.nesting.block_at(segment, 0):
-            yield from inside(unit, _Passed(unit, "0", False))
+            yield from self._inside(segment, unit, _Passed(unit, "0", False))
+
+    def _inside(self, segment: int, unit: Unit, visits: _Passed) -> Iterator[_Passed]:
+        _, *indices = self._a
+        yield visits
+        rounds = self.rounds(unit, visits.times)
+        is_own = segment in unit.segments
+        if is_own and not unit.is_lone:
+            rounds = _plus(rounds, indices[unit.depth])
+        elif segment in unit.block_segments and not is_own:
+            rounds = _plus(rounds, mixed_before(unit, self._names["a"]))
+        for item in unit.items:
+            if isinstance(item, int):
+                yield _Passed(self.nesting.segments[item], rounds, is_own and item < segment)
+                continue
+            for inner in item:
+                is_over = is_own and inner.block_segments[-1] < segment
+                yield from self._inside(segment, inner, _Passed(inner, rounds, is_over))
 
     def _declare_sums(
         self, name: str, weight: dict[str, Term], passed: Sequence[Sequence[_Passed]]

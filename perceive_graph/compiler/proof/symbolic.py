@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 
 from perceive_graph.compiler.ir.definition import (
@@ -75,7 +76,10 @@ class SymbolicSequence:
         self.indices: dict[Var, Term] = {}  # the index names of checks, as they are met
         self.nesting = Nesting(definition, fixed)
         solver.assume(*map(self.test, self.nesting.conditions))
-        self.geometry = Geometry(solver, self.nesting, self.number)
+        # A reference back to `self` would keep z3's memory until Python next looks for cycles.
+        params = self.params
+        of_params = partial(render, term_of=lambda var: params[var.name])
+        self.geometry = Geometry(solver, self.nesting, of_params)
         solver.guesses = [
             f"(= {self.params[name]} {integer(definition.params[name].default)})"
             for _, name in self.nesting.factors
