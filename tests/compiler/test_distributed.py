@@ -1,7 +1,3 @@
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 from torch.testing import assert_close
@@ -11,6 +7,7 @@ from perceive_graph.compiler.analysis.example import example
 from perceive_graph.compiler.language.inheritance import bundled
 from perceive_graph.distributed import Shard, split_rows
 from tests.support import ranks
+from tests.support.processes import results_of_two_ranks
 
 SMALL = {"window": 100, "chunk": 150, "height": 30, "width": 30, "block": 200}
 
@@ -18,16 +15,7 @@ SMALL = {"window": 100, "chunk": 150, "height": 30, "width": 30, "block": 200}
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     """What each of two processes got from every job."""
-    folder = tmp_path_factory.mktemp("ranks")
-    command = sys.executable, "-m", "tests.support.ranks", folder
-    root = Path(__file__).parents[2]
-    processes = [subprocess.Popen([*command, str(rank)], cwd=root) for rank in range(2)]
-    try:
-        assert [process.wait(timeout=600) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
-    return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
+    return results_of_two_ranks("tests.support.ranks", tmp_path_factory.mktemp("ranks"))
 
 
 def of(results, *job):

@@ -1,9 +1,6 @@
 """Stock trainers, pipelines and harnesses give what a plain model gives with a dense mask."""
 
 import json
-import subprocess
-import sys
-from pathlib import Path
 
 import peft
 import pytest
@@ -31,6 +28,7 @@ from tests.models.tool_use import (
     reply_log_probs,
     tokenizer,
 )
+from tests.support.processes import results_of_two_ranks
 
 CLOSE = {"atol": 2e-4, "rtol": 1e-4}
 
@@ -310,16 +308,7 @@ def test_the_evaluation_harness(tmp_path):
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    command = sys.executable, "-m", "tests.models.two_processes", folder
-    root = Path(__file__).parents[2]
-    processes = [subprocess.Popen([*command, str(rank)], cwd=root) for rank in range(2)]
-    try:
-        assert [process.wait(timeout=600) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
-    return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
+    return results_of_two_ranks("tests.models.two_processes", tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.mark.parametrize("job", ["streamed", "sft"])
