@@ -23,6 +23,13 @@ class Step(NamedTuple):
     ends: bool = False  # whether sampling must stop, as scoring would label what follows otherwise
 
 
+def ending(listed: Mapping[tuple[int, ...], str], tokens: Sequence[int]) -> tuple[str | None, int]:
+    """The segment and length of the longest marker with which the tokens end."""
+    found = (marker for marker in listed if tuple(tokens[-len(marker) :]) == marker)
+    marker = max(found, key=len, default=())
+    return listed.get(marker), len(marker)
+
+
 class Markers:
     """The options of `label_tokens`."""
 
@@ -75,11 +82,7 @@ class Markers:
         return Step(opens, self._ending("starts_after", tokens)[0])
 
     def _ending(self, kind: str, tokens: Sequence[int]) -> tuple[str | None, int]:
-        """The segment and length of the longest marker with which the tokens end."""
-        listed = self._listed[kind]
-        found = (marker for marker in listed if tuple(tokens[-len(marker) :]) == marker)
-        marker = max(found, key=len, default=())
-        return listed.get(marker), len(marker)
+        return ending(self._listed[kind], tokens)
 
     def _runs(self, ids: Array) -> list[tuple[str, int]]:
         """Each stretch's segment and length. One after a marker at the very end is empty."""

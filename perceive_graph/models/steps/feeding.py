@@ -1,7 +1,7 @@
 """Reads what a caller hands to `feed` or `draft`."""
 
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from transformers.utils.generic import TransformersKwargs
 
 from perceive_graph.compiler.binding.inputs import Inputs, require_known
 from perceive_graph.compiler.support.arrays import Array
-from perceive_graph.compiler.support.errors import BindError, unknown
+from perceive_graph.compiler.support.errors import BindError
 from perceive_graph.models.collate import padded
 from perceive_graph.models.steps.inputs import Fed
 from perceive_graph.models.twins import path_to_decoder
@@ -59,14 +59,12 @@ def read_fed(
     return ids, valid, Fed(ids.shape[1], fields, inputs)
 
 
-def require_taken(masked: ModelWrapper, names: Iterable[str]) -> None:
+def require_taken(masked: ModelWrapper, inputs: Mapping[str, Any]) -> None:
     """A model's `forward` would ignore a misspelt keyword."""
     models = path_to_decoder(masked.base)
     taken = {name for each in models for name in inspect.signature(each.forward).parameters}
     taken |= TransformersKwargs.__annotations__.keys()
-    for name in names:
-        if name not in taken:
-            raise BindError(unknown("input", name, sorted(taken - {"kwargs"})))
+    require_known(masked.spec.instance, inputs, sorted(taken - {"kwargs"}))
 
 
 def _by_item(tokens: Any) -> Any:

@@ -14,7 +14,7 @@ from perceive_graph.compiler.support.arrays import Array
 from perceive_graph.compiler.support.errors import BindError
 from perceive_graph.models.context import guards_the_past
 from perceive_graph.models.cursor import Cursor, Move
-from perceive_graph.models.markers import Step
+from perceive_graph.models.markers import Step, ending
 from perceive_graph.models.sampling import as_generated, require_safe_to_sample
 from perceive_graph.models.steps.inputs import Fed
 from perceive_graph.models.steps.run import CachedRun
@@ -101,8 +101,7 @@ class Sampler:
         cursor, before = (step.opens and start.enter(step.opens)) or (start, [])
         if not cursor.room:
             return (start, []), True
-        ended = (marker for marker in self._markers if tuple(tokens[-len(marker) :]) == marker)
-        then = self._markers.get(max(ended, key=len, default=()), step.then)
+        then = ending(self._markers, tokens)[0] or step.then
         opened, (cursor, rows) = cursor, cursor.take(tokens[-1], 0, then)
         if not cursor.room:
             return (start, []), True
