@@ -7,12 +7,24 @@ from pkgutil import resolve_name
 
 PAGE = Path(__file__).with_name("api.md")
 
-INTRODUCTION = """\
+SETUP = """\
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM
+
+import perceive_graph as pg
+from perceive_graph.models import MaskedModel
+
+llm = LlamaForCausalLM(LlamaConfig(vocab_size=16, hidden_size=64, num_hidden_layers=1))
+"""
+
+INTRODUCTION = f"""\
 # API reference
 
-Look up a function's arguments here. The examples assume `import torch` and
-`import perceive_graph as pg`. In a shape, `B` counts the items of a batch, `H` the heads and `L`
-the tokens, and `D` is the size of a head.
+Look up a function's arguments here. In a shape, `B` counts the items of a batch, `H` the heads and
+`L` the tokens, and `D` is the size of a head. The examples assume these names:
+
+```python
+{SETUP}```
 
 `python docs/write_api.py` writes this page from the docstrings, so make changes there."""
 

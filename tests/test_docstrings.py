@@ -8,12 +8,10 @@ from importlib import import_module
 from pathlib import Path
 
 import pytest
-import torch
-
-import perceive_graph as pg
 
 ROOT = Path(__file__).parent.parent
 API = ROOT / "docs" / "api.md"  # It is made from the docstrings, so it makes no name public.
+WRITER = runpy.run_path(str(API.with_name("write_api.py")))
 PAGES = [page for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")] if page != API]
 DOCS = "".join(page.read_text("utf-8") for page in PAGES)
 WITH_ALL = ["perceive_graph", "perceive_graph.models", "perceive_graph.perceive"]
@@ -64,8 +62,7 @@ def test_the_docs_lead_to_functions_classes_and_methods():
 
 
 def test_the_api_page_is_current():
-    page = runpy.run_path(str(API.with_name("write_api.py")))["page"]()
-    assert API.read_text("utf-8") == page, "run `python docs/write_api.py`"
+    assert API.read_text("utf-8") == WRITER["page"](), "run `python docs/write_api.py`"
 
 
 def test_the_api_page_has_each_public_name():
@@ -85,7 +82,8 @@ def test_there_is_an_example_and_each_argument_is_named(name):
 @pytest.mark.usefixtures("scratch_folder")
 @pytest.mark.parametrize("name", [name for name, text in DOCSTRINGS.items() if ">>>" in text])
 def test_the_example_runs(name):
-    names = {"pg": pg, "torch": torch, "__name__": "__main__"}
+    names = {"__name__": "__main__"}
+    exec(WRITER["SETUP"], names)
     example = doctest.DocTestParser().get_doctest(DOCSTRINGS[name], names, name, None, 0)
     runner = doctest.DocTestRunner(
         verbose=False, optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE

@@ -97,6 +97,16 @@ class Cursor:
         moves = (self.enter(name) for name in sorted(self._generated, key=distance))
         return next(filter(None, moves), (self, []))
 
+    def missing_before(self, target: str) -> str:
+        """For an error: the span that needs tokens on the way to `target`, if there is one."""
+        automaton = self._automaton
+        for entered in automaton.moves(self.state, self.instance.definition.segment_ids[target]):
+            for segment, _ in automaton.between(self.state, entered):
+                name = automaton.names[segment]
+                if automaton.shortest[segment] and name not in self.latents:
+                    return f"; '{name}' comes first, so give its tokens or list it in latents="
+        return ""
+
     def _latents_before(self, entered: State) -> list[Row] | None:
         """The rows of the spans that a move passes over, or None if one of them needs tokens."""
         automaton, rows = self._automaton, []

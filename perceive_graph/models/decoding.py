@@ -33,10 +33,7 @@ class _Draft(NamedTuple):
 class Decoding:
     """A sequence that grows. `MaskedModel.start` makes one. A call that raises changes nothing.
 
-    >>> from transformers import LlamaConfig, LlamaForCausalLM
-    >>> from perceive_graph.models import MaskedModel
-    >>> config = LlamaConfig(vocab_size=16, hidden_size=64, num_hidden_layers=1)
-    >>> model = MaskedModel(LlamaForCausalLM(config), pg.load("prefix_lm"))
+    >>> model = MaskedModel(llm, pg.load("prefix_lm"))
     >>> decoding = model.start(**model.collate(prefix=[[1, 2]]))
     >>> decoding.logits.shape
     torch.Size([1, 16])
@@ -91,10 +88,7 @@ class Decoding:
                 for the outermost. By default it is the nearest span that the layout admits.
             learned: With False, a latent segment waits for `feed` in place of its learned rows.
 
-        >>> from transformers import LlamaConfig, LlamaForCausalLM
-        >>> from perceive_graph.models import MaskedModel
-        >>> config = LlamaConfig(vocab_size=16, hidden_size=64, num_hidden_layers=1)
-        >>> model = MaskedModel(LlamaForCausalLM(config), pg.load("prefix_lm"))
+        >>> model = MaskedModel(llm, pg.load("prefix_lm"))
         >>> decoding = model.start(**model.collate(prefix=[[1, 2]]), segment="prefix")
         >>> _ = decoding.enter("suffix")
         >>> decoding.segments
@@ -118,10 +112,7 @@ class Decoding:
             **inputs: The tokens' tags and attrs as [B, n], and inputs of the model such as
                 `pixel_values`. In place of tokens, `inputs_embeds` as [B, width] or [B, n, width].
 
-        >>> from transformers import LlamaConfig, LlamaForCausalLM
-        >>> from perceive_graph.models import MaskedModel
-        >>> config = LlamaConfig(vocab_size=16, hidden_size=64, num_hidden_layers=1)
-        >>> model = MaskedModel(LlamaForCausalLM(config), pg.load("prefix_lm"))
+        >>> model = MaskedModel(llm, pg.load("prefix_lm"))
         >>> decoding = model.start(**model.collate(prefix=[[1, 2]]))
         >>> decoding.feed(decoding.logits.argmax(dim=-1)).shape
         torch.Size([1, 16])
@@ -143,10 +134,7 @@ class Decoding:
             parents: Makes them a tree: [n] or [B, n], the number of each token's parent, or -1 for
                 a token that follows the sequence.
 
-        >>> from transformers import LlamaConfig, LlamaForCausalLM
-        >>> from perceive_graph.models import MaskedModel
-        >>> config = LlamaConfig(vocab_size=16, hidden_size=64, num_hidden_layers=1)
-        >>> model = MaskedModel(LlamaForCausalLM(config), pg.load("prefix_lm"))
+        >>> model = MaskedModel(llm, pg.load("prefix_lm"))
         >>> decoding = model.start(**model.collate(prefix=[[1, 2]]))
         >>> decoding.draft([[3, 4, 5]], parents=[-1, 0, 0]).shape
         torch.Size([1, 3, 16])
@@ -185,10 +173,7 @@ class Decoding:
             last: For each item or for all, the number of the last token to keep, or -1 for none.
                 The tokens before it are kept too, or in a tree its ancestors.
 
-        >>> from transformers import LlamaConfig, LlamaForCausalLM
-        >>> from perceive_graph.models import MaskedModel
-        >>> config = LlamaConfig(vocab_size=16, hidden_size=64, num_hidden_layers=1)
-        >>> model = MaskedModel(LlamaForCausalLM(config), pg.load("prefix_lm"))
+        >>> model = MaskedModel(llm, pg.load("prefix_lm"))
         >>> decoding = model.start(**model.collate(prefix=[[1, 2]]))
         >>> _ = decoding.draft([[3, 4, 5]], parents=[-1, 0, 0])
         >>> _ = decoding.accept(last=2)
@@ -215,10 +200,7 @@ class Decoding:
     def reorder(self, items: Tensor | Sequence[int]) -> None:
         """Goes on with the [n] numbered `items`, in this order. One may be named several times.
 
-        >>> from transformers import LlamaConfig, LlamaForCausalLM
-        >>> from perceive_graph.models import MaskedModel
-        >>> config = LlamaConfig(vocab_size=16, hidden_size=64, num_hidden_layers=1)
-        >>> model = MaskedModel(LlamaForCausalLM(config), pg.load("prefix_lm"))
+        >>> model = MaskedModel(llm, pg.load("prefix_lm"))
         >>> decoding = model.start(**model.collate(prefix=[[1, 2]]))
         >>> decoding.reorder(torch.tensor([0, 0]))
         >>> decoding.batch.shape
@@ -232,10 +214,7 @@ class Decoding:
     def fork(self) -> Self:
         """A decoding that goes its own way from here. It shares the model, and copies the cache.
 
-        >>> from transformers import LlamaConfig, LlamaForCausalLM
-        >>> from perceive_graph.models import MaskedModel
-        >>> config = LlamaConfig(vocab_size=16, hidden_size=64, num_hidden_layers=1)
-        >>> model = MaskedModel(LlamaForCausalLM(config), pg.load("prefix_lm"))
+        >>> model = MaskedModel(llm, pg.load("prefix_lm"))
         >>> decoding = model.start(**model.collate(prefix=[[1, 2]]))
         >>> _ = decoding.fork().feed([3])
         >>> decoding.batch.shape

@@ -107,9 +107,11 @@ class Labelling:
         """As `MaskedModel.collate`. With rows of messages, the keywords go to the template."""
         if rows is None:
             return collate(self.spec, self.latents, self._seams, segments)
-        may_be_chats = isinstance(rows, list | tuple) and "messages" not in self.spec.segments
-        if may_be_chats and any(map(is_chat, rows)):
-            return self._collate_chats(rows, segments)
+        if "messages" not in self.spec.segments:
+            if isinstance(rows, list | tuple) and any(map(is_chat, rows)):
+                return self._collate_chats(rows, segments)
+            if is_chat(rows) and "role" not in self.spec.segments:
+                raise BindError("this is one chat; give a list of chats, as in collate([chat])")
         if segments:
             raise BindError("give collate either rows or keywords, not both")
         return collate_rows(self.spec, self.latents, self._seams, rows)
@@ -166,6 +168,7 @@ class Labelling:
                 padded = np.zeros(valid.shape, np.int64)
                 padded[valid] = np.concatenate(value)
                 inputs[name] = laid_out(padded)
+        inputs["attention_mask"] = batch.valid.long()  # TRL's SFTTrainer counts tokens by it
         return with_labels(inputs, batch, laid_out(is_content))
 
     def _bound(self, items: list[list[list[Span]]], valid: Array) -> Labelled:

@@ -42,10 +42,7 @@ class MaskedModel(ModelWrapper):
         share_prefixes: Whether to run the prefixes that rows have in common once, where that
             changes no result.
 
-    >>> from transformers import LlamaConfig, LlamaForCausalLM
-    >>> from perceive_graph.models import MaskedModel
-    >>> config = LlamaConfig(vocab_size=16, hidden_size=64, num_hidden_layers=1)
-    >>> model = MaskedModel(LlamaForCausalLM(config), pg.load("gist"), {"gist": 2})
+    >>> model = MaskedModel(llm, pg.load("gist"), {"gist": 2})
     >>> model(**model.collate(prompt=[[1, 2]], output=[[3]])).loss.backward()
     >>> model.latents["gist"].grad.shape
     torch.Size([1, 2, 64])
@@ -64,10 +61,7 @@ class MaskedModel(ModelWrapper):
             **segments: In place of `rows`: each segment's ids for all items, and tags and attrs.
                 With chats: options of the template, such as `add_generation_prompt`.
 
-        >>> from transformers import LlamaConfig, LlamaForCausalLM
-        >>> from perceive_graph.models import MaskedModel
-        >>> config = LlamaConfig(vocab_size=16, hidden_size=64, num_hidden_layers=1)
-        >>> model = MaskedModel(LlamaForCausalLM(config), pg.load("prefix_lm"))
+        >>> model = MaskedModel(llm, pg.load("prefix_lm"))
         >>> model.collate([{"prefix": [1, 2], "suffix": [3]}])["labels"].tolist()
         [[-100, -100, 3]]
         """
@@ -90,10 +84,7 @@ class MaskedModel(ModelWrapper):
             labels: They line up with `input_ids`, with -100 where there is none.
             **inputs: They go to the model, as `pixel_values` does.
 
-        >>> from transformers import LlamaConfig, LlamaForCausalLM
-        >>> from perceive_graph.models import MaskedModel
-        >>> config = LlamaConfig(vocab_size=16, hidden_size=64, num_hidden_layers=1)
-        >>> model = MaskedModel(LlamaForCausalLM(config), pg.load("prefix_lm"))
+        >>> model = MaskedModel(llm, pg.load("prefix_lm"))
         >>> model(torch.tensor([[1, 2, 3]]), model.spec.bind(prefix=2, suffix=1)).logits.shape
         torch.Size([1, 3, 16])
         """
@@ -150,10 +141,7 @@ class MaskedModel(ModelWrapper):
             drop_dead: Whether the cache drops the keys that no later token can see.
             **options: Those of transformers' `generate`, and the model's further inputs.
 
-        >>> from transformers import LlamaConfig, LlamaForCausalLM
-        >>> from perceive_graph.models import MaskedModel
-        >>> config = LlamaConfig(vocab_size=16, hidden_size=64, num_hidden_layers=1)
-        >>> model = MaskedModel(LlamaForCausalLM(config), pg.load("prefix_lm"))
+        >>> model = MaskedModel(llm, pg.load("prefix_lm"))
         >>> model.generate(**model.collate(prefix=[[1, 2]]), max_new_tokens=1).shape
         torch.Size([1, 3])
         """
@@ -181,10 +169,7 @@ class MaskedModel(ModelWrapper):
             **inputs: They go to the model, as `pixel_values` does. `output_hidden_states` and
                 `output_attentions` hold for all steps.
 
-        >>> from transformers import LlamaConfig, LlamaForCausalLM
-        >>> from perceive_graph.models import MaskedModel
-        >>> config = LlamaConfig(vocab_size=16, hidden_size=64, num_hidden_layers=1)
-        >>> model = MaskedModel(LlamaForCausalLM(config), pg.load("prefix_lm"))
+        >>> model = MaskedModel(llm, pg.load("prefix_lm"))
         >>> model.start(**model.collate(prefix=[[1, 2]])).segments
         ['suffix']
         """
@@ -209,10 +194,7 @@ class MaskedModel(ModelWrapper):
             max_shard_size: The size at which the weights are split into files.
             **options: Further options of transformers, of which none may be set.
 
-        >>> from transformers import LlamaConfig, LlamaForCausalLM
-        >>> from perceive_graph.models import MaskedModel
-        >>> config = LlamaConfig(vocab_size=16, hidden_size=64, num_hidden_layers=1)
-        >>> MaskedModel(LlamaForCausalLM(config), pg.load("prefix_lm")).save_pretrained("saved")
+        >>> MaskedModel(llm, pg.load("prefix_lm")).save_pretrained("saved")
         """
         options.pop("safe_serialization", None)
         if names := [name for name, value in options.items() if value]:
@@ -231,10 +213,7 @@ class MaskedModel(ModelWrapper):
             architecture: The model's class, if it is none of transformers' own.
             **options: Those of `MaskedModel`, and those of transformers' `from_pretrained`.
 
-        >>> from transformers import LlamaConfig, LlamaForCausalLM
-        >>> from perceive_graph.models import MaskedModel
-        >>> config = LlamaConfig(vocab_size=16, hidden_size=64, num_hidden_layers=1)
-        >>> MaskedModel(LlamaForCausalLM(config), pg.load("prefix_lm")).save_pretrained("saved")
+        >>> MaskedModel(llm, pg.load("prefix_lm")).save_pretrained("saved")
         >>> MaskedModel.from_pretrained("saved").spec.segments
         ('prefix', 'suffix')
         """
@@ -243,10 +222,7 @@ class MaskedModel(ModelWrapper):
     def attached(self) -> AbstractContextManager[Any]:
         """Does nothing: the layers hold the spec at all times, also when they are recomputed.
 
-        >>> from transformers import LlamaConfig, LlamaForCausalLM
-        >>> from perceive_graph.models import MaskedModel
-        >>> config = LlamaConfig(vocab_size=16, hidden_size=64, num_hidden_layers=1)
-        >>> model = MaskedModel(LlamaForCausalLM(config), pg.load("prefix_lm"))
+        >>> model = MaskedModel(llm, pg.load("prefix_lm"))
         >>> with model.attached():
         ...     model(**model.collate(prefix=[[1, 2]], suffix=[[3]])).loss.backward()
         """

@@ -13,6 +13,7 @@ from perceive_graph.compiler.support.arrays import Array
 from perceive_graph.models.arrangement import Arrangement, flat
 from perceive_graph.models.call import Attend, Call
 from perceive_graph.models.conventions import Conventions
+from perceive_graph.models.fitness import require_fit_adapters
 from perceive_graph.models.inputs import Read, read_inputs
 from perceive_graph.models.labelling import Labelling
 from perceive_graph.models.labels import predictors
@@ -44,6 +45,7 @@ class Masking:
 
     @uncompiled
     def read(self, model: Any, given: dict[str, Any]) -> Read:
+        require_fit_adapters(model)  # they may have been added since the last call
         device = next(model.get_input_embeddings().parameters()).device
         first = self.conventions.first_position
         read = read_inputs(self.spec, self.labelling, first, device, given)

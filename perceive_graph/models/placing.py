@@ -48,7 +48,8 @@ class Placing:
             after = "begin a document"
             if self.segment:
                 after = f"follow {self._cursor.length} token(s) of '{self.segment}' here"
-            raise BindError(f"the layout does not let '{segment}' {after}")
+            missing = self._cursor.missing_before(segment)
+            raise BindError(f"the layout does not let '{segment}' {after}{missing}")
 
     def repeats(self) -> bool:
         """Whether another span of the same segment may follow, with no latents between."""

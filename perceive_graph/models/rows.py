@@ -72,6 +72,11 @@ def _spans(spec: Spec, latents: Mapping[str, int], row: Any) -> Iterator[_SpanOf
         raise BindError("a row is a dict by segment, or a list of (segment, token ids) pairs")
     entries = [(e, None) if isinstance(e, str) else e for e in row] if is_listed else row.items()
     for name, value in entries:
+        if name == "input_ids" and name not in spec.segments:
+            raise BindError(
+                "a row of 'input_ids' shows no segments. If a trainer has dropped the other "
+                "columns, set remove_unused_columns=False"
+            )
         if name not in spec.segments:
             is_field = name in (*spec.definition.tags, *spec.definition.attrs)
             advice = f"put '{name}' beside the ids of its span: {{'input_ids': ..., '{name}': ...}}"

@@ -30,11 +30,9 @@ class ShardedModel(MaskedModel):
         group: The ranks that share each sequence; all by default.
 
     >>> import torch.distributed as dist
-    >>> from transformers import LlamaConfig, LlamaForCausalLM
     >>> from perceive_graph.models.sharded import ShardedModel
     >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    >>> config = LlamaConfig(vocab_size=16, hidden_size=64, num_hidden_layers=1)
-    >>> model = ShardedModel(LlamaForCausalLM(config), pg.load("prefix_lm"))
+    >>> model = ShardedModel(llm, pg.load("prefix_lm"))
     >>> model(**model.collate(prefix=[[1, 2]], suffix=[[3]])).logits.shape
     torch.Size([1, 3, 16])
     >>> dist.destroy_process_group()
@@ -52,11 +50,9 @@ class ShardedModel(MaskedModel):
         """This rank's rows of the whole `batch`, say to gather the logits.
 
         >>> import torch.distributed as dist
-        >>> from transformers import LlamaConfig, LlamaForCausalLM
         >>> from perceive_graph.models.sharded import ShardedModel
         >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-        >>> config = LlamaConfig(vocab_size=16, hidden_size=64, num_hidden_layers=1)
-        >>> model = ShardedModel(LlamaForCausalLM(config), pg.load("prefix_lm"))
+        >>> model = ShardedModel(llm, pg.load("prefix_lm"))
         >>> inputs = model.collate(prefix=[[1, 2]], suffix=[[3]])
         >>> model.shard(inputs["batch"]).gather(model(**inputs).logits.detach()).shape
         torch.Size([1, 3, 16])

@@ -126,8 +126,8 @@ class ModelWrapper(PreTrainedModel):
         return hasattr(self.base, "peft_config")
 
     def read(self, given: dict[str, Any]) -> Read:
-        """A call's batch and inputs. Adapters may have been added since the last call."""
-        require_fit_adapters(self)
+        """A call's batch and inputs."""
+        require_fit_adapters(self)  # those around this model, which its gates cannot see
         return self.masking.read(self.base, given)
 
     def checked(self, batch: Batch | None, given: dict[str, Any]) -> tuple[Batch, dict[str, Any]]:

@@ -118,6 +118,22 @@ def test_sft(settings, folder, options, lora):
         require_step(model, reference, loss)
 
 
+@pytest.mark.parametrize("options", [{}, {"loss_type": "nll"}], ids=str)
+def test_sft_with_collate_as_its_collator(settings, options):
+    model, reference, rows = masked(), plain(), Dataset.from_dict({"messages": CHATS})
+
+    def trainer(**more):
+        config = trl.SFTConfig(**settings, **options, **more)
+        return trl.SFTTrainer(model, config, model.collate, rows, processing_class=tokenizer())
+
+    with pytest.raises(pg.BindError, match="remove_unused_columns=False"):
+        trainer().train()
+    loss = -torch.cat([reply_log_probs(reference, each) for each in CHATS]).mean()
+    found = trainer(remove_unused_columns=False).train().training_loss
+    assert found == pytest.approx(loss.item(), abs=1e-4)
+    require_step(model, reference, loss)
+
+
 @pytest.mark.parametrize(
     ("options", "lora"),
     [

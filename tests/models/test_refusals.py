@@ -230,3 +230,30 @@ def test_adapters_that_come_later_or_by_row():
     model.add_adapter("late", peft.LoraConfig(alora_invocation_tokens=[1], task_type="CAUSAL_LM"))
     with pytest.raises(pg.BindError, match="the adapter 'late'"):
         model(tokens)
+
+
+def test_an_adapter_that_comes_later_inside_is_refused_on_every_route():
+    inner = peft.get_peft_model(tiny("llama"), peft.LoraConfig(task_type="CAUSAL_LM"))
+    masked = MaskedModel(inner, pg.load("causal"))
+    activated = peft.LoraConfig(alora_invocation_tokens=[9], task_type="CAUSAL_LM")
+    masked.model.add_adapter("late", activated)
+    for route in masked, masked.model, masked.base:
+        with pytest.raises(pg.BindError, match="the adapter 'late'"):
+            route(input_ids=torch.tensor([[9, 3]]))
+
+
+def test_a_forgotten_latent_is_named():
+    markers = {"starts_at": {"output": 5}}
+    masked = MaskedModel(tiny("llama"), pg.load("gist"), markers=markers)
+    with pytest.raises(pg.BindError, match=r"'gist' comes first.*latents="):
+        masked(torch.tensor([[1, 5, 2]]))
+    with pytest.raises(pg.BindError, match=r"'gist' comes first.*latents="):
+        masked.start(**masked.collate(prompt=[[1]]), segment="output")
+
+
+def test_a_segment_for_feed_and_one_chat_for_collate_get_advice():
+    masked = MaskedModel(tiny("llama"), pg.load("causal"))
+    with pytest.raises(pg.BindError, match="call `enter`"):
+        masked.start(torch.tensor([[1]])).feed([2], segment="text")
+    with pytest.raises(pg.BindError, match="a list of chats"):
+        masked.collate([{"role": "user", "content": "Hello?"}])

@@ -27,6 +27,8 @@ def read_fed(
 ) -> tuple[Array, Array, Fed]:
     """The [B, n] ids, which of them are valid, and the rest. Embeddings have the id 0."""
     inputs = {name: value for name, value in given.items() if value is not None}
+    if "segment" in inputs:
+        raise BindError("tokens go into the present span; to begin another, call `enter` first")
     if isinstance(tokens, Mapping):
         inputs = {**tokens, **inputs}
         tokens = inputs.pop("input_ids", None)

@@ -286,7 +286,7 @@ def entering(cursors: list[Cursor], wanted: Any, anew: bool, **options: Any) -> 
         if move is None:
             raise BindError(
                 f"item {item}: the layout does not admit '{segment}' after {cursor.length} "
-                f"token(s) of '{cursor.segment}', with only latents between"
+                f"token(s) of '{cursor.segment}'{cursor.missing_before(segment)}"
             )
         moves.append(move)
     return moves

@@ -52,7 +52,7 @@ class Sampler:
             if not (cursor.room if self._has_segment else cursor.generates):
                 raise BindError(
                     f"item {item}: no generated span can follow '{cursor.segment}'. Is a segment "
-                    "missing? To sample that one too, name it with segment="
+                    "missing? List it in latents=, or to sample it too, name it with segment="
                 )
         self._require_safe({*(cursor.segment for cursor in cursors), *self._markers.values()})
         self.stopped = [False] * len(cursors)
