@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from functools import cached_property
 from pathlib import Path
 from pkgutil import resolve_name
 
@@ -103,7 +104,7 @@ def members(name, cls):
     properties = [
         f"- `{member}`: {inspect.getdoc(value).splitlines()[0]}"
         for member, value in own.items()
-        if isinstance(value, property) and value.__doc__
+        if isinstance(value, property | cached_property) and value.__doc__
     ]
     if properties:
         yield "Properties:"

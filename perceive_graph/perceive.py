@@ -68,38 +68,47 @@ class PerceiveDeliberateLayout:
 
     @property
     def num_latent_tokens(self) -> int:
+        """How many LOOK and THINK tokens there are in all."""
         return self.num_pairs * 2
 
     @property
     def question_start(self) -> int:
+        """The column of the question's first token."""
         return self.multimodal_length
 
     @property
     def latent_start(self) -> int:
+        """The column of the first LOOK token."""
         return self.question_start + self.question_length
 
     @property
     def answer_start(self) -> int:
+        """The column of the answer's first token."""
         return self.latent_start + self.num_latent_tokens
 
     @property
     def sequence_length(self) -> int:
+        """The number of columns, padding included."""
         return self.answer_start + self.answer_input_length
 
     @property
     def question_slice(self) -> slice:
+        """The question's columns."""
         return slice(self.question_start, self.latent_start)
 
     @property
     def answer_slice(self) -> slice:
+        """The answer's columns."""
         return slice(self.answer_start, self.sequence_length)
 
     @property
     def look_indices(self) -> tuple[int, ...]:
+        """The column of each LOOK token."""
         return tuple(range(self.latent_start, self.answer_start, 2))
 
     @property
     def think_indices(self) -> tuple[int, ...]:
+        """The column of each THINK token."""
         return tuple(range(self.latent_start + 1, self.answer_start, 2))
 
 

@@ -33,7 +33,8 @@ layout:
     [
         ("rules: ['image[t, i] sees system']", "'image' has 1 index", "i"),
         ("rules: ['look[t, i, j] sees system']", "'look' has 2 indices", "j"),
-        ("rules: ['look sees image[t]']", "unknown param 't'", "t"),
+        ("rules: ['look sees image[t]']", "unknown param or index name 't'", "t"),
+        ("rules: ['look[t] sees image where key.pos < s']", "alone as an index on the left", "s"),
         ("rules: ['look[t], system sees image[t]']", "write 'system[t]' here", "system"),
         ("rules: ['look[t, i], think[t] sees look[t, i]']", "write 'think[*, i]'", "think[t]"),
         ("rules: ['look[t, i], think[i] sees system']", "write 'think[*, i]'", "think[i]"),

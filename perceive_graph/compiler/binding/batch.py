@@ -56,8 +56,7 @@ class Batch:
 
     @cached_property
     def memo(self) -> dict[Any, Any]:
-        """Where a back end keeps what it has worked out for this batch, such as a plan."""
-        return {}
+        return {}  # what `kept` has made
 
     def kept(self, key: object, make: Callable[[], _Kept]) -> _Kept:
         """What `make()` gives, made once for each `key` and kept for as long as the batch lives.
@@ -93,6 +92,7 @@ class Batch:
 
     @cached_property
     def visibility(self) -> Visibility:
+        """The mask as back ends read it. Of several masks, first choose by `layer` and `head`."""
         definition = self.instance.definition
         if self.layer_kind is None and len(kinds := definition.layer_kinds) > 1:
             raise BindError(

@@ -96,14 +96,18 @@ class Scope:
                 message = f"'{name}' is both a param and a field; for the field write token.{name}"
                 raise SpecError(message, place_of(text, name))
             return self.own_fields[name]
-        if name not in self.names and self.own_fields and name not in _MISPLACED:
-            message = unknown("param or field", name, [*self.names, *self.own_fields])
-            advice = "a tag or attr must be declared by every segment of the selector"
-            raise SpecError(f"{message} ({advice})", place_of(text, name))
         if name not in self.names:
-            message = _MISPLACED.get(name) or unknown("param", name, self.names)
-            raise SpecError(message, place_of(text, name))
+            raise SpecError(_MISPLACED.get(name) or self._unknown(name), place_of(text, name))
         return self.names[name]
+
+    def _unknown(self, name: str) -> str:
+        if self.own_fields:
+            message = unknown("param or field", name, [*self.names, *self.own_fields])
+            return f"{message} (a tag or attr must be declared by every segment of the selector)"
+        if "i" in self.names:  # as wherever an index name may stand
+            message = unknown("param or index name", name, self.names)
+            return f"{message} (an index name must stand alone as an index on the left side)"
+        return unknown("param", name, self.names)
 
     def _field(self, text: Text, owner: Token, name: Token) -> Expr:
         if not self.fields:
