@@ -15,7 +15,8 @@ from benchmarks.variants import GENERATING, TAIL, VARIANTS
 from benchmarks.workloads import Task, Workload
 from benchmarks.workloads.tensors import draw, hand_written
 
-WORDS, DRAFT, COMPLETIONS = 1000, 8, 4
+WORDS, COMPLETIONS = 1000, 4
+DRAFT, ACCEPTED, ROUNDS = 8, 4, 6
 
 
 @cache
@@ -104,9 +105,9 @@ def generation(variant, length, options):
 
 @torch.no_grad()
 def drafting(variant, length, options):
-    """One draft after a prefill, which is not timed."""
-    (data,), start = draw(variant, length, 1, 1), length - DRAFT
-    prompt, guess = torch.randint(WORDS, (1, length)).split([start, DRAFT], dim=1)
+    """Rounds of a draft that is kept in part, after a prefill that is not timed."""
+    (data,), start = draw(variant, length, 1, 1), length - DRAFT - (ROUNDS - 1) * ACCEPTED
+    prompt, guess = torch.randint(WORDS, (1, start)), torch.randint(WORDS, (1, DRAFT))
     masked, past = _wrapped(llama(), variant), _empty_cache()
     labels = {name: each[:, :start] for name, each in data.items()}
     decoding = masked.start(prompt, masked.spec.bind_tokens(**labels, unfinished=True))
@@ -114,14 +115,23 @@ def drafting(variant, length, options):
     llama()(prompt, attention_mask=mask, logits_to_keep=1, **past)
     (keys,) = past.values()
 
-    @torch.no_grad()
-    def by_hand(data):
-        mask = hand_written(variant, data, slice(start, None))
-        logits = llama()(guess, attention_mask=mask, **past).logits
-        keys.crop(-DRAFT)
+    def ours(data):
+        own = decoding.fork()
+        for _ in range(ROUNDS):
+            logits = own.draft(guess)
+            own.accept(last=ACCEPTED - 1)
         return logits
 
-    return Task(lambda _: decoding.draft(guess), [data], {"dense mask": by_hand}, _same)
+    @torch.no_grad()
+    def by_hand(data):
+        for done in range(start, start + ROUNDS * ACCEPTED, ACCEPTED):
+            mask = hand_written(variant, data, slice(done, done + DRAFT))[..., : done + DRAFT]
+            logits = llama()(guess, attention_mask=mask, **past).logits
+            keys.crop(ACCEPTED - DRAFT)
+        keys.crop(-ROUNDS * ACCEPTED)
+        return logits
+
+    return Task(ours, [data], {"dense mask": by_hand}, _same)
 
 
 def sharing(variant, length, options):

@@ -14,5 +14,5 @@ def attend_with_weights(
 ) -> tuple[Tensor, Tensor]:
     """The [B, H, queries, keys] weights are the result of attending to values that are one-hot."""
     one_hot = torch.eye(k.shape[2], dtype=v.dtype, device=v.device).expand(*v.shape[:2], -1, -1)
-    weights = attend(q, k, one_hot, batch, "dense", **options)
-    return weights @ v.repeat_interleave(q.shape[1] // v.shape[1], dim=1), weights
+    both = attend(q, k, torch.cat([v, one_hot], dim=3), batch, "dense", **options)
+    return both[..., : v.shape[3]].contiguous(), both[..., v.shape[3] :]

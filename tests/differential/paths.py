@@ -8,7 +8,7 @@ import torch
 
 from perceive_graph.backends.attention import flex
 from perceive_graph.compiler.registry import ATTENTION_PATHS, names_in
-from tests.differential import binding, exports, interpreter, masks, stand_ins
+from tests.differential import binding, cache, exports, interpreter, masks, stand_ins
 from tests.differential.attention import (
     NARROW,
     Takes,
@@ -16,7 +16,6 @@ from tests.differential.attention import (
     check_on_accelerator,
     check_path,
 )
-from tests.differential.cache import check_cache
 from tests.differential.generated import check_generated
 from tests.differential.interpreter import is_worth_interpreting
 from tests.differential.pieces import check_one_piece, check_pieces, has_pieces
@@ -113,6 +112,9 @@ PATHS = {
     "dense on an accelerator": _on_accelerator("dense", 0.005, Takes()),
     "flex on an accelerator": _on_accelerator("flex", 0.005, _FLEX, _flex_uncompiled),
     "sdpa on an accelerator": _on_accelerator("sdpa", 0.006, Takes()),
-    "cache": Path(check_cache, 0.1, by_spec=True),
+    "cache": Path(cache.check_steps, 0.1, by_spec=True),
+    "cache drafts": Path(cache.check_drafts, 0.1),
+    "cache trees": Path(cache.check_trees, 0.1),
+    "cache forks": Path(cache.check_forks, 0.05),
     "generated module": Path(check_generated, 0.1, by_spec=True),
 }

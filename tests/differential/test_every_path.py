@@ -20,6 +20,8 @@ MAIN_PATHS = [
     "attend fused",
     "attend flex",
     "cache",
+    "cache drafts",
+    "cache trees",
     "generated module",
 ]
 

@@ -133,6 +133,9 @@ class CachedRun:
 
     def draft(self, rows: list[list[Row]], fed: Fed, tree: DraftTree | None) -> Pass:
         """Runs rows of each item's present span, and changes nothing."""
+        if self._may_guess:  # so that the next few drafts share one binding
+            sequence = self.state.sequence.with_guess(self.state.cursors)
+            self.state = replace(self.state, sequence=sequence)
         inputs = self._inputs(rows, fed)
         if tree:  # the sequence gets a row for each depth
             rows = [own[: depth.max() + 1] for own, depth in zip(rows, tree.depth, strict=True)]

@@ -1,6 +1,5 @@
 """A key and value cache for any model, which drops the keys that no later token can see."""
 
-from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
 from copy import copy
 from numbers import Integral
@@ -10,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from perceive_graph.backends.autocast import autocast
+from perceive_graph.backends.autocast import autocast, without_autocast
 from perceive_graph.compiler.binding.batch import Batch
 from perceive_graph.compiler.support.arguments import require_batch
 from perceive_graph.compiler.support.arrays import numbered
@@ -28,16 +27,23 @@ from perceive_graph.runtime.dispatch.inputs import (
     require_tensors,
 )
 from perceive_graph.runtime.dispatch.rectangles import name_of
-from perceive_graph.runtime.dispatch.tracing import outside_graphs, require_untraced
+from perceive_graph.runtime.dispatch.tracing import (
+    outside_graphs,
+    require_no_transform,
+    require_untraced,
+)
 
 
 class Draft(NamedTuple):
-    """What one layer was given in a step that is not committed."""
+    """One layer's step that is not committed."""
 
+    layer: Layer
     batch: Batch
     arrivals: Arrivals
-    k: Tensor
+    given_k: Tensor  # tells a second visit in one pass from the next pass
+    k: Tensor  # a copy, since the caller may write to its own
     v: Tensor
+    written: list[Written]
 
 
 class KeyCache:
@@ -57,7 +63,7 @@ class KeyCache:
     def __init__(self, drop_dead: bool = True, gradients: bool = False) -> None:
         self.drop_dead, self.gradients = drop_dead, gradients
         self._layers: dict[int, Layer] = {}
-        self._drafts: dict[int, tuple[Draft, list[Written]]] = {}
+        self._drafts: dict[int, Draft] = {}
         # The latest step, what it was read from, and its plans, which layers of a kind share.
         self._latest: tuple[object, Arrivals] | None = None
         self._plans: dict[object, Step] = {}
@@ -80,8 +86,7 @@ class KeyCache:
         >>> cache.columns(0)
         [[0, 1, 2]]
         """
-        held = self._layers.get(layer)
-        slots = None if held is None else held.store_of(head).slots
+        slots = self._layers[layer].store_of(head).slots if layer in self._layers else None
         if slots is None:
             raise BindError(f"the cache has had no step in layer {layer!r}")
         return [row[row >= 0].tolist() for row in slots.columns]
@@ -126,11 +131,10 @@ class KeyCache:
         >>> cache.attend(token, token, token, spec.bind(text=6), layer=0).shape
         torch.Size([1, 2, 1, 8])
         """
-        options: dict[str, Any] = {"backend": backend, "scale": scale, "softcap": softcap}
-        options |= {"bias": bias, "sinks": sinks, "dropout_p": dropout_p}
+        options = {"scale": scale, "softcap": softcap, "sinks": sinks, "dropout_p": dropout_p}
         with self._grad_mode():
             return outside_graphs(self._attend)(
-                q, k, v, batch, layer, queries, commit, parents, weights, options
+                q, k, v, batch, backend, layer, queries, commit, parents, weights, bias, options
             )
 
     def commit(self, last: Any = None) -> None:
@@ -150,15 +154,16 @@ class KeyCache:
             raise BindError("there is no draft to commit; make one with attend(commit=False)")
         if missing := self._layers.keys() - self._drafts.keys():
             raise BindError(f"layer {min(missing)} has not had the draft")
-        arrivals = next(iter(self._drafts.values()))[0].arrivals
+        arrivals = next(iter(self._drafts.values())).arrivals
         if last is None and arrivals.tree:
             raise BindError("of a tree, only one path can be kept; name its end with last=")
         with self._grad_mode():
             if last is not None:
                 self._cut_drafts(arrivals, last)
             while self._drafts:  # one at a time, so that a layer's dead keys are freed at once
-                number, (_, written) = self._drafts.popitem()
-                self._layers[number].commit(written)
+                number, draft = self._drafts.popitem()
+                draft.layer.commit(draft.written)
+                self._layers[number] = draft.layer
 
     def reorder(self, items: Tensor) -> None:
         """Go on with the [n] numbered `items`, in this order. One may be named several times.
@@ -183,7 +188,7 @@ class KeyCache:
             if rows.min() < -size or rows.max() >= size:
                 raise BindError(f"the cache has {size} item(s), but 'items' is {rows.tolist()}")
             picked[slots] = Slots(slots.columns[rows], slots.history.reordered(rows))
-        self._forget_drafts()
+        self._drafts = {}
         devices = {store.keys.device for store in stores}
         with torch.inference_mode(False):  # autograd may keep them
             index = {device: torch.tensor(rows, device=device) for device in devices}
@@ -202,8 +207,7 @@ class KeyCache:
         """
         fork = copy(self)
         fork._layers = {number: layer.copy() for number, layer in self._layers.items()}
-        fork._plans = {}
-        fork._forget_drafts()
+        fork._drafts, fork._plans = {}, {}
         return fork
 
     def _grad_mode(self) -> AbstractContextManager[Any]:
@@ -215,77 +219,71 @@ class KeyCache:
         k: Tensor,
         v: Tensor,
         batch: Batch,
+        backend: str,
         number: int,
         queries: Tensor | slice | None,
         commit: bool,
         parents: Any,
         weights: bool,
+        bias: Tensor | None,
         options: dict[str, Any],
     ) -> Any:
         _require_step(q, k, v, batch, number)
         if commit and parents is not None:
             raise BindError("a tree is a draft, so 'parents' needs commit=False")
-        arrivals = self._arrivals(batch, queries, parents, q)
-        self._make_way(number, k, arrivals)
-        draft = Draft(on_device(batch, k.device).layer(number), arrivals, k, v)
-        q, k, v = (
-            autocast(q),
-            autocast(k),
-            autocast(v),
-        )  # or else a step would cast all that is held
-        kinds = head_kinds(batch, q.shape[1])
-        if options["bias"] is not None:
-            options["bias"] = read_bias(options["bias"], q, batch.shape[1])
-        if len(kinds) > 1:  # then attention sees only some heads at a time, and cannot check all
-            require_fit(q, k, v, (len(q), q.shape[2], q.shape[2]))
-            read_scores(q, k, sinks=options["sinks"])
-        layer = self._layers.get(number) or Layer(kinds, k, v, in_place=not self.gradients)
-        layer.require_fit(kinds, k, v)
-        written = layer.write(layer.plan(self._plan, draft.batch, arrivals), k, v)
-        result = layer.attend(q, written, weights, options)
+        arrivals, given_k = self._arrivals(batch, queries, parents, q), k
+        q, k, v = autocast(q), autocast(k), autocast(v)  # or a step would cast all that is held
+        kinds = batch.kept(("head kinds", q.shape[1]), lambda: head_kinds(batch, q.shape[1]))
+        layer = self._layers.get(number)
+        if layer:
+            layer.require_fit(kinds, k, v)
+        require_fit(q, k, v, (len(q), q.shape[2], q.shape[2]))
+        scores = read_scores(q, k, **options)
+        if bias is not None:
+            scores = scores._replace(bias=read_bias(bias, q, batch.shape[1]))
+        require_no_transform(q, k, v, scores.bias, scores.sinks)
+        layer = layer or Layer(kinds, k, v, in_place=not self.gradients)
+        batch = on_device(batch, k.device).layer(number)
+        steps = self._steps(layer, batch, arrivals)
+
+        self._end_earlier_draft(number, given_k, arrivals)
+        if not commit:
+            k, v = k.clone(), v.clone()
+        written = layer.write(steps, k, v)
+        with without_autocast(q):
+            result = layer.attend(q, written, scores, backend, weights)
         if commit:
             layer.commit(written)
+            self._layers[number] = layer
         else:
-            self._drafts[number] = draft, written
-        self._layers[number] = layer
+            self._drafts[number] = Draft(layer, batch, arrivals, given_k, k, v, written)
         return result
 
-    def _make_way(self, number: int, k: Tensor, arrivals: Arrivals) -> None:
-        """A step ends the draft before it. Layers that share keys may visit one layer again."""
-        if not self._drafts:
-            return
-        earlier = self._drafts.get(number, next(iter(self._drafts.values())))[0]
-        has_other_keys = number in self._drafts and earlier.k is not k
-        if earlier.arrivals is not arrivals or has_other_keys:
-            self._forget_drafts()
-        self._drafts.pop(number, None)
-
-    def _forget_drafts(self) -> None:
-        self._drafts = {}
-        self._layers = {n: layer for n, layer in self._layers.items() if not layer.is_empty}
+    def _end_earlier_draft(self, number: int, k: Tensor, arrivals: Arrivals) -> None:
+        """Unless this step is part of it. Layers that share keys may visit one layer again."""
+        own = self._drafts.pop(number, None)
+        earlier = own or next(iter(self._drafts.values()), None)
+        if (earlier and earlier.arrivals is not arrivals) or (own and own.given_k is not k):
+            self._drafts = {}
 
     def _cut_drafts(self, arrivals: Arrivals, last: Any) -> None:
         """Puts in the place of each draft the step that holds just its tokens up to `last`."""
         kept = kept_tokens(last, arrivals.columns, arrivals.tree)
         counts = kept.sum(axis=1, keepdims=True)
         if not counts.any():
-            self._forget_drafts()
+            self._drafts = {}
             return
         width = counts.max()
         columns = np.where(np.arange(width) < counts, arrivals.columns[:, :width], -1)
         shorter = Arrivals(columns, None)
         # All are planned first, since a refusal must change nothing.
         steps = {
-            number: self._layers[number].plan(self._plan, draft.batch, shorter)
-            for number, (draft, _) in self._drafts.items()
+            n: self._steps(each.layer, each.batch, shorter) for n, each in self._drafts.items()
         }
         places = torch.from_numpy(numbered(kept).clip(min=0))[:, None, :, None]
-        for number, (draft, written) in self._drafts.items():
-            k, v = (
-                each.take_along_dim(places.to(each.device), dim=2).to(written[0].keys.dtype)
-                for each in (draft.k, draft.v)
-            )
-            self._drafts[number] = draft, self._layers[number].write(steps[number], k, v)
+        for number, draft in self._drafts.items():
+            k, v = (each.take_along_dim(places.to(each.device), 2) for each in (draft.k, draft.v))
+            self._drafts[number] = draft._replace(written=draft.layer.write(steps[number], k, v))
 
     def _arrivals(
         self, batch: Batch, queries: Tensor | slice | None, parents: Any, q: Tensor
@@ -296,13 +294,16 @@ class KeyCache:
             self._latest, self._plans = (name, _read_arrivals(batch, queries, numbers, q)), {}
         return self._latest[1]
 
-    def _plan(
-        self, batch: Batch, before: Slots | None, arrivals: Arrivals, kinds: Collection[str | None]
-    ) -> Step:
-        name = batch, before, arrivals, frozenset(kinds)
-        if name not in self._plans:
-            self._plans[name] = plan_step(batch, before, arrivals, kinds, self.drop_dead)
-        return self._plans[name]
+    def _steps(self, layer: Layer, batch: Batch, arrivals: Arrivals) -> list[Step]:
+        """The plan for each store of the layer."""
+        steps = []
+        for store in layer.stores:
+            kinds = frozenset(group.kind for group in store.groups)
+            name = batch, store.slots, arrivals, kinds
+            if name not in self._plans:
+                self._plans[name] = plan_step(*name, self.drop_dead)
+            steps.append(self._plans[name])
+        return steps
 
 
 def _require_step(q: Tensor, k: Tensor, v: Tensor, batch: Batch, layer: int) -> None:

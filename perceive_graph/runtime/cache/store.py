@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from perceive_graph.runtime.cache.slots import Move, Slots, Step
+from perceive_graph.runtime.dispatch.heads import HeadGroup, of_heads
 
 
 class Written(NamedTuple):
@@ -24,14 +25,17 @@ class Store:
     made outside inference mode, so that a later step may write to them in whichever mode it runs.
     """
 
-    def __init__(self, k: Tensor, v: Tensor, in_place: bool) -> None:
+    def __init__(self, groups: list[HeadGroup], k: Tensor, v: Tensor, in_place: bool) -> None:
+        self.heads = groups[0].key_heads  # None: all
+        self.groups = [group._replace(key_heads=None) for group in groups]  # each reads all of them
         # [B, H, capacity, D]. Unused slots hold zeros in a step, since a hidden NaN would spread.
-        self.keys, self.values = _zeros(k, 0), _zeros(v, 0)
+        self.keys, self.values = (of_heads(_zeros(each, 0), self.heads) for each in (k, v))
         self.slots: Slots | None = None
         self._in_place = in_place
         self._leftover: Move | None = None  # what a step without a commit has put in unused slots
 
     def write(self, step: Step, k: Tensor, v: Tensor) -> Written:
+        k, v = of_heads(k, self.heads), of_heads(v, self.heads)
         if step.write is None:
             return Written(step, k, v)
         keys, values = (_grown(each, step.write.capacity) for each in (self.keys, self.values))

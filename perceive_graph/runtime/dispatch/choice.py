@@ -82,7 +82,7 @@ class Attention:
     ) -> Tensor:
         call = self._read(q, k, v, options)
         with without_autocast(q):
-            return attend_by_kind(partial(_run, backend), call)
+            return attend_by_kind(partial(run_path, backend), call)
 
     def _read(self, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> PathCall:
         require_tensors(q, k, v)
@@ -106,7 +106,8 @@ def _mask_shape(batch: Batch) -> tuple[int, int, int]:
     return batch.visibility.shape if batch.head_kind else batch.head(0).visibility.shape
 
 
-def _run(backend: str, call: PathCall) -> Tensor:
+def run_path(backend: str, call: PathCall) -> Tensor:
+    """For a call that has been checked, and has one mask for all its heads. Autocast is off."""
     name = _usable(backend, call)
     path = attention_path(name)
     if not all(call.batch.visibility.shape):

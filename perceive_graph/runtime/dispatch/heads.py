@@ -79,7 +79,7 @@ def calls_by_kind(whole: PathCall) -> list[PathCall]:
     groups = _groups(whole)
     if len(groups) == 1:
         return [whole]
-    return [_of_group(whole, group, number) for number, group in enumerate(groups)]
+    return [call_of_group(whole, group, number) for number, group in enumerate(groups)]
 
 
 def attend_by_kind(attend: Callable[[PathCall], Tensor], whole: PathCall) -> Tensor:
@@ -94,7 +94,7 @@ def _groups(call: PathCall) -> list[HeadGroup]:
     )
 
 
-def _of_group(whole: PathCall, group: HeadGroup, number: int) -> PathCall:
+def call_of_group(whole: PathCall, group: HeadGroup, number: int) -> PathCall:
     q, k, v, batch, scores = whole
     kind, query_heads, key_heads = group
     scores = scores._replace(
