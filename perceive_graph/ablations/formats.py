@@ -3,8 +3,10 @@
 import csv
 import os
 import re
+import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from html.entities import html5
 from io import StringIO
 
 from tabulate import tabulate
@@ -24,9 +26,22 @@ _LATEX = {ord(char): f"\\{char}" for char in "&%$#_{}"} | {
     ord(">"): r"\textgreater{}",
     ord("|"): r"\textbar{}",
     ord("`"): r"\textasciigrave{}",
+    ord("'"): r"\textquotesingle{}",
+    ord('"'): r"\texttt{\char34}",  # the default font has no straight one
     ord("["): "{[}",  # the \\ that ends the row before would read either as its option
     ord("*"): "{*}",
 }
+# pdfLaTeX refuses these signs in text, and the default font of other engines lacks them.
+# These are errors in pdfLaTeX's text, so they are set as mathematics. HTML has the same names.
+_GREEK = """
+    alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau
+    upsilon phi chi psi omega Gamma Delta Theta Lambda Xi Pi Sigma Phi Psi Omega
+"""
+_MATH = {html5[f"{name};"]: f"\\{name}" for name in [*_GREEK.split(), "leq", "geq", "ne", "approx"]}
+_MATH |= {"\N{INFINITY}": r"\infty", "\N{MINUS SIGN}": "-"}
+_LATEX |= {ord(sign): f"${command}$" for sign, command in _MATH.items()}
+# Between two signs that a font would join into a third, as it does with -- and <<.
+_LIGATURE = re.compile("(?<=[-\u2013,<>!?\u2018\u2019])(?=[-,<>\u2018\u2019])")
 # A spreadsheet may begin a cell after a semicolon too. A signed number is no formula.
 _FORMULA = re.compile(r"""(^|;)(?=[\s"]*[-+=@])(?![-+][0-9.]+(e[-+]?[0-9]+)?%?$)""")
 
@@ -80,9 +95,7 @@ class Table:
         >>> "{tabular}" in pg.table(pg.load("causal")).latex()
         True
         """
-        return self._tabulated(
-            "latex_raw", lambda cell: re.sub("-(?=-)", "-{}", cell.translate(_LATEX))
-        )
+        return self._tabulated("latex_raw", _latex_text)
 
     def csv(self) -> str:
         """Numbers keep all their digits. Text that could be a formula gets a `'` in front.
@@ -117,6 +130,11 @@ def format_of(path: str | os.PathLike[str]) -> str:
     if suffix not in _SUFFIXES:
         raise BindError(f"{path}: {unknown('table format', suffix, _SUFFIXES)}")
     return _SUFFIXES[suffix]
+
+
+def _latex_text(cell: str) -> str:
+    parts = _LIGATURE.split(unicodedata.normalize("NFC", cell))  # pdfLaTeX takes no loose accent
+    return r"\mbox{}".join(part.translate(_LATEX) for part in parts)
 
 
 def _rounded(cell: object) -> object:

@@ -1,12 +1,11 @@
 """What a table says of one variant, at the params that its masks use."""
 
+import math
 from bisect import bisect_left
 from dataclasses import replace
 
 import numpy as np
 
-from perceive_graph.backends.blocks import classify
-from perceive_graph.backends.columns import pack
 from perceive_graph.compiler.analysis.explain import never_reaches
 from perceive_graph.compiler.checks.decide import decide
 from perceive_graph.compiler.ir.definition import Check
@@ -19,6 +18,7 @@ from perceive_graph.compiler.spec import Spec
 from perceive_graph.compiler.support.errors import SpecError
 
 _BLOCK = 256
+_FEW_CELLS = 2**25  # up to here, counting each cell takes less time than importing torch
 
 
 class Judge:
@@ -80,7 +80,12 @@ def density(document: Document) -> float | None:
 
 
 def _visible_cells(visibility: Visibility) -> int:
-    """Only the blocks that are neither full nor empty are counted cell by cell."""
+    """In a large mask, only the blocks that are neither full nor empty are counted cell by cell."""
+    if math.prod(visibility.shape) <= _FEW_CELLS:
+        return int(np.count_nonzero(visibility.tile(slice(None), slice(None))))
+    from perceive_graph.backends.blocks import classify
+    from perceive_graph.backends.columns import pack
+
     count = 0
     for rows, key_blocks, (full, partial) in classify(pack(visibility), (_BLOCK, _BLOCK)):
         count += int(full.sum()) * _BLOCK**2

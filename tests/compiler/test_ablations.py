@@ -4,6 +4,8 @@ import io
 import random
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -142,8 +144,9 @@ def test_layers_where_there_is_only_sampling_or_no_such_selector():
     assert found.columns["layers from c to a"] == ["by sampling", 2, "n/a"]
 
 
-@pytest.mark.parametrize("block", [4, 256])
-def test_density_is_the_mean_over_layers_and_heads(monkeypatch, block):
+@pytest.mark.parametrize(("block", "few_cells"), [(4, 0), (256, 0), (256, 2**25)])
+def test_density_is_the_mean_over_layers_and_heads(monkeypatch, block, few_cells):
+    monkeypatch.setattr(measures, "_FEW_CELLS", few_cells)
     monkeypatch.setattr(measures, "_BLOCK", block)
     spec = pg.loads("""
         params: {window: 3}
@@ -193,10 +196,38 @@ def test_csv_holds_no_formula(odd_table):
 def test_latex_holds_no_command_of_the_user(odd_table):
     rows = [line for line in odd_table.latex().splitlines() if line.endswith("\\\\")]
     assert len(rows) == 1 + len(ODD)
+    escapes = r"\\texttt\{\\char34\}|\\(text[a-z]+|mbox)\{\}|\\[&%$#_{}]|\{[\[*]\}"
     for row in rows:
-        rest = re.sub(r"\\text[a-z]+\{\}|\\[&%$#_{}]|\{[\[*]?\}", "x", row.removesuffix("\\\\"))
+        rest = re.sub(escapes, "x", row.removesuffix("\\\\"))
         assert re.findall(r"[\\&%$#_{}^~<>|\[*`]|--", rest) == ["&"] * 4
     assert r"50\% \#1 \{x\}" in rows[3]
+
+
+@pytest.mark.parametrize(
+    ("text", "latex"),
+    [
+        ("a--b", r"a-\mbox{}-b"),
+        (",,<<", r",\mbox{},\mbox{}\textless{}\mbox{}\textless{}"),
+        ("''", r"\textquotesingle{}\textquotesingle{}"),
+        ('"a', r"\texttt{\char34}a"),
+        ("e\N{COMBINING ACUTE ACCENT}", "é"),
+        ("Δλ ≥ 1", r"$\Delta$$\lambda$ $\geq$ 1"),
+    ],
+)
+def test_latex_shows_the_signs_that_were_typed(text, latex):
+    assert f" {latex} " in pg.table({text: pg.load("causal")}).latex()
+
+
+def test_a_table_needs_no_torch():
+    program = "import sys, perceive_graph as pg; pg.table(pg.load('gist')); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert "perceive_graph.ablations.measures" in modules
+    assert "torch" not in modules
+
+
+def test_a_param_given_as_a_length_gets_advice_for_python():
+    with pytest.raises(pg.BindError, match=r"spec\.with_params\(window=4\)"):
+        pg.table(pg.load("sliding_window"), window=4)
 
 
 def test_text_cannot_steer_a_terminal(odd_table):

@@ -70,7 +70,10 @@ def example(instance: Instance, words: Sequence[str], usual_length: int | None =
         name, _, value = word.replace(" ", "").partition("=")
         known = [*definition.segments, *definition.tags, *definition.attrs]
         if name not in known and name in definition.params:
-            raise BindError(f"'{name}' is a param; write --set {word}")
+            raise BindError(
+                f"'{name}' is a param; in Python write spec.with_params({word}), "
+                f"and on the command line write --set {word}"
+            )
         if name not in known:
             raise BindError(unknown("input", name, known))
         if name in definition.segments:
