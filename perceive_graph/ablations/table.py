@@ -15,7 +15,7 @@ from perceive_graph.compiler.language.loader import read_claim
 from perceive_graph.compiler.solver.threads import in_threads
 from perceive_graph.compiler.spec import Spec
 from perceive_graph.compiler.support.errors import BindError, SpecError, unknown
-from perceive_graph.pictures.sample import samples
+from perceive_graph.pictures.sample import as_words, samples
 from perceive_graph.pictures.variants import Variants, by_name, distinct
 
 _Column = tuple[str, Sequence[object]]
@@ -47,16 +47,21 @@ def table(
     (['proved', 'proved'], [2, 4])
     """
     named = by_name(variants)
+    if not isinstance(sweep or {}, Mapping) or not isinstance(columns or {}, Mapping):
+        raise BindError("sweep and columns each take a dict, as sweep={'pairs': [2, 3]}")
     swept = {
         param: _listed(values, f"the sweep of '{param}'") for param, values in (sweep or {}).items()
     }
     names, specs = zip(*_rows(named, swept), strict=True)
-    own = [(str(h), _by_row(f"the column '{h}'", v, names)) for h, v in (columns or {}).items()]
-    inputs += tuple(f"{name}={value}" for name, value in lengths.items())
-    for name, _, value in (word.partition("=") for word in inputs):
+    own = [
+        (str(heading), _by_row(f"the column '{heading}'", values, names))
+        for heading, values in (columns or {}).items()
+    ]
+    words = as_words(inputs, lengths)
+    for name, _, value in (word.partition("=") for word in words):
         if "," in value and any(name.strip() in spec.segments for spec in specs):
             raise BindError(f"density is counted on one sequence, so '{name}' takes one length")
-    documents = samples([spec.instance for spec in specs], inputs)
+    documents = samples([spec.instance for spec in specs], words)
     found: list[_Column] = [
         ("variant", list(names)),
         *_params(specs, swept),

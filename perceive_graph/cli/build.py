@@ -59,21 +59,23 @@ def build(
     report = loaded.check_at_params()
     for result in report.values():
         say_result(result)
-    binding = [result for result in report.values() if not result.check.broken_on_purpose]
-    if any(result.verdict == "refuted" for result in binding):
+    claimed = [result for result in report.values() if not result.check.broken_on_purpose]
+    if any(result.verdict == "refuted" for result in claimed):
         raise typer.Exit(1)
     try:  # a check with no proof may still hold on this batch
         batch = loaded.bind_tokens(**labels)  # type: ignore[arg-type]
     except FailedCheck as error:
         say(error, "red", err=True)
         raise typer.Exit(1) from None
-    for result in binding:
+    for result in claimed:
         if result.fails():
             say(f"holds   {result.name}: on this batch")
 
     size, length = batch.shape
     built = {}
-    options = [*(options or []), *([] if heads is None else [f"heads={heads}"])]
+    options = options or []
+    if heads is not None:
+        options = [*options, f"heads={heads}"]
     for name, own in _options_by_backend(backends or ["dense"], options).items():
         start = time.perf_counter()
         built[name] = lower(batch, name, layer=layer, head=head, **own)
@@ -99,6 +101,8 @@ def _options_by_backend(backends: list[str], options: list[str]) -> dict[str, di
         name, _, text = option.partition("=")
         if name not in known:
             raise BindError(unknown("option", name, known))
+        if name in values:
+            raise BindError(f"the option '{name}' is given twice")
         values[name] = _option_value(text)
     return {name: {k: v for k, v in values.items() if k in own} for name, own in accepted.items()}
 

@@ -1,9 +1,8 @@
 """The verbs `check` and `schema`."""
 
 import json
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -13,12 +12,7 @@ from perceive_graph.compiler.check_files import check_all, exit_code
 from perceive_graph.compiler.language.inheritance import bundled
 from perceive_graph.compiler.language.schema import json_schema
 
-
-class Format(StrEnum):
-    text = "text"
-    json = "json"
-    junit = "junit"
-    github = "github"
+Format = Literal["text", "json", "junit", "github"]
 
 
 def check(
@@ -27,7 +21,7 @@ def check(
     ] = None,
     settings: Settings = None,
     strict: Annotated[bool, typer.Option("--strict", help="Fail on all but a proof.")] = False,
-    format: Annotated[Format, typer.Option(help="How to print the report.")] = Format.text,
+    format: Annotated[Format, typer.Option(help="How to print the report.")] = "text",
     library: Annotated[bool, typer.Option("--library", help="Check every bundled spec.")] = False,
 ) -> None:
     """Prove the checks of specs. Exits 1 if one fails or a `never` is unproved, 2 on bad input."""

@@ -61,6 +61,12 @@ def load_specs(targets: list[str], settings: list[str] | None) -> list[Spec]:
     return [entry.spec for entry in entries if entry.spec]
 
 
+def one_file(target: str) -> str:
+    if find(target).is_dir():
+        raise IsADirectoryError(f"{target} is a folder, not a spec")
+    return target
+
+
 def specs_and_inputs(words: list[str]) -> tuple[list[str], list[str]]:
     """After the first word, NAME=VALUE is an input, unless it looks like a path, as lr=3.yaml."""
     specs, inputs = words[:1], list[str]()

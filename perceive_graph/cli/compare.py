@@ -4,8 +4,7 @@ from typing import Annotated
 
 import typer
 
-from perceive_graph.cli.common import Settings, SpecArgument, load_spec, load_specs, say
-from perceive_graph.compiler.language.inheritance import find
+from perceive_graph.cli.common import Settings, SpecArgument, load_spec, load_specs, one_file, say
 
 
 def explain(
@@ -32,9 +31,3 @@ def diff(
     say(difference)
     if exit_code and difference:
         raise typer.Exit(1)
-
-
-def one_file(target: str) -> str:
-    if find(target).is_dir():
-        raise IsADirectoryError(f"{target} is a folder, not a spec")
-    return target

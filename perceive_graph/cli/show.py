@@ -1,8 +1,7 @@
 """The verbs `list` and `show`."""
 
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -12,10 +11,10 @@ from perceive_graph.cli.common import (
     Settings,
     SpecsAndInputs,
     load_specs,
+    one_file,
     say,
     specs_and_inputs,
 )
-from perceive_graph.cli.compare import one_file
 from perceive_graph.compiler.ir.definition import MaskKind
 from perceive_graph.compiler.language.inheritance import bundled
 from perceive_graph.compiler.language.loader import read_file
@@ -23,13 +22,8 @@ from perceive_graph.compiler.spec import Spec
 from perceive_graph.compiler.support.errors import BindError
 from perceive_graph.compiler.support.files import replacing, require_replaceable
 
-
-class Language(StrEnum):
-    mermaid = "mermaid"
-    dot = "dot"
-
-
-_SUFFIXES = {".mmd": Language.mermaid, ".dot": Language.dot, ".gv": Language.dot}
+Language = Literal["mermaid", "dot"]
+_SUFFIXES: dict[str, Language] = {".mmd": "mermaid", ".dot": "dot", ".gv": "dot"}
 _PICTURES = ".svg", ".png", ".pdf"
 
 
@@ -70,6 +64,7 @@ def show(
         from perceive_graph.pictures.figure import draw
 
         require_replaceable(output, [file for spec in specs for file in spec.definition.files])
+        # A file that is named twice is loaded once, so a spec may be compared with itself.
         old, new = (specs[0], specs[1:] or specs) if diff else (None, specs)
         picture = draw(
             new, *inputs, layer=layer, head=head, blocks=blocks, witness=witness, against=old
@@ -96,7 +91,7 @@ def show(
 def _write_graph(spec: Spec, language: Language, kind: MaskKind, output: Path | None) -> None:
     from perceive_graph.pictures.text import dot, mermaid
 
-    text = (dot if language is Language.dot else mermaid)(spec, *kind)
+    text = (dot if language == "dot" else mermaid)(spec, *kind)
     if output is None:
         typer.echo(text, nl=False)
     else:

@@ -1,8 +1,7 @@
 """The verb `table`."""
 
-from enum import StrEnum
 from itertools import product
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -17,12 +16,7 @@ from perceive_graph.cli.common import (
 from perceive_graph.compiler.support.errors import BindError
 from perceive_graph.compiler.support.files import output_path, require_replaceable
 
-
-class Format(StrEnum):
-    text = "text"
-    markdown = "markdown"
-    csv = "csv"
-    latex = "latex"
+Format = Literal["text", "markdown", "csv", "latex"]
 
 
 def table(
@@ -73,7 +67,7 @@ def table(
     if transpose:
         found = found.transposed()
     if output is None:
-        typer.echo(getattr(found, format or Format.text)())
+        typer.echo(getattr(found, format or "text")())
     else:
         found.save(output)
         say(f"saved   {output}")

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Sequence
 from io import StringIO
-from pathlib import Path as FilePath
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ from matplotlib.textpath import text_to_path
 
 from perceive_graph.compiler.support.arrays import Array
 from perceive_graph.compiler.support.errors import BindError, unknown
-from perceive_graph.compiler.support.files import replacing
+from perceive_graph.compiler.support.files import output_path, replacing
 from perceive_graph.pictures.text import one_line
 
 INK, MUTED, FAINT = "#1F2328", "#656D76", "#C9CED4"
@@ -64,10 +63,10 @@ class Picture:
 
         >>> pg.draw(pg.load("causal")).save("causal.svg")
         """
-        suffix = FilePath(path).suffix.lower()
+        suffix = output_path(path).suffix.lower()
         if suffix not in _METADATA:
             raise BindError(f"{path}: {unknown('picture format', suffix, _METADATA)}")
-        with replacing(FilePath(path)) as scratch:
+        with replacing(output_path(path)) as scratch:
             self._write(scratch, suffix)
 
     def svg(self) -> str:

@@ -25,7 +25,7 @@ from perceive_graph.pictures.colours import rule_colours
 from perceive_graph.pictures.flow import Arrow, FlowDiagram, flow_diagram
 from perceive_graph.pictures.flow_panel import ALARM, Pen
 from perceive_graph.pictures.page import Page, Panel, render
-from perceive_graph.pictures.sample import input_names, samples
+from perceive_graph.pictures.sample import as_words, input_names, samples
 from perceive_graph.pictures.variants import Variants, by_name, chosen_kinds
 
 if TYPE_CHECKING:
@@ -89,14 +89,14 @@ def draw(
     """
     if blocks is not None and (not isinstance(blocks, Integral) or blocks < 1):
         raise BindError(f"blocks takes a block size of at least 1, not {blocks!r}")
-    inputs += tuple(f"{name}={value}" for name, value in lengths.items())
+    words = as_words(inputs, lengths)
     if isinstance(subject, Spec | Sequence | Mapping):
         specs = by_name(subject)
         if head is not None and all(_is_input(spec, head) for spec in specs.values()):
-            inputs, head = (*inputs, f"head={head}"), None
-        pages = _spec_pages(specs, inputs, MaskKind(layer, head), blocks, witness, against)
+            words, head = [*words, f"head={head}"], None
+        pages = _spec_pages(specs, words, MaskKind(layer, head), blocks, witness, against)
         definitions = [spec.definition for spec in specs.values()]
-    elif inputs or witness or against:
+    elif words or witness or against:
         raise BindError("a batch has its own sequence; inputs, witness and against need a spec")
     else:
         pages = [_batch_page(subject, item, MaskKind(layer, head), blocks)]
@@ -182,11 +182,11 @@ def _captions(scene: Scene, kind: MaskKind, prefix: str = "") -> list[str]:
 
 
 def _batch_page(batch: "Batch", item: int, chosen: MaskKind, blocks: int | None) -> Page:
-    if not hasattr(batch, "tokens"):
+    if not hasattr(batch, "tokens"):  # naming the class would import torch
         raise BindError(f"draw takes a Spec or a Batch, not {type(batch).__name__}")
     size = batch.shape[0]
-    if not 0 <= item < size:
-        raise BindError(f"the batch has {size} item(s), so there is no item {item}")
+    if not isinstance(item, Integral) or not 0 <= item < size:
+        raise BindError(f"the batch has {size} item(s), so there is no item {item!r}")
 
     def own(columns: Array | None) -> Array | None:
         if columns is None:
@@ -253,7 +253,7 @@ def _diff_page(title: str, older: _View, newer: _View) -> Page:
     old_kinds, new_kinds = old.definition.kinds_like(old_chosen), new.definition.kinds_like(chosen)
     was, now = _scene(before), _scene(after)
     panels = []
-    if before.spans == after.spans and (len(old_kinds) == 1 or old_kinds == new_kinds):
+    if _are_alike(before, after) and (len(old_kinds) == 1 or old_kinds == new_kinds):
         for kind, old_kind in zip(new_kinds, cycle(old_kinds)):
             panels.append(Panel(now.axes, now.against(was, kind, old_kind), _captions(now, kind)))
     else:
@@ -279,6 +279,12 @@ def _diff_page(title: str, older: _View, newer: _View) -> Page:
     return Page(title, describe_params(new.params), panels, graph, notes=notes)
 
 
+def _are_alike(one: Document, other: Document) -> bool:
+    """Made-up tags and attrs follow each spec's own facts, so they may differ on equal spans."""
+    shared = one.fields.keys() & other.fields.keys()
+    return one.spans == other.spans and all(one.fields[n] == other.fields[n] for n in shared)
+
+
 def _with_change(arrows: list[Arrow], graph: FlowDiagram, edge: Edge, kind: str) -> list[Arrow]:
     """Spans that were joined before can still gain or lose edges between their tokens."""
     seen, seers = (
@@ -293,6 +299,7 @@ def _with_change(arrows: list[Arrow], graph: FlowDiagram, edge: Edge, kind: str)
 
 def _without_folders(text: str, *specs: Spec) -> str:
     """Pictures get shared, so they name files without their folders."""
-    for file in sorted({r.place.file for s in specs for r in s.definition.rules}, key=len)[::-1]:
+    files = {rule.place.file for spec in specs for rule in spec.definition.rules}
+    for file in sorted(files, key=len, reverse=True):
         text = text.replace(f" at {file}:", f" at {PurePath(file).name}:")
     return text

@@ -1,6 +1,6 @@
 """An example sequence that is long enough to show what the rules do, and no longer."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from perceive_graph.compiler.analysis.example import example
 from perceive_graph.compiler.ir.expr import Expr, Op, variables
@@ -11,6 +11,17 @@ from perceive_graph.compiler.support.errors import BindError
 _FREE_TOKENS = 20  # shared by the spans whose length is open
 _BLOCKS = 12.5  # to a side, where block lists are drawn
 _LONGEST_MADE_UP = 100_000
+
+
+def as_words(inputs: Sequence[object], lengths: Mapping[str, object]) -> list[str]:
+    """A caller's words and keywords, all as NAME=VALUE."""
+    for word in inputs:
+        if not isinstance(word, str):
+            raise BindError(
+                f"expected a word such as 'prompt=900', not a {type(word).__name__}; "
+                "several specs go in one list"
+            )
+    return [*map(str, inputs), *(f"{name}={value}" for name, value in lengths.items())]
 
 
 def samples(

@@ -38,6 +38,8 @@ def to_data(value: Any) -> Any:
         return value.item()
     if type(value) is int and value.bit_length() > _INTEGER_BITS:
         raise BindError(f"an integer of more than {_INTEGER_BITS:,} bits cannot be saved")
+    if type(value) is Tensor and value.is_meta:
+        raise BindError("a tensor on the device 'meta' has no values to save")
     if type(value) in (Tensor, *_SCALARS):
         return value
     if type(value) in (list, tuple):
