@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from perceive_graph.backends.columns import OWN, Columns
+from perceive_graph.backends.columns import OWN, Columns, find_borders
 from perceive_graph.plugins import Array, BindError, limits
 
 _CELLS_AT_ONCE = 2**18  # lanes x items x blocks
@@ -183,8 +183,7 @@ def _extremes(one: np.ufunc, other: np.ufunc, columns: Array, cuts: Array) -> Ar
 
 def _cuts(wants: Array, borders: Array, block: int) -> Array:
     """Where pieces start: at each block, and around long runs of rows that want the same keys."""
-    is_cut = np.ones(wants.shape[2] + 1, bool)
-    is_cut[1:-1] = (wants[..., 1:] != wants[..., :-1]).any(axis=(0, 1))
+    is_cut = find_borders(wants)
     (changes,) = is_cut.nonzero()
     if len(changes) > _SPARE_CUTS:
         is_short = np.diff(changes) < block // 8

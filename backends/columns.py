@@ -55,6 +55,13 @@ def pack(visibility: Visibility, blind_padding: bool = False) -> Columns:
     return Columns(buffer, by_query, by_key, slots)
 
 
+def find_borders(table: Array) -> Array:
+    """For a table [slots, items, n], bool [n + 1]: both ends, and where any entry changes."""
+    is_border = np.ones(table.shape[2] + 1, bool)
+    (table[..., 1:] != table[..., :-1]).any(axis=(0, 1), out=is_border[1:-1])
+    return is_border
+
+
 @lru_cache(maxsize=256)
 def _slots(form: tuple[tuple[int, int], ...]) -> tuple[Lane, ...]:
     """Lanes of slot numbers, given each one's word of bits and its number of bands."""

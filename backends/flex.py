@@ -1,10 +1,11 @@
-"""The mask as FlexAttention's `BlockMask`."""
+"""The mask as FlexAttention's `BlockMask`.
+
+Its `mask_mod` reads each query's bounds where rows have few intervals, and otherwise the lanes.
+"""
 
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -12,19 +13,18 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
 from perceive_graph.backends.blocks import block_counts, block_shape, classify, require_lists_fit
+from perceive_graph.backends.bounds import query_bounds
 from perceive_graph.backends.columns import HEADER, OWN, Columns, pack
-from perceive_graph.backends.exports.cudnn import endpoint_table
 from perceive_graph.backends.stacking import stacked
-from perceive_graph.plugins import Array, Batch, BindError, Lane
+from perceive_graph.plugins import Array, Batch, Lane
 
-# The buffer starts with its last index. Then come three numbers for the query columns and three
-# for the key columns: where they start, and the steps to the next slot and to the next item.
+# The lanes' buffer starts with its last index. Then come three numbers for the query columns and
+# three for the key columns: where they start, and the steps to the next slot and to the next item.
 # Sizes travel as data, so that one compiled kernel serves every batch of a spec.
 LAST_INDEX, QUERY_STEPS, KEY_STEPS = 0, 1, 4
 # Where heads differ, the columns hold each item once for each kind of head, and the buffer ends
 # with each head's kind. These two say how many kinds there are, and where that table starts.
 KINDS, HEAD_TABLE = 7, 8
-_MOST_ENDPOINTS = 15  # of 8 intervals, the most that torch packs for FlashAttention 4
 
 
 class MovableBlockMask(BlockMask):
@@ -35,17 +35,13 @@ class MovableBlockMask(BlockMask):
         if columns := columns_behind(self.mask_mod):
             buffer, lanes = columns
             moved.mask_mod = mask_mod_over(buffer.to(device), lanes, self.kv_indices.shape[1])
-        elif endpoints := endpoints_behind(self.mask_mod):
-            moved.mask_mod = mask_mod_between(tuple(each.to(device) for each in endpoints))
+        elif tensors := bounds_behind(self.mask_mod):
+            moved.mask_mod = mask_mod_within(*(each.to(device) for each in tensors))
         return moved
 
 
 def block_mask(
-    batch: Batch,
-    *,
-    block_size: int | tuple[int, int] = 128,
-    heads: int | None = None,
-    intervals: bool = False,
+    batch: Batch, *, block_size: int | tuple[int, int] = 128, heads: int | None = None
 ) -> BlockMask:
     block, by_head = block_shape(block_size), batch.heads(heads)
     kinds = list(dict.fromkeys(by_head))
@@ -80,8 +76,9 @@ def block_mask(
         for number, name in enumerate((f"full_{side}", side)):
             lists[f"{name}_num_blocks"] = with_head_axis(counts[number])
             lists[f"{name}_indices"] = with_head_axis(indices[number])
-    if intervals and size * queries and (endpoints := _few_endpoints(kinds)):
-        mask_mod = mask_mod_between(tuple(map(with_head_axis, endpoints)))
+    if (bounds := query_bounds(columns)) is not None:
+        by_kind = on_device(bounds.reshape(-1, size, len(kinds), queries))
+        mask_mod = mask_mod_within(by_kind, on_device(np.array(kind_of_head, np.int32)))
     else:
         buffer = on_device(_with_header(columns, kind_of_head))
         mask_mod = mask_mod_over(buffer, columns.lanes, len(by_head))
@@ -100,32 +97,21 @@ def columns_behind(mask_mod: object) -> tuple[Tensor, tuple[Lane, ...]] | None:
     return None
 
 
-def mask_mod_between(endpoints: tuple[Tensor, ...]) -> Callable[..., Tensor]:
-    """The `mask_mod` that reads only the query's endpoints, each [B, heads, queries]."""
-    if not endpoints[0].is_cpu:
-        return partial(_between, endpoints)
-    shape = torch.tensor(endpoints[0].shape, device="cpu")
-    return partial(_between_flat, tuple(each.flatten() for each in endpoints), shape)
+def mask_mod_within(bounds: Tensor, kind_of_head: Tensor) -> Callable[..., Tensor]:
+    """`bounds` holds the lines of `query_bounds`, as [lines, B, kinds of head, queries]."""
+    sizes = torch.from_numpy(np.array(bounds.shape))
+    # Even under dynamic=True, these axes must have constant sizes: see the two ways to read them.
+    for tensor, axes in (bounds, (0, 2)), (kind_of_head, 0), (sizes, 0):
+        torch._dynamo.mark_static(tensor, axes)
+    return partial(_within, bounds, kind_of_head, sizes)
 
 
-def endpoints_behind(mask_mod: object) -> tuple[Tensor, ...] | None:
-    """What `mask_mod_between` was given, or None for another function."""
-    if not isinstance(mask_mod, partial) or mask_mod.func not in (_between, _between_flat):
-        return None
-    if mask_mod.func is _between:
-        return tuple(mask_mod.args[0])
-    endpoints, shape = mask_mod.args
-    return tuple(each.view(shape.tolist()) for each in endpoints)
-
-
-def _few_endpoints(kinds: list[Batch]) -> list[Array]:
-    """Each of cuDNN's endpoints as [items * kinds, queries], or none if they are too many."""
-    mask = stacked([kind.visibility for kind in kinds])
-    mask = replace(mask, valid=np.ones_like(mask.valid))  # here padding keeps its edges
-    with suppress(BindError):
-        [table] = endpoint_table([mask], _MOST_ENDPOINTS)
-        return [line.reshape(mask.shape[:2]) for line in table]
-    return []
+def bounds_behind(mask_mod: object) -> tuple[Tensor, Tensor] | None:
+    """What `mask_mod_within` was given, or None for another function."""
+    if isinstance(mask_mod, partial) and mask_mod.func is _within:
+        bounds, kind_of_head, _ = mask_mod.args
+        return bounds, kind_of_head
+    return None
 
 
 def _list_blocks(grids: Array, indices: Array) -> Array:
@@ -153,10 +139,14 @@ def _with_header(columns: Columns, kind_of_head: list[int]) -> Array:
 
 
 def _read(buffer: Tensor, index: Tensor) -> Tensor:
-    # Indices are clamped, not checked: a check would name the buffer's size in the kernel,
-    # and torch's CPU template can fail to compile once such a size is dynamic.
-    entry: Tensor = torch.ops.aten._unsafe_index(buffer, [index.clamp(min=0)])
-    return entry
+    """An entry of a flat tensor, unchecked. The index must not lie past its end."""
+    index = index.clamp(min=0)
+    if not buffer.is_cpu:
+        return cast(Tensor, torch.ops.aten._unsafe_index(buffer, [index]))
+    # torch's CPU template renames its own sizes by replacing text, which can mangle the name of a
+    # dynamic size of ours. Only this way to index names none: it neither checks nor wraps.
+    everywhere = torch.ones_like(index, dtype=torch.bool)
+    return cast(Tensor, torch.ops.aten._unsafe_masked_index(buffer, everywhere, [index], 0))
 
 
 def _head_sees(
@@ -172,7 +162,7 @@ def _head_sees(
 def _sees(
     buffer: Tensor, lanes: tuple[Lane, ...], item: Tensor, head: Tensor, query: Tensor, key: Tensor
 ) -> Tensor:
-    """The `mask_mod`. Kernels also call it past the last token, and discard what it says there."""
+    """The `mask_mod` of any lanes. Kernels also call it past the last token, and ignore that."""
     read = partial(_read, buffer)
     zero = torch.zeros_like(item)
     last = read(zero + LAST_INDEX)
@@ -194,40 +184,40 @@ def _sees(
     return seen
 
 
-def _between(
-    endpoints: tuple[Tensor, ...], item: Tensor, head: Tensor, query: Tensor, key: Tensor
-) -> Tensor:
-    """torch packs it for FlashAttention 4, which takes plain indexing by the arguments."""
-    size, heads, _ = endpoints[0].shape
-    at = item if size > 1 else item * 0, head if heads > 1 else head * 0, query
-    return _lies_between([each[at] for each in endpoints], key)
-
-
-def _between_flat(
-    endpoints: tuple[Tensor, ...],
-    shape: Tensor,
+def _within(
+    bounds: Tensor,
+    kind_of_head: Tensor,
+    sizes: Tensor,
     item: Tensor,
     head: Tensor,
     query: Tensor,
     key: Tensor,
 ) -> Tensor:
-    """The same for the CPU, whose template can fail to compile a kernel that names a size.
-
-    Of torch's ways to index, only this one neither checks an index nor wraps a negative one.
-    """
-
-    def read(table: Tensor, index: Tensor) -> Tensor:
-        entry: Tensor = torch.ops.aten._unsafe_masked_index(table, index >= 0, [index], 0)
-        return entry
-
-    size, heads, queries = (read(shape, torch.zeros_like(item) + axis) for axis in range(3))
-    line = torch.minimum(item, size - 1) * heads + torch.minimum(head, heads - 1)
-    at = line * queries + torch.minimum(query, queries - 1)
-    return _lies_between([read(each, at) for each in endpoints], key)
-
-
-def _lies_between(endpoints: list[Tensor], key: Tensor) -> Tensor:
-    seen = key < endpoints[0]
-    for start, stop in zip(endpoints[1::2], endpoints[2::2], strict=True):
+    """The `mask_mod` that only compares the key with the query's bounds."""
+    # `head * 0` would be folded into a constant tensor, which torch does not pack as an index.
+    kind = kind_of_head[head] if len(kind_of_head) > 1 else head % 1
+    if bounds.is_cpu:
+        own, *ends = _read_bounds(bounds, sizes, item, kind, query)
+    else:
+        own, *ends = _index_bounds(bounds, item, kind, query)
+    seen = own == key
+    for start, stop in zip(ends[::2], ends[1::2], strict=True):
         seen = seen | (start <= key) & (key < stop)
     return seen
+
+
+def _index_bounds(bounds: Tensor, item: Tensor, kind: Tensor, query: Tensor) -> list[Tensor]:
+    """As torch packs it for FlashAttention 4: plain indices, computed only on constant axes."""
+    zero = item % 1
+    item = item if bounds.shape[1] > 1 else zero
+    return [bounds[zero + line, item, kind, query] for line in range(len(bounds))]
+
+
+def _read_bounds(
+    bounds: Tensor, sizes: Tensor, item: Tensor, kind: Tensor, query: Tensor
+) -> list[Tensor]:
+    """With the sizes as data, since on the CPU a kernel must name no dynamic one. See `_read`."""
+    items, kinds, queries = (sizes[torch.zeros_like(item) + axis] for axis in (1, 2, 3))
+    item, query = torch.minimum(item, items - 1), torch.minimum(query, queries - 1)
+    flat, at = bounds.flatten(), (item * kinds + kind) * queries + query
+    return [_read(flat, line * items * kinds * queries + at) for line in range(len(bounds))]

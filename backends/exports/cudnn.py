@@ -17,14 +17,13 @@ def mask_func(batch: Batch, *, heads: int | None = None) -> torch.Tensor:
     return torch.from_numpy(endpoint_table(by_head)).to(batch.device)
 
 
-def endpoint_table(by_head: Sequence[Visibility], most: int | None = None) -> Array:
-    """`mask_func` on the host. It is refused if a query needs more than `most` endpoints."""
+def endpoint_table(by_head: Sequence[Visibility]) -> Array:
+    """`mask_func` on the host."""
     size, queries, _ = shape = by_head[0].shape
     intervals = {kind: key_intervals(kind) for kind in dict.fromkeys(by_head)}
     lines = {kind: _lines_of_stops(each, shape) for kind, each in intervals.items()}
     count = 1 + max(int(each.max(initial=0)) for each in lines.values())
-    if most is None:
-        most = limits.DENSE_BYTES // max(1, 4 * len(by_head) * size * queries)
+    most = limits.DENSE_BYTES // max(1, 4 * len(by_head) * size * queries)
     if count > most:
         raise BindError(
             f"cuDNN's mask_func would take {count:,} endpoints for each query, past the limit of "

@@ -53,7 +53,6 @@ def block_mask(
     heads: int | None = None,
     queries: "Columns | None" = None,
     keys: "Columns | None" = None,
-    intervals: bool = False,
 ) -> "BlockMask":
     """The mask as FlexAttention's `BlockMask`, on the batch's device.
 
@@ -66,22 +65,13 @@ def block_mask(
         heads: The number of query heads, if the spec has several kinds of head.
         queries: The rows to keep: a selector, a slice, or column numbers as [n] or [B, n].
         keys: The columns to keep, likewise. Numbers must increase, and -1 is a filler.
-        intervals: Where no query sees more than a few intervals of keys, the `mask_mod` reads just
-            their bounds, which suits FlashAttention 4. The mask takes longer to build.
 
     >>> mask = pg.block_mask(pg.load("causal").bind(text=384))
     >>> mask.full_kv_num_blocks.flatten().tolist(), mask.kv_num_blocks.flatten().tolist()
     ([0, 1, 2], [1, 1, 1])
     """
     mask: BlockMask = lower(
-        batch,
-        "flex",
-        block_size=block_size,
-        layer=layer,
-        heads=heads,
-        queries=queries,
-        keys=keys,
-        intervals=intervals,
+        batch, "flex", block_size=block_size, layer=layer, heads=heads, queries=queries, keys=keys
     )
     return mask
 

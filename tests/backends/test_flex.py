@@ -13,6 +13,7 @@ from torch.nn.attention.flex_attention import (
 )
 
 import perceive_graph as pg
+from perceive_graph.backends.flex import bounds_behind
 from tests.support.block_lists import grid_of, look_think, random_rectangle
 from tests.support.random_specs import random_batch
 
@@ -40,7 +41,9 @@ def assert_equals_sdpa(attend, batch, mask):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_the_mask_mod_equals_the_oracle(seed):
+@pytest.mark.parametrize("most_intervals", [-1, 7], ids=["lanes", "bounds"])
+def test_the_mask_mod_equals_the_oracle(seed, most_intervals, monkeypatch):
+    monkeypatch.setattr("perceive_graph.backends.bounds.MOST_INTERVALS", most_intervals)
     batch, expected = random_batch(seed, size=1 + seed % 3)
     if seed % 2:
         batch, expected = random_rectangle(batch, expected, seed)
@@ -105,20 +108,26 @@ def test_a_mask_of_one_item_serves_any_batch_size():
 
 
 def on_meta(mask):
-    parts = (*mask.as_tuple(), *mask.mask_mod.args)
+    parts = (*mask.as_tuple(), *(bounds_behind(mask.mask_mod) or mask.mask_mod.args))
     return [part.is_meta for part in parts if torch.is_tensor(part)]
 
 
-def test_the_mask_is_on_the_batch_device():
-    assert on_meta(pg.block_mask(look_think(2, 30, 4, 6).to("meta"))) == [True] * 9
+BOUNDS_AND_LANES = pytest.mark.parametrize(("pairs", "tensors"), [(4, 10), (9, 9)])
 
 
-def test_to_moves_all_that_the_mask_reads_and_leaves_the_original():
-    batch = look_think(2, 30, 4, 6)
+@BOUNDS_AND_LANES
+def test_the_mask_is_on_the_batch_device(pairs, tensors):
+    batch = look_think(2, 30, 4, 6, pairs=pairs)
+    assert on_meta(pg.block_mask(batch.to("meta"))) == [True] * tensors
+
+
+@BOUNDS_AND_LANES
+def test_to_moves_all_that_the_mask_reads_and_leaves_the_original(pairs, tensors):
+    batch = look_think(2, 30, 4, 6, pairs=pairs)
     mask = pg.block_mask(batch)
     copy = pickle.loads(pickle.dumps(mask.to("cpu")))
-    assert on_meta(copy.to("meta")) == [True] * 9
-    assert on_meta(copy) == [False] * 9
+    assert on_meta(copy.to("meta")) == [True] * tensors
+    assert on_meta(copy) == [False] * tensors
     assert torch.equal(cells(copy), pg.dense(batch)[:, 0])
 
 
@@ -140,7 +149,8 @@ def test_lists_as_long_as_a_narrow_integer_can_count(blocks):
     assert mask.full_kv_indices[0, 0, -1].tolist() == list(range(blocks))
 
 
-def test_int32_indices_past_the_mask_read_within_the_buffer():
-    mask = pg.block_mask(look_think(2, 30, 4, 6))
+@pytest.mark.parametrize("pairs", [4, 9])
+def test_int32_indices_past_the_mask_read_within_the_buffer(pairs):
+    mask = pg.block_mask(look_think(2, 30, 4, 6, pairs=pairs))
     far = torch.tensor([2**31 - 1, 2**30], dtype=torch.int32)
     assert not mask.mask_mod(far, far, far, far).any()

@@ -210,7 +210,8 @@ def test_saved_masks_keep_their_heads(save, tmp_path):
     assert_close(loaded, sparsity)
 
 
-def test_a_saved_mask_whose_heads_do_not_fit_is_refused():
+def test_a_saved_mask_whose_heads_do_not_fit_is_refused(monkeypatch):
+    monkeypatch.setattr("perceive_graph.backends.bounds.MOST_INTERVALS", 0)  # so it saves lanes
     batch = bound().layer(1)
     blocks = to_data(pg.block_mask(batch, heads=HEADS))
     blocks["columns"][-1] = 3  # there are three kinds

@@ -161,7 +161,8 @@ def in_list(number, change):
         ("triton", "key_columns", lambda columns: columns[:, :, :-1].contiguous()),
     ],
 )
-def test_a_field_that_a_kernel_would_misread_is_refused(mask, field, change, file):
+def test_a_field_that_a_kernel_would_misread_is_refused(mask, field, change, file, monkeypatch):
+    monkeypatch.setattr("perceive_graph.backends.bounds.MOST_INTERVALS", 0)  # so it saves lanes
     pg.save_masks(all_masks(pg.load("causal").bind(text=12))[mask], file)
     fields = torch.load(file)
     torch.save(fields | {field: change(fields[field])}, file)

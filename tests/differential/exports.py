@@ -1,12 +1,11 @@
 """Holds each export to the oracle's mask."""
 
-from functools import partial
-
 import numpy as np
 
 import perceive_graph as pg
-from perceive_graph.backends.flex import _between, endpoints_behind
+from perceive_graph.backends import flex
 from tests.differential.masks import assert_same, evaluated
+from tests.differential.thresholds import patched
 from tests.support.exports import read_cudnn, read_magi, read_splash
 
 
@@ -34,13 +33,19 @@ def check_splash(case, rng):
     assert_same(found, np.broadcast_to(attended, found.shape), "the splash mask")
 
 
-def check_intervals_mask_mod(case, rng):
+def check_bounds_mask_mod(case, rng):
     case, count = case.with_all_heads(), len(case.oracle.heads or ()) + 1
-    mask_mod = pg.block_mask(case.cut, heads=count, intervals=True).mask_mod
-    masks, endpoints = case.masks_by_head(count), endpoints_behind(mask_mod)
-    if endpoints and rng.random() < 0.5:
-        mask_mod = partial(_between, endpoints)  # as on a GPU
-    for head in range(count):
-        cells = evaluated(mask_mod, case.mask.shape, head)
-        assert_same(cells, masks[:, head % masks.shape[1]], f"mask_mod for head {head}")
-    return endpoints is not None
+    mask_mod = pg.block_mask(case.cut, heads=count).mask_mod
+    if not flex.bounds_behind(mask_mod):
+        return False
+    masks = case.masks_by_head(count)
+    as_on_a_gpu = [(flex, "_read_bounds", _indexed)] if rng.random() < 0.5 else []
+    with patched(as_on_a_gpu):
+        for head in range(count):
+            cells = evaluated(mask_mod, case.mask.shape, head)
+            assert_same(cells, masks[:, head % masks.shape[1]], f"mask_mod for head {head}")
+    return True
+
+
+def _indexed(bounds, sizes, *at):
+    return flex._index_bounds(bounds, *at)

@@ -92,7 +92,7 @@ PATHS = {
     "cudnn": Path(exports.check_cudnn, 0.5, "cudnn"),
     "magi": Path(exports.check_magi, 0.5, "magi"),
     "splash": Path(exports.check_splash, 0.3, "splash"),
-    "mask_mod of intervals": Path(exports.check_intervals_mask_mod, 0.3, "flex"),
+    "mask_mod of bounds": Path(exports.check_bounds_mask_mod, 0.3, "flex"),
     "positions": Path(binding.check_positions, 0.5),
     "labels without index": Path(binding.check_without_index, 0.3),
     "admission": Path(binding.check_admission, 0.5),

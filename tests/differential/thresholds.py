@@ -8,6 +8,7 @@ THRESHOLDS = {
     "backends.attention.flex": {"_BLOCK": [1, 2, 4, 16]},
     "backends.attention.guard": {"_CELLS_AT_ONCE": _CELLS},
     "backends.blocks": {"_CELLS_AT_ONCE": [20, 100, 500, 2**18, 2**18], "_SPARE_CUTS": [0, 2, 64]},
+    "backends.bounds": {"MOST_INTERVALS": [0, 7, 7, 12]},
     "backends.cpu.attention": {"LEAST_WORK": [0, 2**25]},
     "backends.cpu.memory": {"HUGE_BYTES": [2**13, 2**22]},
     "backends.cpu.plan": {"_SORTING_MUST_SAVE": [-10, 0.05]},

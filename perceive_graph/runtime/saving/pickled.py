@@ -18,8 +18,7 @@ from perceive_graph.runtime.saving.records import array_record, record
 _MASK_MODS = {
     "_sees": ("columns", "lanes"),
     "_head_sees": ("columns", "lanes"),
-    "_between": ("endpoints",),
-    "_between_flat": ("endpoints", "endpoints_shape"),
+    "_within": ("bounds", "kind_of_head", "sizes"),
 }
 _ALLOW_LIST_LOCK = threading.Lock()  # torch has one list of allowed classes for all threads
 

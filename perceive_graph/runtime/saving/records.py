@@ -85,8 +85,8 @@ def _block_mask_record(mask: Any) -> Record:
     read: Record
     if columns := flex.columns_behind(mask_mod):
         read = {"columns": columns[0], "lanes": _plain_lanes(columns[1])}
-    elif endpoints := flex.endpoints_behind(mask_mod):
-        read = {"endpoints": endpoints}
+    elif tensors := flex.bounds_behind(mask_mod):
+        read = {"bounds": tensors[0], "kind_of_head": tensors[1]}
     else:
         raise BindError(
             f"a result of type {type(mask).__name__} is not data, so it cannot be saved; make it "
@@ -126,12 +126,14 @@ def _read_block_mask(fields: Record, device: torch.device) -> Any:
         _require_int32(indices, fields[indices], (size, heads, lines, blocks), below=blocks)
         lists |= {part: fields[part].to(device) for part in (counts, indices)}
 
-    if "endpoints" in fields:
-        _require("endpoints", len(fields["endpoints"]) % 2 == 1 and size * heads * queries)
-        for each in fields["endpoints"]:
-            _require_int32("endpoints", each.flatten(), (size * heads * queries,))
-        endpoints = (each.reshape(size, heads, queries).to(device) for each in fields["endpoints"])
-        mask_mod = flex.mask_mod_between(tuple(endpoints))
+    if "bounds" in fields:
+        bounds, kind_of_head = fields["bounds"], fields["kind_of_head"]
+        lines, _, kinds, _ = bounds.shape
+        _require("bounds", lines % 2 == 1 and bounds.numel())
+        _require_int32("bounds", bounds, (lines, size, kinds, queries))
+        _require_int32("kind_of_head", kind_of_head, (heads,), below=kinds)
+        _require("kind_of_head", heads)
+        mask_mod = flex.mask_mod_within(bounds.to(device), kind_of_head.to(device))
     else:
         mask_mod = _read_mask_mod(fields, (size, heads, queries, keys), device)
     return flex.MovableBlockMask((queries, keys), BLOCK_SIZE=block, mask_mod=mask_mod, **lists)
