@@ -14,13 +14,14 @@ from perceive_graph.compiler.analysis import liveness
 from perceive_graph.compiler.checks.verdicts import describe_params
 from perceive_graph.compiler.ir.definition import Definition, MaskKind
 from perceive_graph.compiler.proof.document import Document
+from perceive_graph.compiler.proof.graph import attention_graph
 from perceive_graph.compiler.spec import Spec
 from perceive_graph.compiler.support.errors import printable
 from perceive_graph.pictures.sample import samples
 from perceive_graph.pictures.variants import chosen_kinds
 
 _COLOURS = ["blue", "green", "magenta", "yellow", "cyan", "red"]
-_TABLE_REPEATS = 64  # with more, the table speaks of segments
+_SPANS_BELOW = 65  # from this many repeats on, the table speaks of segments
 
 
 def print_library(definitions: Sequence[Definition]) -> None:
@@ -56,26 +57,17 @@ def _print_spec(spec: Spec, document: Document, chosen: MaskKind) -> None:
 
 def _who_sees_whom(spec: Spec, kind: MaskKind) -> Table:
     table = Table("span", "sees", "by", box=box.SIMPLE_HEAD)
-    clauses = spec.instance.clauses(*kind)
-    has_few_spans = max(spec.instance.fixed_rounds.values()) <= _TABLE_REPEATS
-    graph = spec.graph(*kind) if has_few_spans else None
-    # An edge names one rule, so a second rule between the same spans would not show.
-    named = {graph.edges[edge]["rule"] for edge in graph.edges} if graph else set()
-    if graph is None or any(clause.rule.text not in named for clause in clauses):
-        for clause in clauses:
-            table.add_row(
-                *(_text(", ".join(s)) for s in (clause.queries, clause.keys, [clause.rule.text]))
-            )
-        return table
+    graph = attention_graph(spec.definition, spec.params, *kind, spans_below=_SPANS_BELOW)
     for span in graph:
         by_rule: dict[str, list[str]] = {}
         for key in (key for key in graph if graph.has_edge(span, key)):
-            by_rule.setdefault(graph.edges[span, key]["rule"], []).append(key)
+            for rule in graph.edges[span, key]["rules"]:
+                by_rule.setdefault(rule.text, []).append(key)
         if not by_rule:
             by_rule[""] = ["only itself" if spec.definition.self_edges else "nothing"]
-        for number, (rule, keys) in enumerate(by_rule.items()):
+        for number, (text, keys) in enumerate(by_rule.items()):
             label = span if number == 0 else ""
-            table.add_row(_text(label, "bold"), _text(", ".join(keys)), _text(rule, "dim"))
+            table.add_row(_text(label, "bold"), _text(", ".join(keys)), _text(text, "dim"))
     return table
 
 

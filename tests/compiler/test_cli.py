@@ -132,8 +132,11 @@ def test_list_and_show():
     assert "answer   . . # . # #" in output
 
 
-def test_show_lists_each_rule_between_two_spans():
+def test_show_lists_each_rule_between_two_spans(tmp_path):
     assert "key.pos < sinks" in " ".join(run("show", "attention_sinks")[1].split())
+    rules = ["b sees a where key.pos < 1", "b, c sees a"]  # the second also joins other spans
+    (tmp_path / "two.yaml").write_text(json.dumps({"layout": ["a", "b", "c"], "rules": rules}))
+    assert " ".join(run("show", str(tmp_path / "two.yaml"))[1].split()).count("a b, c sees a") == 2
 
 
 @pytest.mark.parametrize("name", bundled())
