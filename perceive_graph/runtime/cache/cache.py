@@ -1,9 +1,10 @@
 """A key and value cache for any model, which drops the keys that no later token can see."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
 from copy import copy
+from functools import wraps
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
@@ -33,6 +34,8 @@ from perceive_graph.runtime.dispatch.tracing import (
     require_untraced,
 )
 
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
 
 class Draft(NamedTuple):
     """One layer's step that is not committed."""
@@ -44,6 +47,17 @@ class Draft(NamedTuple):
     k: Tensor  # a copy, since the caller may write to its own
     v: Tensor
     written: list[Written]
+
+
+def _eagerly(method: _Method) -> _Method:
+    """Runs outside compiled graphs, and with gradients only if the cache keeps them."""
+
+    @wraps(method)
+    def run(cache: "KeyCache", *arguments: Any, **options: Any) -> Any:
+        with torch.set_grad_enabled(cache.gradients and torch.is_grad_enabled()):
+            return outside_graphs(method)(cache, *arguments, **options)
+
+    return cast(_Method, run)
 
 
 class KeyCache:
@@ -91,6 +105,7 @@ class KeyCache:
             raise BindError(f"the cache has had no step in layer {layer!r}")
         return [row[row >= 0].tolist() for row in slots.columns]
 
+    @_eagerly
     def attend(
         self,
         q: Tensor,
@@ -131,12 +146,38 @@ class KeyCache:
         >>> cache.attend(token, token, token, spec.bind(text=6), layer=0).shape
         torch.Size([1, 2, 1, 8])
         """
-        options = {"scale": scale, "softcap": softcap, "sinks": sinks, "dropout_p": dropout_p}
-        with self._grad_mode():
-            return outside_graphs(self._attend)(
-                q, k, v, batch, backend, layer, queries, commit, parents, weights, bias, options
-            )
+        _require_step(q, k, v, batch, layer)
+        if commit and parents is not None:
+            raise BindError("a tree is a draft, so 'parents' needs commit=False")
+        arrivals, given_k = self._arrivals(batch, queries, parents, q), k
+        q, k, v = autocast(q), autocast(k), autocast(v)  # or a step would cast all that is held
+        kinds = batch.kept(("head kinds", q.shape[1]), lambda: head_kinds(batch, q.shape[1]))
+        held = self._layers.get(layer)
+        if held:
+            held.require_fit(kinds, k, v)
+        require_fit(q, k, v, (len(q), q.shape[2], q.shape[2]))
+        scores = read_scores(q, k, scale=scale, softcap=softcap, sinks=sinks, dropout_p=dropout_p)
+        if bias is not None:
+            scores = scores._replace(bias=read_bias(bias, q, batch.shape[1]))
+        require_no_transform(q, k, v, scores.bias, scores.sinks)
+        held = held or Layer(kinds, k, v, in_place=not self.gradients)
+        batch = on_device(batch, k.device).layer(layer)
+        steps = self._steps(held, batch, arrivals)
 
+        self._end_earlier_draft(layer, given_k, arrivals)
+        if not commit:
+            k, v = k.clone(), v.clone()
+        written = held.write(steps, k, v)
+        with without_autocast(q):
+            result = held.attend(q, written, scores, backend, weights)
+        if commit:
+            held.commit(written)
+            self._layers[layer] = held
+        else:
+            self._drafts[layer] = Draft(held, batch, arrivals, given_k, k, v, written)
+        return result
+
+    @_eagerly
     def commit(self, last: Any = None) -> None:
         """Keeps the draft that every layer has had last, or a part of it.
 
@@ -157,13 +198,12 @@ class KeyCache:
         arrivals = next(iter(self._drafts.values())).arrivals
         if last is None and arrivals.tree:
             raise BindError("of a tree, only one path can be kept; name its end with last=")
-        with self._grad_mode():
-            if last is not None:
-                self._cut_drafts(arrivals, last)
-            while self._drafts:  # one at a time, so that a layer's dead keys are freed at once
-                number, draft = self._drafts.popitem()
-                draft.layer.commit(draft.written)
-                self._layers[number] = draft.layer
+        if last is not None:
+            self._cut_drafts(arrivals, last)
+        while self._drafts:  # one at a time, so that a layer's dead keys are freed at once
+            number, draft = self._drafts.popitem()
+            draft.layer.commit(draft.written)
+            self._layers[number] = draft.layer
 
     def reorder(self, items: Tensor) -> None:
         """Go on with the [n] numbered `items`, in this order. One may be named several times.
@@ -209,55 +249,6 @@ class KeyCache:
         fork._layers = {number: layer.copy() for number, layer in self._layers.items()}
         fork._drafts, fork._plans = {}, {}
         return fork
-
-    def _grad_mode(self) -> AbstractContextManager[Any]:
-        return nullcontext() if self.gradients or not torch.is_grad_enabled() else torch.no_grad()
-
-    def _attend(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        batch: Batch,
-        backend: str,
-        number: int,
-        queries: Tensor | slice | None,
-        commit: bool,
-        parents: Any,
-        weights: bool,
-        bias: Tensor | None,
-        options: dict[str, Any],
-    ) -> Any:
-        _require_step(q, k, v, batch, number)
-        if commit and parents is not None:
-            raise BindError("a tree is a draft, so 'parents' needs commit=False")
-        arrivals, given_k = self._arrivals(batch, queries, parents, q), k
-        q, k, v = autocast(q), autocast(k), autocast(v)  # or a step would cast all that is held
-        kinds = batch.kept(("head kinds", q.shape[1]), lambda: head_kinds(batch, q.shape[1]))
-        layer = self._layers.get(number)
-        if layer:
-            layer.require_fit(kinds, k, v)
-        require_fit(q, k, v, (len(q), q.shape[2], q.shape[2]))
-        scores = read_scores(q, k, **options)
-        if bias is not None:
-            scores = scores._replace(bias=read_bias(bias, q, batch.shape[1]))
-        require_no_transform(q, k, v, scores.bias, scores.sinks)
-        layer = layer or Layer(kinds, k, v, in_place=not self.gradients)
-        batch = on_device(batch, k.device).layer(number)
-        steps = self._steps(layer, batch, arrivals)
-
-        self._end_earlier_draft(number, given_k, arrivals)
-        if not commit:
-            k, v = k.clone(), v.clone()
-        written = layer.write(steps, k, v)
-        with without_autocast(q):
-            result = layer.attend(q, written, scores, backend, weights)
-        if commit:
-            layer.commit(written)
-            self._layers[number] = layer
-        else:
-            self._drafts[number] = Draft(layer, batch, arrivals, given_k, k, v, written)
-        return result
 
     def _end_earlier_draft(self, number: int, k: Tensor, arrivals: Arrivals) -> None:
         """Unless this step is part of it. Layers that share keys may visit one layer again."""
