@@ -11,7 +11,7 @@ Generated from perceive_deliberate.yaml. For all that `bind` accepts:
 
 from collections.abc import Callable, Iterator
 from functools import partial, reduce
-from itertools import product
+from itertools import groupby, product
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -24,7 +24,7 @@ FIELDS = {"visual": ("prompt",)}  # the segments that carry each tag or attr
 DEFAULTS = {"pairs": 4, "chain_links": True, "late_visual": True}
 PINNED: dict[str, int] = {}
 ANY = 2**31  # as a count or a length: no limit
-ROWS_AT_ONCE = 512  # bounds the memory that `dense` needs beside the mask
+STRIP = 256  # so many rows of a dense mask are worked on at once
 BindError = SpecError = ValueError
 # The queries see the keys, wherever each (key's value, operator, query's value) holds.
 Clause = tuple[Tensor, Tensor, list[tuple[Tensor, Callable[[Tensor, Tensor], Tensor], Tensor]]]
@@ -88,9 +88,8 @@ class Batch(NamedTuple):
         return slice(None) if chosen == "all" else self.of(chosen)[0]
 
     def spread(self, name: str, values: Tensor, chosen: Tensor) -> Tensor:
-        zeros = self.pos.new_zeros(*values.shape[:-1], self.pos.shape[1])
         _require(values.shape[-1] == int(chosen.sum()), f"give '{name}', as wide as its spans")
-        return zeros.masked_scatter(chosen, values.to(zeros))
+        return pad(values.to(self.pos), (1, 0))[..., chosen[0].cumsum(0) * chosen[0]]  # 0 elsewhere
 
 
 def bind(*, device: Any = None, unfinished: bool = False, **inputs: Any) -> Batch:
@@ -179,20 +178,19 @@ def dense(batch: Batch | None = None, /, *, dtype: Any = None, **options: Any) -
     clauses, rows, columns, valid = _view(batch, **options)
     mask = rows.new_zeros(1, 1, rows.shape[1], columns.shape[1], dtype=torch.bool)  # for all items
     for queries, keys, comparisons in clauses:
-        q_at, k_at = (side.any(0).nonzero()[:, 0].tolist() for side in (queries, keys))
-        while q_at and k_at:  # the clause's rectangle, strip by strip
-            strip, q_at = q_at[:ROWS_AT_ONCE], q_at[ROWS_AT_ONCE:]
-            down, across = slice(strip[0], strip[-1] + 1), slice(k_at[0], k_at[-1] + 1)
-            seen = queries[:, down, None].byte()  # torch broadcasts bytes much faster than bools
-            for key, op, query in comparisons:
+        for _, [*strip] in groupby(queries.any(0).nonzero()[:, 0].tolist(), lambda q: q // STRIP):
+            down, near = slice(strip[0], strip[-1] + 1), keys
+            for key, op, query in comparisons:  # leave out the keys that no row of the strip sees
+                nearest = key.clamp(*query[:, down].aminmax(dim=1, keepdim=True))
+                near = near & (op(key, nearest) | (key == nearest))
+            k_at = near.any(0).nonzero()[:, 0].tolist() or [0]
+            across, seen = slice(k_at[0], k_at[-1] + 1), queries[:, down, None].byte()
+            for key, op, query in comparisons:  # torch broadcasts bytes much faster than bools
                 seen = seen & op(key[:, None, across], query[:, down, None]).view(torch.uint8)
             mask[:, 0, down, across].bitwise_or_((seen & keys[:, None, across]).view(torch.bool))
     cells, valid = mask.view(torch.uint8), valid[:, None, None].byte()  # items differ in padding
     mask = (cells.bitwise_and_(valid) if len(valid) == 1 else cells & valid).view(torch.bool)
-    if torch.equal(rows[0], columns[0]):  # the self edges
-        mask.diagonal(dim1=2, dim2=3).fill_(True)
-    else:
-        mask |= rows[0, :, None] == columns
+    mask[:, :, torch.isin(rows[0], columns), torch.isin(columns[0], rows[0])] = True  # self edges
     if dtype in (None, torch.bool):
         return mask
     _require(getattr(dtype, "is_floating_point", False), "dtype must be bool or a floating type")
@@ -251,18 +249,20 @@ def positions(batch: Batch | None = None, /, *, given: Any = None, **inputs: Any
     t = bind(**inputs) if batch is None else batch
     _require(isinstance(t, Batch) and not (batch and inputs), "give a batch or else keywords")
     _require(set(given or ()) <= {"prompt"}, "`given` takes only the ids of prompt")
-    ids = t.offset * t.valid  # as if each span started at 0
-    own = _integers("prompt", (given or {}).get("prompt", t.pos[:, :0])).to(t.pos)
-    _require(own.ndim <= 3 and own.shape[-2:-1] == t.pos.shape[:1], "'prompt' needs [B, n]")
-    own = own if own.shape[-1] == t.pos.shape[1] else t.spread("prompt", own, t.of("prompt"))
-    ids = torch.where(t.of("prompt"), own, ids)
-    ids = torch.where(t.of("answer"), t.column - t.first, ids)
-    # Each span moves the start of later ones on, to just beyond the ids of its valid tokens.
-    beyond, first = torch.where(t.valid, ids + 1, 0), t.first.expand_as(t.pos)
-    beyond = beyond.amax(0) if beyond.ndim == 3 else beyond
-    steps = torch.zeros_like(t.pos).scatter_reduce(1, first, beyond, "amax")
-    _require(steps.float().sum(1) < 2**62, "position ids may overflow 64 bits")
-    return ids + (steps.cumsum(1) - steps).gather(1, first) * ~t.of("prompt")
+    start, tried, first = torch.zeros_like(t.pos), None, t.first.expand_as(t.pos)
+    while tried is None or not torch.equal(start, tried):  # each pass settles one span, or more
+        ids = start + t.offset * t.valid
+        own = _integers("prompt", (given or {}).get("prompt", t.pos[:, :0])).to(t.pos)
+        _require(own.ndim <= 3 and own.shape[-2:-1] == t.pos.shape[:1], "'prompt' needs [B, n]")
+        own = own if own.shape[-1] == t.pos.shape[1] else t.spread("prompt", own, t.of("prompt"))
+        ids = torch.where(t.of("prompt"), own, ids)
+        ids = torch.where(t.of("answer"), start + t.column - t.first, ids)
+        # Each span moves the start of later ones on, to just beyond the ids of its valid tokens.
+        beyond = torch.where(t.valid, ids + 1 - start, 0)[None].flatten(0, -3).amax(0)
+        steps = torch.zeros_like(start).scatter_reduce(1, first, beyond, "amax")
+        _require(steps.float().sum(1) < 2**60, "position ids may overflow 64 bits")
+        start, tried = (steps.cumsum(1) - steps).gather(1, first), start
+    return ids
 
 
 def decode_mask(batch: Batch | None = None, /, steps: int = 1, **options: Any) -> Tensor:

@@ -77,7 +77,7 @@ class Module:
         compared = {op for own in rules.values() for c in own for _, op, _ in c.comparisons}
         rule_lines = list(spell.rules(rules))
         rules_may_refuse = spell.reads_fields or spell.checks_overflow
-        segments, positions = definition.segments.values(), spell_positions(spell, self.labelled)
+        segments, positions = definition.segments.values(), spell_positions(spell)
         layout, facts = Layout(spell, self.labelled), spell_facts(spell, self.labelled)
         read = variables(*(expr for own in rules.values() for c in own for expr in c.exprs))
         fields = {var.name for var in read if var.scope in ("query", "key")}

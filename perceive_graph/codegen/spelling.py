@@ -11,6 +11,7 @@ from perceive_graph.compiler.ir.definition import (
     BUILT_IN_FIELDS,
     COLUMN,
     INDEX_FIELDS,
+    START,
     Clause,
     Definition,
     Rule,
@@ -26,7 +27,6 @@ from perceive_graph.compiler.ir.expr import (
     operands,
     scopes,
 )
-from perceive_graph.compiler.ir.position_formulas import START
 
 OPERATORS = {"<": "lt", "<=": "le", "==": "eq", ">=": "ge", ">": "gt"}
 _LOOSEST_FIRST = ["or"], ["and"], list(MIRRORED), ["|"], ["&"], ["+", "-"], ["*", "//", "%"]
@@ -82,7 +82,6 @@ class Speller:
     definition: Definition
     params: Mapping[str, str]  # the keyword of each
     checks_overflow: bool = False  # whether any line so far needs `_size`
-    names_all: bool = False  # whether any line so far needs `t.of("all")`
     reads_fields: bool = False  # whether any line so far needs `t.field`
 
     def expression(self, expr: Expr, within: int = 0) -> str:
@@ -121,8 +120,7 @@ class Speller:
 
     def segments(self, names: Iterable[str]) -> str:
         if (listed := list(names)) == list(self.definition.segments) and len(listed) > 1:
-            self.names_all = True
-            return 't.of("all")'
+            return "t.of(*SEGMENTS)"
         return f"t.of({', '.join(map(string, listed))})"
 
     def selection(self, selected: Selection) -> str:
@@ -193,7 +191,7 @@ class Speller:
     def _largest(self, var: Var) -> int:
         """What the module's other checks hold a variable to."""
         if var == START:
-            return 2**62
+            return 2**60
         if var.scope == "param":
             least = self.definition.params[var.name].minimum
             return max(2**31, magnitude(least, self._largest))

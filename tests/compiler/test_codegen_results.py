@@ -34,6 +34,13 @@ RARE = {
           - a sees a.t where key.x * 2000000000 < query.x * 2000000000
           - all sees b causally
     """,
+    "shared starts among ids below 0": """
+        layout:
+          - a: {positions: span.start - 2}
+          - repeat: any
+            of: [b: {positions: given}, c: {positions: 20 - span.start, advances: together}]
+          - d
+    """,
     "flags as numbers": """
         params: {f: true, n: {default: 2, min: 0}}
         layout:

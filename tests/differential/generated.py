@@ -22,7 +22,7 @@ def check_generated(case, rng):
         return False
     spec, inputs, labelled = case.subject.spec, case.data.inputs, case.data.labelled
     module = _module(spec, labels=labelled, attention=True)
-    module.ROWS_AT_ONCE = rng.choice([1, 3, 256])
+    module.STRIP = rng.choice([1, 3, 256])
     batch = module.bind(**inputs if labelled else for_module(spec, inputs))
     # A module cuts rectangles only by slices and by the names of segments.
     sides = case.view["queries"], case.view["keys"]

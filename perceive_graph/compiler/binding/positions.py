@@ -14,10 +14,9 @@ import torch
 from perceive_graph.compiler.binding.batch import Batch
 from perceive_graph.compiler.binding.given_ids import read_given, restarted
 from perceive_graph.compiler.binding.inputs import as_tensor
-from perceive_graph.compiler.ir.definition import Segment
-from perceive_graph.compiler.ir.expr import Expr, Var, variables
+from perceive_graph.compiler.ir.definition import START, Segment
+from perceive_graph.compiler.ir.expr import Expr, Op, Var, make, variables
 from perceive_graph.compiler.ir.instance import Instance
-from perceive_graph.compiler.ir.position_formulas import START, less_start
 from perceive_graph.compiler.lowering.tokens import UNBOUNDED, Tokens, evaluate_exactly
 from perceive_graph.compiler.support.arguments import require_batch
 from perceive_graph.compiler.support.arrays import Array, ranges
@@ -72,7 +71,7 @@ def position_ids(instance: Instance, tokens: Tokens, given: Mapping[str, Any]) -
             found = [_Ids(columns, slice(None), np.atleast_2d(values), False)]
         elif segment.positions == "slots":
             found = [_Ids(columns, slice(None), ranges(0, row.widths[spans])[None], True)]
-        elif START in variables(*map(less_start, _formulas(segment))):
+        elif START in variables(*map(_less_start, _formulas(segment))):
             span_by_span[number] = segment
             continue
         else:
@@ -128,6 +127,20 @@ def _formulas(segment: Segment) -> tuple[Expr, ...]:
     return () if isinstance(segment.positions, str) else segment.positions
 
 
+def _less_start(formula: Expr) -> Expr:
+    """The formula less one `span.start` that it adds, if it adds one."""
+    if formula == START:
+        return 0
+    if not isinstance(formula, Op) or formula.op not in ("+", "-"):
+        return formula
+    left, right = formula.args
+    if formula.op == "+" and START in (left, right):
+        return right if left == START else left
+    if formula.op == "+" and START not in variables(left):
+        return make("+", left, _less_start(right))
+    return make(formula.op, _less_start(left), right)
+
+
 def _evaluated(segment: Segment, row: Tokens, columns: Array, start: Any = None) -> list[_Ids]:
     """The ids on each axis. Without `start`, a formula that adds it leaves that for later."""
 
@@ -137,7 +150,7 @@ def _evaluated(segment: Segment, row: Tokens, columns: Array, start: Any = None)
     found = []
     formulas = _formulas(segment)
     for axis, formula in enumerate(formulas):
-        rest = less_start(formula) if start is None else formula
+        rest = _less_start(formula) if start is None else formula
         values = np.broadcast_to(evaluate_exactly(rest, column), (1, len(columns)))
         on_axes = slice(axis, axis + 1) if len(formulas) > 1 else slice(None)
         found.append(_Ids(columns, on_axes, values.astype(np.int64), rest != formula))

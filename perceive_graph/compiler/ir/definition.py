@@ -34,6 +34,7 @@ LAST_FIELDS = tuple(map(last_field, range(1, limits.NESTING)))
 BUILT_IN_FIELDS = ("index", "pos", "offset")
 # A token's place in its row, padding included. No spec can name it, so no attr can clash with it.
 COLUMN = "<column>"
+START = Var("span", "start")  # in a position formula
 IN_ORDER = make("<=", Var("key", "pos"), Var("query", "pos"))
 LATER = make("not", IN_ORDER)
 
