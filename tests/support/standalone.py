@@ -1,6 +1,7 @@
 """A spec's generated module, ready to call."""
 
 import runpy
+import sys
 from types import ModuleType, SimpleNamespace
 
 import torch
@@ -9,7 +10,9 @@ from perceive_graph.codegen.module import Module
 
 
 def generated(spec, labels=False, attention=False):
-    masks = ModuleType("generated")
+    # The compiler of torch 2.11 imports a function's module by its name.
+    name = f"generated_{len(sys.modules)}"
+    masks = sys.modules[name] = ModuleType(name)
     exec(compile(Module(spec, labels, attention).text, "generated.py", "exec"), vars(masks))
     return masks
 

@@ -85,9 +85,10 @@ def _run_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
             for tensor, is_wanted in zip((q, k, v, bias, sinks), wanted, strict=True)
         ]
         out = _attend(*copies, *others)  # type: ignore[arg-type]
+        # In torch 2.11, an edge straight into a custom function does not outlive its tensor.
+        edge = torch.autograd.graph.get_gradient_edge(out.view_as(out))
     leaves = [each for each in copies if each is not None and each.requires_grad]
-    record = torch.autograd.graph.get_gradient_edge(out), leaves
-    return _empty_output(q, v).copy_(out.detach()), handle_to(record)
+    return _empty_output(q, v).copy_(out.detach()), handle_to((edge, leaves))
 
 
 def _run_backward(grad: Tensor, handle: Tensor, like: list[Tensor]) -> list[Tensor]:
