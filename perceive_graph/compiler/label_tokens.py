@@ -100,10 +100,6 @@ def label_tokens(
     runs = find_runs(segment, opens, changes(segment, heads=opens | delimited))
     runs = split_runs(automaton, runs)
     indices = lowest_indices(automaton, runs.segment, runs.opens)
-    if automaton.depth == 1:
-        return Labels(
-            per_token(segment), per_token(indices[0].repeat(runs.length)), valid, document
-        )
     steps = steps_into(automaton, runs.segment, indices, runs.opens)
     if at := first_true(hides_a_round(automaton, steps)):
         item, token = np.argwhere(mask)[runs.first[at]]
@@ -112,7 +108,8 @@ def label_tokens(
             f"'{automaton.names[runs.segment[at]]}' ends; begin each with a segment of its own, "
             "or give `index` to bind_tokens"
         )
-    return Labels(per_token(segment), per_token(indices.T.repeat(runs.length, 0)), valid, document)
+    index = indices[0] if automaton.depth == 1 else indices.T
+    return Labels(per_token(segment), per_token(index.repeat(runs.length, 0)), valid, document)
 
 
 def markers(spec: Spec, tokens: TokenIds | None) -> dict[tuple[int, ...], str]:
