@@ -1,5 +1,6 @@
 """A spec bound to data."""
 
+import operator
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -133,7 +134,10 @@ class Batch:
             definition.require_layer(layer, BindError)
         if layer is None or not definition.layers:
             return self
-        kind = layer if isinstance(layer, str) else definition.kind_of_layer(layer, BindError)
+        if isinstance(layer, str):
+            kind: str | None = layer
+        else:
+            kind = definition.kind_of_layer(_number("layer", layer), BindError)
         return self.kept(("layer", kind), lambda: replace(self, layer_kind=kind))
 
     def head(self, head: int | str | None) -> "Batch":
@@ -147,9 +151,7 @@ class Batch:
             self.instance.definition.require_head(head, BindError)
         if head is None or not pattern:
             return self
-        if not isinstance(head, str) and head < 0:
-            raise BindError(f"heads count from 0, so there is no head {head}")
-        kind = head if isinstance(head, str) else pattern[head % len(pattern)]
+        kind = head if isinstance(head, str) else pattern[_number("head", head) % len(pattern)]
         return self.kept(("head", kind), lambda: replace(self, head_kind=kind))
 
     def heads(self, count: int | None) -> tuple["Batch", ...]:
@@ -266,6 +268,17 @@ class Batch:
         if ordered and ((later >= 0) & ((later <= earlier) | (earlier < 0))).any():
             raise BindError("key columns must increase, with any -1 at the end")
         return picked
+
+
+def _number(what: str, value: Any) -> int:
+    """The number of a layer or head. It may be of any integer type, a tensor's included."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise BindError(f"give a {what} by its number or kind, not as {value!r}") from None
+    if number < 0:
+        raise BindError(f"{what}s count from 0, so there is no {what} {number}")
+    return number
 
 
 # Plans and proofs are cached by instance, so the batches that a worker sends must share one.

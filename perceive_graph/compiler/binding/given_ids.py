@@ -6,21 +6,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from perceive_graph.compiler.binding.inputs import as_integers, flattened, to_host
+from perceive_graph.compiler.binding.inputs import as_integers, by_span, to_host
 from perceive_graph.compiler.lowering.tokens import Tokens
 from perceive_graph.compiler.support.arrays import Array
 from perceive_graph.compiler.support.errors import BindError
 
 
-def read_given(name: str, value: Any, tokens: Tokens, columns: Array) -> Array:
-    """The ids of the segment's `columns` in `tokens.end_to_end`, as [n] or [axes, n]."""
+def read_given(name: str, value: Any, tokens: Tokens, number: int, columns: Array) -> Array:
+    """The ids given for the segment `number` at `columns` of `end_to_end`, as [n] or [axes, n]."""
     size, length = tokens.shape
     if value is None:
         if len(columns):
             raise BindError(f"missing position ids: '{name}' has `positions: given`")
         return np.zeros(0, np.int64)
-    if isinstance(value, list | tuple) and (by_span := flattened(value)):
-        pieces = [_read(f"{name}[{index}]", each) for index, each in enumerate(by_span)]
+    indices = tokens.spans.indices[:, tokens.spans.segment == number]
+    if isinstance(value, list | tuple) and (tensors := by_span(name, value, indices)):
+        pieces = [_read(f"{name}[{index}]", each) for index, each in enumerate(tensors)]
         if len({piece.shape[:-1] for piece in pieces}) > 1:
             raise BindError(f"the position ids of the spans of '{name}' differ in axes or items")
         ids = np.concatenate(pieces, axis=-1)

@@ -1,6 +1,6 @@
 """Checks the tensors that a caller passes, and brings them to the host."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -91,11 +91,29 @@ class Inputs:
             )
 
 
-def flattened(value: Any) -> list[Any]:
-    """The entries of lists that nest, in order."""
-    if not isinstance(value, list | tuple):
-        return [value]
-    return [entry for each in value for entry in flattened(each)]
+def by_span(name: str, lists: Any, indices: Array) -> list[Any]:
+    """The entries of flat or nested lists, for spans with these [depth, spans] indices.
+
+    An inner list stands for one outer round, so its entries must be for that round's spans.
+    """
+    entries = list(_with_places(lists, ()))
+    for (place, _), own in zip(entries, indices.T.tolist(), strict=False):
+        outer = list(place[:-1])
+        if outer != own[: len(outer)]:
+            entry = name + "".join(f"[{index}]" for index in place)
+            raise BindError(
+                f"'{entry}' would go to a span with the indices {own}; nest the lists as the "
+                "spans are nested, or give one flat list"
+            )
+    return [entry for _, entry in entries]
+
+
+def _with_places(value: Any, place: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], Any]]:
+    if isinstance(value, list | tuple):
+        for index, each in enumerate(value):
+            yield from _with_places(each, (*place, index))
+    else:
+        yield place, value
 
 
 def as_device(device: torch.device | str | int) -> torch.device:

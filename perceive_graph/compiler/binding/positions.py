@@ -109,12 +109,13 @@ def _given_ids(instance: Instance, tokens: Tokens, given: Mapping[str, Any]) -> 
     for number, (name, segment) in enumerate(instance.segments.items()):
         if segment.positions == "given":
             _, columns = _spans_and_columns(tokens.end_to_end, number)
-            ids[number] = read_given(name, given.get(name), tokens, columns)
+            ids[number] = read_given(name, given.get(name), tokens, number, columns)
     passed = [name for name in instance.segments if given.get(name) is not None]
     is_packed = tokens.spans.document.max(initial=-1) >= tokens.spans.rows
     if not passed or not is_packed:
         return ids
-    whole = read_given(passed[0], given[passed[0]], tokens, np.arange(tokens.valid.size))
+    name, everywhere = passed[0], np.arange(tokens.valid.size)
+    whole = read_given(name, given[name], tokens, instance.definition.segment_ids[name], everywhere)
     return restarted(ids, whole, tokens)
 
 

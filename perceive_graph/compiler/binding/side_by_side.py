@@ -10,7 +10,7 @@ import numpy as np
 from perceive_graph.compiler.binding.admission import admitted
 from perceive_graph.compiler.binding.inputs import (
     Inputs,
-    flattened,
+    by_span,
     require_batch_fits,
     require_known,
 )
@@ -140,8 +140,9 @@ def _open_count(
     if len(block.units) > 1:
         raise BindError(f"the order of {', '.join(names)} differs per item, so use bind_tokens")
     entries = [outlines[name] for name in names if name in outlines]
-    for index in outer:  # a length stands for all that lies under it
-        entries = [each and each[index] for each in entries if each is None or index < len(each)]
+    for index in outer:  # a length, which is None here, stands for all that lies under it
+        reaching = (each for each in entries if each is None or index < len(each))
+        entries = [None if each is None else each[index] for each in reaching]
     lists = [len(each) for each in entries if each is not None]
     if lists or (unfinished and not entries):
         return max(lists, default=0)
@@ -161,7 +162,7 @@ def _read_spans(
 
     def read(label: str, value: Any, slots: _Slots) -> None:
         if isinstance(value, _INTEGERS):
-            widths[slots if isinstance(slots, int) else flattened(slots)] = _length(label, value)
+            widths[_numbers(slots)] = _length(label, value)
         elif isinstance(slots, int):
             masks[slots] = inputs.mask(label, value)
             widths[slots] = masks[slots].shape[1]
@@ -170,7 +171,7 @@ def _read_spans(
             for index, each in enumerate(value):
                 read(f"{label}[{index}]", each, slots[index])
             if len(value) < len(slots):
-                widths[flattened(slots[len(value) :])] = _MISSING
+                widths[_numbers(slots[len(value) :])] = _MISSING
         elif len(slots) == 1:
             read(label, value, slots[0])
         else:
@@ -196,6 +197,12 @@ def _read_spans(
             raise BindError(f"missing input '{span}': give a [B, n] validity mask or a length")
         widths[end:] = 0
     return widths, masks
+
+
+def _numbers(slots: _Slots) -> list[int]:
+    if isinstance(slots, int):
+        return [slots]
+    return [number for each in slots for number in _numbers(each)]
 
 
 def _require_entries(name: str, entries: int, count: int, may_be_fewer: bool) -> None:
@@ -228,10 +235,10 @@ def _read_field(
         raise BindError(f"'{name}' must have one entry for each of: {', '.join(carriers)}")
     for label, numbers, each in groups:
         if isinstance(each, list | tuple):
-            by_span = flattened(each)
-            rest_is_empty = not widths[numbers[len(by_span) :]].any()
-            _require_entries(label, len(by_span), len(numbers), rest_is_empty)
-            for at, tensor in enumerate(by_span):
+            tensors = by_span(label, each, row.spans.indices[:, numbers])
+            rest_is_empty = not widths[numbers[len(tensors) :]].any()
+            _require_entries(label, len(tensors), len(numbers), rest_is_empty)
+            for at, tensor in enumerate(tensors):
                 yield _Piece(f"{label}[{at}]", numbers[at : at + 1], read(f"{label}[{at}]", tensor))
         else:
             yield _Piece(label, numbers, read(label, each))
