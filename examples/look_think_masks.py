@@ -24,7 +24,7 @@ FIELDS = {"visual": ("prompt",)}  # the segments that carry each tag or attr
 DEFAULTS = {"pairs": 4, "chain_links": True, "late_visual": True}
 PINNED: dict[str, int] = {}
 ANY = 2**31  # as a count or a length: no limit
-STRIP = 256  # so many rows of a dense mask are worked on at once
+STRIP = 512  # so many rows of a dense mask are worked on at once
 BindError = SpecError = ValueError
 # The queries see the keys, wherever each (key's value, operator, query's value) holds.
 Clause = tuple[Tensor, Tensor, list[tuple[Tensor, Callable[[Tensor, Tensor], Tensor], Tensor]]]
@@ -190,7 +190,10 @@ def dense(batch: Batch | None = None, /, *, dtype: Any = None, **options: Any) -
             mask[:, 0, down, across].bitwise_or_((seen & keys[:, None, across]).view(torch.bool))
     cells, valid = mask.view(torch.uint8), valid[:, None, None].byte()  # items differ in padding
     mask = (cells.bitwise_and_(valid) if len(valid) == 1 else cells & valid).view(torch.bool)
-    mask[:, :, torch.isin(rows[0], columns), torch.isin(columns[0], rows[0])] = True  # self edges
+    if torch.equal(rows[0], columns[0]):  # the self edges
+        mask.diagonal(dim1=2, dim2=3).fill_(True)
+    else:
+        mask |= rows[0, :, None] == columns
     if dtype in (None, torch.bool):
         return mask
     _require(getattr(dtype, "is_floating_point", False), "dtype must be bool or a floating type")
