@@ -99,11 +99,7 @@ def columns_behind(mask_mod: object) -> tuple[Tensor, tuple[Lane, ...]] | None:
 
 def mask_mod_within(bounds: Tensor, kind_of_head: Tensor) -> Callable[..., Tensor]:
     """`bounds` holds the lines of `query_bounds`, as [lines, B, kinds of head, queries]."""
-    sizes = torch.from_numpy(np.array(bounds.shape))
-    # Even under dynamic=True, these axes must have constant sizes: see the two ways to read them.
-    for tensor, axes in (bounds, (0, 2)), (kind_of_head, 0), (sizes, 0):
-        torch._dynamo.mark_static(tensor, axes)
-    return partial(_within, bounds, kind_of_head, sizes)
+    return partial(_within, bounds, kind_of_head, torch.from_numpy(np.array(bounds.shape)))
 
 
 def bounds_behind(mask_mod: object) -> tuple[Tensor, Tensor] | None:
@@ -194,6 +190,9 @@ def _within(
     key: Tensor,
 ) -> Tensor:
     """The `mask_mod` that only compares the key with the query's bounds."""
+    if torch.compiler.is_dynamo_compiling():  # only the items and the queries may be dynamic
+        for tensor, axis in (bounds, 0), (bounds, 2), (kind_of_head, 0), (sizes, 0):
+            torch._dynamo.mark_static(tensor, axis)
     # `head * 0` would be folded into a constant tensor, which torch does not pack as an index.
     kind = kind_of_head[head] if len(kind_of_head) > 1 else head % 1
     if bounds.is_cpu:

@@ -97,11 +97,15 @@ class Pool:
         self, gates: Tensor, embeddings: Tensor, query: Tensor, index: Tensor | None
     ) -> None:
         size, features = self._seen.shape
-        given = {"gates": (gates, "[N, D]"), "embeddings": (embeddings, "[D, H]")}
-        for name, (tensor, shape) in {**given, "query": (query, "[H]")}.items():
-            rank = shape.count(",") + 1
-            if not (
-                isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.ndim == rank
+        for name, tensor, rank, shape in (
+            ("gates", gates, 2, "[N, D]"),
+            ("embeddings", embeddings, 2, "[D, H]"),
+            ("query", query, 1, "[H]"),
+        ):
+            if (
+                not isinstance(tensor, Tensor)
+                or not tensor.is_floating_point()
+                or tensor.ndim != rank
             ):
                 raise BindError(f"'{name}' must be a floating tensor of shape {shape}")
             if tensor.device != gates.device:

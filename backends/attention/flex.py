@@ -22,14 +22,12 @@ _copies = count()
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, batch: Batch, scores: Scores) -> Tensor:
-    refused = {
-        "has no dropout": scores.dropout_p > 0,
-        "takes no bias": scores.bias is not None,
-        "takes no float64": q.dtype == torch.float64,
-    }
-    for reason, applies in refused.items():
-        if applies:
-            raise BindError(f"the 'flex' path {reason}; use 'auto' or 'dense'")
+    if scores.dropout_p > 0:
+        raise BindError("the 'flex' path has no dropout; use 'auto' or 'dense'")
+    if scores.bias is not None:
+        raise BindError("the 'flex' path takes no bias; use 'auto' or 'dense'")
+    if q.dtype == torch.float64:
+        raise BindError("the 'flex' path takes no float64; use 'auto' or 'dense'")
     if not q.is_cpu:
         return with_zero_padding(_on_accelerator, q, k, v, batch, scores)
     out: Tensor = _BorrowedBackward.apply(q, k, v, scores.sinks, batch, scores)

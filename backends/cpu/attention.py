@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from perceive_graph.backends.attention.guard import needs_gradients
 from perceive_graph.backends.cpu import threads
 from perceive_graph.backends.cpu.kernel.call import VECTOR, Job, KernelCall, Mask, Strided
 from perceive_graph.backends.cpu.memory import empty
@@ -36,7 +37,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, batch: Batch, scores: Scores) -> Ten
     group = q.shape[1] // k.shape[1]
     plan = batch.kept(("fused plan", group), partial(make_plan, batch.visibility, group))
     inputs = q, k, v, scores.bias, scores.sinks
-    if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in inputs):
+    if needs_gradients(*inputs):
         out: Tensor = _Attention.apply(*inputs, plan, scores)
         return out
     return _narrowed(_forward(q, k, v, plan, scores, softmax=None), v)
@@ -61,12 +62,8 @@ class _Attention(torch.autograd.Function):
         d_q, d_k, d_v = (_empty_like(tensors[name]) for name in "qkv")
         d_bias = softmax.new_zeros(*q.shape[:3], k.shape[2]) if ctx.needs_input_grad[3] else None
         softmax = softmax.float().clone(memory_format=torch.contiguous_format)
-        tensors |= {
-            "out": _readable(out.to(d_q.dtype)),
-            "softmax": softmax,
-            "d_out": _readable(d_out),
-        }
-        tensors |= {"d_q": d_q, "d_k": d_k, "d_v": d_v, "d_bias": d_bias}
+        tensors |= {"out": _readable(out.to(d_q.dtype)), "d_out": _readable(d_out)}
+        tensors |= {"softmax": softmax, "d_q": d_q, "d_k": d_k, "d_v": d_v, "d_bias": d_bias}
         mask, costs = ctx.plan.mask(), ctx.plan.costs.sum(axis=1)
         tasks = backward_tasks(mask, costs, k.shape[1], torch.get_num_threads())
         _run(Job.BACKWARD, mask, tasks, tensors, scores)
@@ -126,7 +123,7 @@ def _in_memory(tensor: Tensor) -> Tensor:
 
 
 def _readable(tensor: Tensor) -> Tensor:
-    """In float32 or bfloat16, with each row in one piece, of whole vectors, at a whole float."""
+    """In float32 or bfloat16. Rows are contiguous whole vectors, and strides are whole floats."""
     if tensor.dtype == torch.float16:
         tensor = tensor.float()
     if missing := -tensor.shape[3] % VECTOR:

@@ -68,7 +68,9 @@ def make_plan(visibility: Visibility, group: int) -> TilePlan:
 
     tried = [np.argsort(~visibility.valid, kind="stable")]
     best = in_order(tried[0])
-    for order in _other_orders(visibility) if rows * group > TILE else ():
+    if rows * group <= TILE:
+        return best
+    for order in _other_orders(visibility):
         if any(np.array_equal(order, earlier) for earlier in tried):
             continue
         tried.append(order)

@@ -27,9 +27,8 @@ def dense(
     size, queries, keys = by_head[0].visibility.shape
     shape = size, len(by_head), queries, keys
     if (needed := math.prod(shape) * dtype.itemsize) > limits.DENSE_BYTES:
-        sides = " x ".join(
-            f"{side:,}" for side in (shape if len(by_head) > 1 else (size, queries, keys))
-        )
+        shown = shape if len(by_head) > 1 else (size, queries, keys)
+        sides = " x ".join(f"{side:,}" for side in shown)
         raise BindError(
             f"a dense mask of {sides} takes {needed / 2**30:,.0f} GiB, "
             f"past the limit of {limits.DENSE_BYTES // 2**30}; use block_mask or sparsity_map"

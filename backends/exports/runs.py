@@ -40,17 +40,18 @@ def run_begins(lanes: list[Lane], stretch_begins: list[Array], item_begins: Arra
         np.where(begin, -1, lane.bits ^ np.roll(lane.bits, 1))
         for lane, begin in zip(lanes, stretch_begins, strict=True)
     ]
+    is_border = np.any(borders, axis=0)
     meets = np.zeros_like(begins)
     for one, other in combinations(bounds, 2):
         meets |= _turns_true(one == other)
     for bound in bounds:
-        rows = np.flatnonzero(_moves(bound) & ~begins)
+        rows = np.flatnonzero(_moves(bound) & ~begins & is_border.take(bound, mode="clip"))
         keys = bound[rows]
         for lane, border in zip(lanes, borders, strict=True):
             meets[rows[(lane.wants[rows] & border.take(keys, mode="clip")) != 0]] = True
     meets[:-1] &= ~begins[1:]  # bounds that meet in a run's last row have no time to pass
     if band_bounds:
-        meets |= _band_crossings(lanes, stretch_begins, bounds, np.any(borders, axis=0))
+        meets |= _band_crossings(lanes, stretch_begins, bounds, is_border)
     return begins | meets
 
 

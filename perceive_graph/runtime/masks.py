@@ -1,11 +1,12 @@
 """Typed names for the built-in back ends."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+import torch
 
 from perceive_graph.compiler.binding.lower import lower
 
 if TYPE_CHECKING:
-    import torch
     from torch.nn.attention.flex_attention import BlockMask
 
     from perceive_graph.backends.triton.sparsity import SparsityMap
@@ -15,12 +16,12 @@ if TYPE_CHECKING:
 def dense(
     batch: "Batch",
     *,
-    dtype: "torch.dtype | None" = None,
+    dtype: torch.dtype | None = None,
     layer: int | str | None = None,
     heads: int | None = None,
     queries: "Columns | None" = None,
     keys: "Columns | None" = None,
-) -> "torch.Tensor":
+) -> torch.Tensor:
     """The mask as a [B, 1, queries, keys] tensor on the batch's device, True where visible.
 
     Where kinds of head differ, it is [B, heads, queries, keys].
@@ -39,7 +40,7 @@ def dense(
     >>> pg.dense(batch, dtype=torch.float16, queries=slice(1, 2)).flatten().tolist()
     [0.0, 0.0, -65504.0]
     """
-    mask: torch.Tensor = lower(
+    mask: torch.Tensor = _lower(
         batch, "dense", dtype=dtype, layer=layer, heads=heads, queries=queries, keys=keys
     )
     return mask
@@ -70,7 +71,7 @@ def block_mask(
     >>> mask.full_kv_num_blocks.flatten().tolist(), mask.kv_num_blocks.flatten().tolist()
     ([0, 1, 2], [1, 1, 1])
     """
-    mask: BlockMask = lower(
+    mask: BlockMask = _lower(
         batch, "flex", block_size=block_size, layer=layer, heads=heads, queries=queries, keys=keys
     )
     return mask
@@ -104,7 +105,14 @@ def sparsity_map(
     >>> indices[full:partial].tolist(), indices[partial:end].tolist()
     ([0, 1], [2])
     """
-    mask: SparsityMap = lower(
+    mask: SparsityMap = _lower(
         batch, "triton", block_size=block_size, layer=layer, heads=heads, queries=queries, keys=keys
     )
     return mask
+
+
+def _lower(batch: "Batch", backend: str, **options: Any) -> Any:
+    """Under `torch.compile` it ends the graph, since dynamo would trace NumPy as torch."""
+    if torch.compiler.is_dynamo_compiling():
+        return torch.compiler.disable(lower)(batch, backend, **options)  # type: ignore[no-untyped-call]
+    return lower(batch, backend, **options)

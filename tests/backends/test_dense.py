@@ -1,6 +1,7 @@
 import pytest
 import torch
 import yaml
+from torch.nn.attention.flex_attention import create_mask
 
 import perceive_graph as pg
 from perceive_graph.backends.dense import bits
@@ -158,3 +159,16 @@ def test_huge_numbers_give_pythons_result_or_a_refusal(where):
             found = str(error)
         assert found in ([oracle.mask(item) for item in some], OVERFLOW)
         assert found != OVERFLOW or "* n * n" in where or "n * 4" in where or "+" in where
+
+
+@pytest.mark.parametrize("build", [pg.dense, pg.block_mask, pg.sparsity_map])
+def test_masks_can_be_built_inside_a_compiled_function(build):
+    def last_row(mask):
+        if build is pg.sparsity_map:
+            return mask.query_columns[1:3, 0, -1].tolist()
+        seen = mask if build is pg.dense else create_mask(mask.mask_mod, 1, 1, 600, 600, "cpu")
+        keys = seen[0, 0, -1].nonzero()
+        return [int(keys.min()), int(keys.max()) + 1]
+
+    batch = pg.load("sliding_window", window=5).bind(text=600)
+    assert last_row(torch.compile(lambda: build(batch), backend="eager")()) == [595, 600]
