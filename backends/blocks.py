@@ -15,7 +15,7 @@ from perceive_graph.plugins import Array, BindError, limits
 _CELLS_AT_ONCE = 2**18  # lanes x items x blocks
 _SPARE_CUTS = 64
 _LARGEST_BLOCK = 2**24
-# The first axis of each summary: what bounds the pairs that may be visible, and those that are.
+# Each summary comes twice, along its first axis: for pairs that may be visible, and surely are.
 _MAYBE, _SURELY = 0, 1
 
 
@@ -182,7 +182,10 @@ def _extremes(one: np.ufunc, other: np.ufunc, columns: Array, cuts: Array) -> Ar
 
 
 def _cuts(wants: Array, borders: Array, block: int) -> Array:
-    """Where pieces start: at each block, and around long runs of rows that want the same keys."""
+    """Where pieces start: at each block, and where rows begin to want other keys.
+
+    If such changes are many, only those beside a long run count; if those are many too, none do.
+    """
     is_cut = find_borders(wants)
     (changes,) = is_cut.nonzero()
     if len(changes) > _SPARE_CUTS:

@@ -1,1 +1,1 @@
-"""The attention paths "dense" and "flex", and a guard that any path can use."""
+"""The attention paths "dense" and "flex", and the checks and guard that any path can use."""

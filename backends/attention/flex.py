@@ -71,7 +71,7 @@ class _BorrowedBackward(torch.autograd.Function):
         with torch.enable_grad(), without_autocast(grad):
             out = attention_path("fused")(q, k, v, ctx.batch, ctx.scores._replace(sinks=sinks))
             grads = torch.autograd.grad(out, leaves, grad)
-        return *grads, *[None] * (6 - len(grads))
+        return *grads[:3], None if sinks is None else grads[3], None, None
 
 
 def _run(

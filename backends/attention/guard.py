@@ -13,7 +13,7 @@ from torch import Tensor
 
 from perceive_graph.plugins import Array, AttentionPath, Batch, Scores, Visibility, chunks
 
-_WILD = 2.0**56  # dot products of smaller numbers stay within float32
+_HUGE = 2.0**56  # dot products of smaller numbers stay within float32
 _CELLS_AT_ONCE = 2**22
 
 
@@ -28,12 +28,14 @@ def guarded(
         out = _with_zero_rows(path, q, k, v, batch, scores)
         if not math.isnan(out.sum()):
             return out
-    elif _is_tame(k) and _is_tame(v):
+    elif _is_ordinary(k) and _is_ordinary(v):
         return _with_zero_rows(path, q, k, v, batch, scores)
 
-    tame = ((k.abs() < _WILD).all(dim=(1, 3)) & (v.abs() < _WILD).all(dim=(1, 3)))[:, None, :, None]
-    out = _with_zero_rows(path, q, k.where(tame, 0), v.where(tame, 0), batch, scores)
-    affected = _rows_that_see(batch.visibility, ~tame[:, 0, :, 0].numpy())
+    # Rows that see no huge key get their result with those keys zeroed, and the others without.
+    is_ordinary = (k.abs() < _HUGE).all(dim=(1, 3)) & (v.abs() < _HUGE).all(dim=(1, 3))
+    kept = is_ordinary[:, None, :, None]
+    out = _with_zero_rows(path, q, k.where(kept, 0), v.where(kept, 0), batch, scores)
+    affected = _rows_that_see(batch.visibility, ~is_ordinary.numpy())
     if not affected.any():
         return out
     rows = torch.from_numpy(affected)[:, None, :, None]
@@ -85,9 +87,9 @@ def _rows_apart(tensor: Tensor) -> Tensor:
     return tensor.contiguous() if 0 < item < width or 0 < head < width or row < width else tensor
 
 
-def _is_tame(tensor: Tensor) -> bool:
+def _is_ordinary(tensor: Tensor) -> bool:
     values = tensor.detach()
-    return values.amin().item() > -_WILD and values.amax().item() < _WILD
+    return values.amin().item() > -_HUGE and values.amax().item() < _HUGE
 
 
 def _rows_that_see(visibility: Visibility, keys: Array) -> Array:

@@ -19,7 +19,7 @@ def linear_pieces(constant: list[Array], linear: list[Array], begins: Array) -> 
         step = np.diff(column)
         begins[1:] |= (step < 0) | (step > 1)
         bends[2:] |= step[1:] != step[:-1]
-    # A piece's second place sets its steps. So of several bends in a row, every other one cuts.
+    # Any two places fit one piece. So where the step changes at each place, cut at every other.
     places = np.flatnonzero(bends[1:] & ~begins[1:] & ~begins[:-1]) + 1
     first_of_streak = np.maximum.accumulate(np.where(np.diff(places, prepend=-1) > 1, places, 0))
     begins[places[(places - first_of_streak) % 2 == 0]] = True

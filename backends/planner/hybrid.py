@@ -109,8 +109,8 @@ def _places(items: list[int], columns: list[Array], length: int) -> list[Array]:
 def _tokens(result: Tensor) -> Tensor:
     """A result of our kernel as [B * L, H, D], to write into.
 
-    Selective checkpointing may hold that result and hand it out again, but not once it has seen
-    it change. Writing the same rows twice is harmless, so this goes around the version counter.
+    Selective checkpointing may cache that result, and raises if a cached tensor's version changes.
+    Writing the same rows twice is harmless, so `.data` bypasses the version counter.
     """
     return result.data.transpose(1, 2).view(-1, result.shape[1], result.shape[3])
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from perceive_graph.backends.attention.fit import require_fit
 from perceive_graph.backends.attention.guard import guarded
 from perceive_graph.backends.autocast import autocast
 from perceive_graph.backends.triton import operators
@@ -103,26 +104,9 @@ def _require_supported(q: Tensor, v: Tensor) -> None:
 
 def _require_matching(q: Tensor, k: Tensor, v: Tensor, sparsity: SparsityMap) -> None:
     items, queries, keys = sparsity.shape
-    size = items // sparsity.heads
-    if (
-        not q.ndim == k.ndim == v.ndim == 4
-        or (q.shape[0], q.shape[2]) != (size, queries)
-        or not k.shape[:3] == v.shape[:3] == (size, k.shape[1], keys)
-        or q.shape[3] != k.shape[3]
-    ):
-        raise BindError(
-            f"this map needs q as [{size}, H, {queries}, D], and k and v as "
-            f"[{size}, G, {keys}, D], not {list(q.shape)}, {list(k.shape)} and {list(v.shape)}"
-        )
+    require_fit(q, k, v, (items // sparsity.heads, queries, keys))
     if sparsity.heads not in (1, q.shape[1]):
         raise BindError(f"this map is for {sparsity.heads} query heads, not {q.shape[1]}")
-    if k.shape[1] == 0 or q.shape[1] % k.shape[1]:
-        raise BindError(f"{q.shape[1]} query heads do not split among {k.shape[1]} key heads")
-    if not q.dtype == k.dtype == v.dtype:
-        raise BindError(f"q, k and v must share a dtype, not {q.dtype}, {k.dtype} and {v.dtype}")
-    device = sparsity.key_columns.device
-    if not q.device == k.device == v.device == device:
-        raise BindError(
-            f"the map is on {device}, but q, k and v are on {q.device}, {k.device} and {v.device}"
-        )
+    if q.device != (device := sparsity.key_columns.device):
+        raise BindError(f"the map is on {device}, but q, k and v are on {q.device}")
     _require_supported(q, v)

@@ -51,7 +51,7 @@ def map_of(visibility: Visibility, block: tuple[int, int], device: torch.device)
     height, width = block_counts(visibility.shape, block)
     columns = pack(visibility, blind_padding=True)
 
-    # Count first, so that the lists are written in place. Strips wait at a bit per block.
+    # Count first, so that the lists are written in place. Until then, keep a bit for each block.
     forward, backward = _Builder(size, height), _Builder(size, width)
     strips = []
     for rows, key_blocks, kinds in classify(columns, block):

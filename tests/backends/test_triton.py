@@ -260,14 +260,15 @@ def test_a_saved_map_still_works(device):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda q, k, v: (q[:, :, 1:], k, v), r"needs q as \[1, H, 9, D\]"),
-        (lambda q, k, v: (q, k[..., :8], v), "needs q as"),
-        (lambda q, k, v: (q[0], k, v), "needs q as"),
-        (lambda q, k, v: (q[:, :3], k, v), "3 query heads do not split among 2"),
-        (lambda q, k, v: (q.half(), k, v), "share a dtype"),
+        (lambda q, k, v: (q[:, :, 1:], k, v), r"'q' must have shape \[1, heads, 9, "),
+        (lambda q, k, v: (q, k[..., :8], v), "head sizes differ"),
+        (lambda q, k, v: (q[0], k, v), "'q' must have shape"),
+        (lambda q, k, v: (q[:, :3], k, v), "have 3, 2 and 2"),
+        (lambda q, k, v: (q.half(), k, v), "one floating dtype"),
         (lambda *qkv: (each.double() for each in qkv), "not torch.float64"),
         (lambda *qkv: (each.repeat(1, 1, 1, 17) for each in qkv), "not 272"),
-        (lambda q, k, v: (q, k.to("meta"), v), "the map is on cpu"),
+        (lambda q, k, v: (q, k.to("meta"), v), "devices differ"),
+        (lambda *qkv: (each.to("meta") for each in qkv), "the map is on cpu"),
     ],
 )
 def test_tensors_that_do_not_fit_are_refused(change, message):

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from perceive_graph.backends.attention.fit import require_fit
 from perceive_graph.backends.autocast import autocast, without_autocast
 from perceive_graph.compiler.binding.batch import Batch
 from perceive_graph.compiler.support.arguments import require_batch
@@ -24,7 +25,6 @@ from perceive_graph.runtime.dispatch.heads import head_kinds
 from perceive_graph.runtime.dispatch.inputs import (
     read_bias,
     read_scores,
-    require_fit,
     require_tensors,
 )
 from perceive_graph.runtime.dispatch.rectangles import name_of

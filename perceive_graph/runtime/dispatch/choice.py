@@ -6,17 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from perceive_graph.backends.attention.fit import require_fit
 from perceive_graph.backends.autocast import autocast, without_autocast
 from perceive_graph.backends.cpu.attention import worthwhile
 from perceive_graph.backends.planner.calls import SdpaPlan, plan_of
 from perceive_graph.plugins import Batch, BindError, attention_path
 from perceive_graph.runtime.dispatch.heads import PathCall, attend_by_kind, calls_by_kind
-from perceive_graph.runtime.dispatch.inputs import (
-    read_scores,
-    require_fit,
-    require_result,
-    require_tensors,
-)
+from perceive_graph.runtime.dispatch.inputs import read_scores, require_result, require_tensors
 from perceive_graph.runtime.dispatch.self_check import case_of, known_objection
 from perceive_graph.runtime.dispatch.tracing import (
     outside_graphs,

@@ -18,7 +18,7 @@ from perceive_graph.runtime.dispatch.rectangles import rectangle
 from perceive_graph.runtime.dispatch.self_check import own_autograd
 from perceive_graph.runtime.dispatch.tracing import require_no_export
 
-_FAR = 2**62
+_OPEN_END = 2**62  # stands for None in a slice
 
 
 def attend_in_graph(
@@ -51,7 +51,7 @@ def _as_arguments(columns: Columns | None) -> tuple[Tensor | None, str | None, l
     """An operator has no union types, so each way to name columns is an argument of its own."""
     if isinstance(columns, slice):
         step = 1 if columns.step is None else columns.step
-        end = _FAR if step > 0 else -_FAR
+        end = _OPEN_END if step > 0 else -_OPEN_END
         start = -end if columns.start is None else columns.start
         return None, None, [start, end if columns.stop is None else columns.stop, step]
     return (None, columns, None) if isinstance(columns, str) else (columns, None, None)
