@@ -31,7 +31,6 @@ _LATEX = {ord(char): f"\\{char}" for char in "&%$#_{}"} | {
     ord("["): "{[}",  # the \\ that ends the row before would read either as its option
     ord("*"): "{*}",
 }
-# pdfLaTeX refuses these signs in text, and the default font of other engines lacks them.
 # These are errors in pdfLaTeX's text, so they are set as mathematics. HTML has the same names.
 _GREEK = """
     alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau
