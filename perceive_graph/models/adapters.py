@@ -23,10 +23,20 @@ from perceive_graph.models.wrapper import ModelWrapper
 class _AroundTheSpec:
     def _enable_peft_forward_hooks(self, *args: Any, **options: Any) -> Any:
         holder: Any = self
-        moves_rows = pretrained(holder).share_prefixes or (options.get("num_beams") or 1) > 1
-        if moves_rows and options.get("adapter_names") is not None:
-            raise BindError("'adapter_names' cannot be used with share_prefixes or with beams")
+        if options.get("adapter_names") is not None:
+            model = pretrained(holder)
+            if model.latents.lengths or model.share_prefixes or (options.get("num_beams") or 1) > 1:
+                raise BindError(
+                    "'adapter_names' cannot be used with latents, share_prefixes or beams; choose "
+                    "one adapter for the whole batch with `set_adapter`"
+                )
         return super()._enable_peft_forward_hooks(*args, **options)  # type: ignore[misc]
+
+    def add_adapter(self, adapter_name: str, peft_config: Any, *args: Any, **options: Any) -> None:
+        holder: Any = self
+        if pretrained(holder).latents.lengths:
+            _train_latents_too(peft_config)
+        super().add_adapter(adapter_name, peft_config, *args, **options)  # type: ignore[misc]
 
     def save_pretrained(self, save_directory: str | Path, *args: Any, **options: Any) -> None:
         holder: Any = self
@@ -34,7 +44,11 @@ class _AroundTheSpec:
         given = options.get("state_dict") or holder.state_dict()
         state = {key.removeprefix("base_model.model."): each for key, each in given.items()}
         state = saving.without_adapters(state, holder.peft_config)
-        if model.base.name_or_path:
+        if not model.base.name_or_path:
+            saving.require_unmerged(model)
+        elif Path(model.base.name_or_path).resolve() == folder.resolve():
+            raise BindError(f"'{folder}' holds these adapters' base model; save them elsewhere")
+        else:
             state = {key: each for key, each in state.items() if key.startswith("latents.")}
         state = saving.whole_tensors(state)
         adapters = saving.adapters_of(holder, "around")
@@ -71,6 +85,7 @@ def _adopt(module: nn.Module, name: str, tuner: Any) -> None:
     model = next((each for each in tuner.modules() if isinstance(each, ModelWrapper)), None)
     if model is None:
         return
+    from peft import LoraConfig
     from peft.utils.other import set_additional_trainable_modules
 
     if tuner is model:  # prompt learning has no tuner
@@ -82,10 +97,16 @@ def _adopt(module: nn.Module, name: str, tuner: Any) -> None:
         model.base.name_or_path = ""  # its path has other weights, so they are saved too
     if model.latents.lengths:
         for adapter, config in tuner.peft_config.items():
-            if "latents" not in (config.modules_to_save or ()):
-                config.modules_to_save = [*(config.modules_to_save or ()), "latents"]
-                set_additional_trainable_modules(model, config, model.config, adapter)
+            _train_latents_too(config)
+            # peft has seen to all else that the config names.
+            rest = LoraConfig(modules_to_save=["latents"], inference_mode=config.inference_mode)
+            set_additional_trainable_modules(model, rest, {}, adapter)
         mix_in(model.latents, _BySegment)
+
+
+def _train_latents_too(config: Any) -> None:
+    """peft then gives the adapter a copy of the latents, which it trains and saves."""
+    config.modules_to_save = list(dict.fromkeys([*(config.modules_to_save or ()), "latents"]))
 
 
 register_module_module_registration_hook(_adopt)

@@ -41,7 +41,8 @@ class Decoding:
 
     def __init__(self, run: CachedRun) -> None:
         self._run = run
-        self._markers = run.masked.masking.labelling.markers
+        self._labelling = run.masked.masking.labelling
+        self._markers = self._labelling.markers
         self._recent: list[list[int]] = [[] for _ in run.state.cursors]  # for long markers
         self._draft: _Draft | None = None
 
@@ -193,8 +194,9 @@ class Decoding:
                 self._run.state.cursors, ids, map(np.flatnonzero, kept), strict=True
             )
         ]
+        recent = self._recent_after(moves)
         self._run.accept(moves, fed, ran, last)
-        self._remember(moves)
+        self._recent = recent
         return self._append([cursor.past_full_span() for cursor, _ in moves], Fed())
 
     def reorder(self, items: Tensor | Sequence[int]) -> None:
@@ -231,16 +233,23 @@ class Decoding:
         return self.fork()
 
     def _append(self, moves: list[Move], fed: Fed) -> Tensor:
+        recent = self._recent_after(moves)
         self._draft = None
         self._run.append(moves, fed)
-        self._remember(moves)
+        self._recent = recent
         return self.logits
 
-    def _remember(self, moves: list[Move]) -> None:
-        if self._markers:
-            fed = ([row.token for row in rows if row.place >= 0] for _, rows in moves)
-            pairs = zip(self._recent, fed, strict=True)
-            self._recent = [(old + new)[-self._markers.longest :] for old, new in pairs]
+    def _recent_after(self, moves: list[Move]) -> list[list[int]]:
+        """Each item's last tokens. It refuses those that scoring would give another role."""
+        recent = []
+        for before, (_, rows) in zip(self._recent, moves, strict=True):
+            tokens = [*before]
+            for row in rows:
+                if row.place >= 0:
+                    tokens.append(row.token)
+                    self._labelling.require_own_role(tokens, row.segment)
+            recent.append(tokens[-self._labelling.longest_marker :])
+        return recent
 
     def _moves(
         self, ids: Array, valid: Array, starts_after: Mapping[int, str], are_tokens: bool

@@ -84,7 +84,18 @@ def generate(
     # All ones, since the batch has the padding, on whichever side.
     valid = torch.ones_like(read.inputs["attention_mask"], device=prompt.device)
     output = StandIn(masked, sampler, text, pad).generate(prompt, attention_mask=valid, **options)
-    return _finished(output, prompt.shape[1], pad)
+    output = _finished(output, prompt.shape[1], pad)
+    if ends and config.num_beams == 1 and masked.masking.labelling.reads_samples:
+        sequences = output if isinstance(output, Tensor) else output.sequences
+        _mark_ends(sequences[:, prompt.shape[1] :], sampler.stopped_after, ends)
+    return output
+
+
+def _mark_ends(new: Tensor, stopped_after: dict[int, int], ends: list[int]) -> None:
+    """Trainers score all up to an EOS, so the filler after an item that we stopped begins so."""
+    for item, count in stopped_after.items():
+        if count < new.shape[1] and set(ends).isdisjoint(new[item, :count].tolist()):
+            new[item, count] = ends[0]
 
 
 def _prefill_distinct(

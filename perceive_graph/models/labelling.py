@@ -13,7 +13,7 @@ from perceive_graph.compiler.spec import Spec
 from perceive_graph.compiler.support.arrays import Array, changes
 from perceive_graph.compiler.support.errors import BindError
 from perceive_graph.models.chat.messages import chat_of, is_chat, read_chat, tokenised
-from perceive_graph.models.chat.roles import Roles
+from perceive_graph.models.chat.roles import LONGEST_MARKER, Roles
 from perceive_graph.models.chat.template import tokenizer_of
 from perceive_graph.models.collate import collate, with_labels
 from perceive_graph.models.markers import Markers, Step
@@ -76,6 +76,16 @@ class Labelling:
         return Step(
             ends=bool(self.reads_samples and self._roles and self._roles.ends_reply(tokens))
         )
+
+    @property
+    def longest_marker(self) -> int:
+        """In tokens."""
+        return self.markers.longest if self.markers else LONGEST_MARKER
+
+    def require_own_role(self, tokens: Sequence[int], segment: str) -> None:
+        """In a chat, the last of these fed tokens must be one that `label` could give `segment`."""
+        if self._roles and not self.markers and self.reads_samples:
+            self._roles.require_own_role(tokens, segment)
 
     def label(self, input_ids: Tensor | None, valid: Tensor, document: Tensor | None) -> Labelled:
         """The batch of [B, L] ids. Without ids, only a spec of one segment can be labelled."""

@@ -1,6 +1,7 @@
 """Learned embeddings for the segments that hold no tokens."""
 
 import math
+import zlib
 from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
@@ -32,8 +33,25 @@ class Latents(nn.Module):
             sample = embedding(ids).to(torch.promote_types(weight.dtype, torch.float32))
         spread, mean = torch.std_mean(sample, dim=0)
         for name, length in self.lengths.items():
-            noise = torch.randn(instance.fixed_rounds[name], length, len(mean)).to(mean)
+            # A reference model starts from these, so they must be the same on each rank and in a
+            # resumed run, whatever its seed.
+            generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+            shape = instance.fixed_rounds[name], length, len(mean)
+            noise = torch.randn(shape, generator=generator, device="cpu").to(mean)
             self.tables.append(nn.Parameter(mean + spread * noise))
+
+    def share(self, other: "Latents") -> None:
+        """Takes the other's table for each segment that both have."""
+        for number, name in enumerate(self.lengths):
+            if name not in other.lengths:
+                continue
+            had, needed = list(other[name].shape[:2]), list(self[name].shape[:2])
+            if had != needed:
+                raise BindError(
+                    f"the model's latents for '{name}' have {had} spans and tokens, but this spec "
+                    f"needs {needed}; to start with new ones, wrap `model.model`"
+                )
+            self.tables[number] = other[name]
 
     def __getitem__(self, segment: str) -> nn.Parameter:
         if segment not in self.lengths:

@@ -20,6 +20,7 @@ from perceive_graph.models.twins import pretrained
 
 _OF_THE_HUB = "cache_dir", "force_download", "local_files_only", "revision", "token"
 _OF_THE_WRAPPER = "latents", "backend", "markers", "processor", "roles", "share_prefixes"
+_OF_LOADING = {"dtype", "torch_dtype", "quantization_config"}  # a config has these names too
 _OF_AUTO_CLASSES = "adapter_kwargs", "_from_auto", "_from_pipeline", "_commit_hash", "proxies"
 
 
@@ -60,18 +61,35 @@ class _Folder:
     def _base(self, architecture: Any, options: dict[str, Any]) -> Any:
         prefix = "model.base_model.model." if self.adapters["place"] == "inside" else "model."
         weights = without_adapters(_under(prefix, self.state), self.adapters["configs"])
+        path = None if weights else self.settings["base_path"]  # adapters only name their base
+        if path is not None and (earlier := _config_of(path, {}).get(SECTION)) is not None:
+            return _Folder(path, earlier, {}).inner_model(architecture, options)
         config = architecture.config_class.from_dict(self.settings["config"])
-        if not weights:  # adapters, whose base has a path of its own
-            path = self.settings["base_path"]
-            if (earlier := _config_of(path, {}).get(SECTION)) is not None:
-                return _Folder(path, earlier, {}).inner_model(architecture, options)
-            return architecture.from_pretrained(path, config=config, **options)
-        base, report = architecture.from_pretrained(
-            None, config=config, state_dict=weights, output_loading_info=True, **options
-        )
-        if report["missing_keys"]:
-            raise BindError(f"'{self.name}' has no weights for '{min(report['missing_keys'])}'")
+        # transformers hands options on to a config only if it has read that config itself.
+        of_config = {name for name in options if hasattr(config, name)} - _OF_LOADING
+        config.update({name: options[name] for name in of_config})
+        options = {name: options[name] for name in options.keys() - of_config}
+        may_differ = options.get("ignore_mismatched_sizes")
+        options |= {"config": config, "output_loading_info": True, "ignore_mismatched_sizes": True}
+        base, report = architecture.from_pretrained(path, state_dict=weights or None, **options)
+        lacking = set(report["missing_keys"])
+        if not may_differ:
+            lacking |= {name for name, *_ in report["mismatched_keys"]}
+        if architecture.__name__ != self.settings["architecture"]:  # it gets a new head
+            lacking = {name for name in lacking if name.startswith(f"{base.base_model_prefix}.")}
+        if lacking := lacking - self._saved_by_peft():
+            raise BindError(f"'{self.name}' has no weights that fit '{min(lacking)}'")
         return base
+
+    def _saved_by_peft(self) -> set[str]:
+        """The base's weights among those of the adapters, such as embeddings that were resized."""
+        names = self.adapters["active"] if self.is_around else ()
+        files = (self._folder_of(name) / "adapter_model.safetensors" for name in names)
+        saved = {key: each for file in files for key, each in load_file(file).items()}
+        return set(without_adapters(_under("base_model.model.model.", saved), ()))
+
+    def _folder_of(self, adapter: str) -> Path:
+        return self.path if adapter == "default" else self.path / adapter
 
     def with_adapters(self, model: Any) -> Any:
         import peft  # only a folder with adapters needs it
@@ -88,8 +106,7 @@ class _Folder:
             else:
                 model = peft.get_peft_model(model, config, name)
             if self.is_around:
-                folder = self.path if name == "default" else self.path / name
-                model.load_adapter(folder, name, is_trainable=True)
+                model.load_adapter(self._folder_of(name), name, is_trainable=True)
         (model if is_injected else model.base_model).set_adapter(self.adapters["active"])
         return model
 
@@ -134,6 +151,12 @@ def load(
         raise BindError(f"'{path}' holds the latents {list(folder.settings['latents'])}, in order")
     model.latents.load_state_dict(_under("latents.", folder.state))
     return (folder.with_adapters(model) if folder.is_around else model).eval()
+
+
+def load_plain(path: str, options: dict[str, Any]) -> Any:
+    """The transformers model within a saved one, without the spec and what stood around it."""
+    folder = _Folder(path, _config_of(path, {})[SECTION], {})
+    return pretrained(folder.inner_model(None, options))
 
 
 def _config_of(path: str | Path, hub: dict[str, Any]) -> dict[str, Any]:

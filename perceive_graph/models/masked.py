@@ -31,7 +31,8 @@ class MaskedModel(ModelWrapper):
     """A transformers model whose layers hold a spec. It shares the weights of the one passed in.
 
     Args:
-        model: A transformers model, perhaps inside peft's wrapper.
+        model: A transformers model, perhaps inside peft's wrapper. If it is a `MaskedModel`, its
+            latents are shared too, and its labelling is kept unless you give another.
         spec: What its decoder's layers may see.
         latents: The segments whose embeddings are learned. Where the layout leaves their length
             open, a mapping from each to its length.
@@ -112,6 +113,11 @@ class MaskedModel(ModelWrapper):
             return aligned_loss(run, labels, inputs["attention_mask"], total)
         if labels is None and total is None:
             return run(None)
+        if total is not None and not self.spec.definition.generated and total == 0:
+            raise BindError(
+                "no token of this step has a label: `collate` labels the `generated` segments, and "
+                "the spec has none, so set the labels yourself"
+            )
         rows = predicting_rows(read)
         if aligns:
             rows = np.where(rows >= 0, np.arange(rows.shape[1]) - 1, -1)

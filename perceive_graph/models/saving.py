@@ -42,11 +42,26 @@ def save(
         raise BindError("peft has put adapters around this model; save the PeftModel")
     place = "inside" if model.model is not model.base else "injected"
     adapters = adapters_of(model.model, place) if hasattr(model.base, "peft_config") else None
+    require_unmerged(model)
+    if adapters is None and place == "inside":
+        raise BindError(
+            "peft's wrapper inside this model has no adapters left; drop it before you save, with "
+            "`model.model = model.base`"
+        )
     state = whole_tensors(model.state_dict() if state is None else state)
     if is_main_process:
         # First, so that a save that is cut short leaves no folder that loads as a plain model.
         write_settings(model, folder, adapters)
         save_torch_state_dict(state, folder, max_shard_size=max_shard_size)
+
+
+def require_unmerged(model: nn.Module) -> None:
+    """Loading would add a merged adapter to weights that hold it already."""
+    if any(vars(layer).get("merged_adapters") for layer in model.modules()):
+        raise BindError(
+            "an adapter is merged into the weights; call `unmerge_adapter` or `merge_and_unload` "
+            "on the PeftModel before you save"
+        )
 
 
 def whole_tensors(state: dict[str, Tensor]) -> dict[str, Tensor]:

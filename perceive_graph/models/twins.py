@@ -1,7 +1,7 @@
 """Copies of a model that share its weights, and classes that add to a model's own."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import chain
 from typing import Any, ClassVar
@@ -27,8 +27,20 @@ def twin_of(model: nn.Module) -> Any:
         type(module).__name__.startswith(("FSDP", "FullySharded")) for module in model.modules()
     ):
         raise BindError("this model is sharded already; make the MaskedModel first, and shard that")
-    shared = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
-    return copy.deepcopy(model, shared)
+    shared = chain(model.parameters(), model.buffers(), _lists_of_merged_adapters(model))
+    return copy.deepcopy(model, {id(each): each for each in shared})
+
+
+def _lists_of_merged_adapters(model: nn.Module) -> Iterator[list[str]]:
+    """peft merges into a weight in place, so both twins must then stop adding that adapter.
+
+    A quantized weight is replaced instead, which leaves the other twin as it was.
+    """
+    for layer in model.modules():
+        if "merged_adapters" in vars(layer) and hasattr(layer, "base_layer"):
+            weights = layer.get_submodule("base_layer").parameters()
+            if all(type(each) is nn.Parameter and each.is_floating_point() for each in weights):
+                yield vars(layer)["merged_adapters"]
 
 
 def path_to_decoder(model: PreTrainedModel) -> list[Any]:

@@ -49,7 +49,7 @@ class ModelWrapper(PreTrainedModel):
         self,
         model: nn.Module,
         spec: Spec,
-        latents: Iterable[str] | Mapping[str, int] | None = (),
+        latents: Iterable[str] | Mapping[str, int] | None = None,
         backend: str = "auto",
         *,
         markers: Mapping[str, Any] | None = None,
@@ -59,11 +59,17 @@ class ModelWrapper(PreTrainedModel):
     ) -> None:
         nn.Module.__init__(self)  # `PreTrainedModel`'s own would set up a config and new weights
         require_spec(spec)
-        origin = model.origin if isinstance(model, ModelWrapper) else None
-        model = _without_wrapper(model)
+        earlier = _earlier_wrapper(model)
+        if earlier is not None:
+            model, had = earlier.model, earlier.masking.labelling
+            if latents is None:
+                latents = {name: n for name, n in had.latents.items() if name in spec.segments}
+            if markers is None and processor is None:
+                markers, processor = had.settings()["markers"], had.processor
+                roles = had.settings()["roles"] if roles is None else roles
         require_fit(pretrained(model))
         require_fit_adapters(model)
-        self.origin: Origin = origin or Origin(pretrained(model).state_dict())
+        self.origin: Origin = earlier.origin if earlier else Origin(pretrained(model).state_dict())
         self.model = twin_of(model)
         base, decoder = self.base, path_to_decoder(self.base)[-1]
         spec.definition.require_depth(decoder.config.num_hidden_layers, BindError)
@@ -73,6 +79,8 @@ class ModelWrapper(PreTrainedModel):
         conventions = Conventions(decoder, base.get_input_embeddings())
         require_same_output(base, conventions)
         tables = Latents(spec.instance, lengths, base.get_input_embeddings())
+        if earlier is not None:
+            tables.share(earlier.latents)
         self.masking = Masking(
             spec, labelling, tables, backend, conventions, shifts_labels(base), share_prefixes
         )
@@ -179,12 +187,16 @@ for _name in _OF_THE_MODEL.split():
     setattr(ModelWrapper, _name, _of_the_model(_name))
 
 
-def _without_wrapper(model: nn.Module) -> Any:
-    if isinstance(model, ModelWrapper):
-        return model.model
-    if isinstance(pretrained(model), ModelWrapper):
-        raise BindError("this model is under a spec already, inside another wrapper")
-    return model
+def _earlier_wrapper(model: nn.Module) -> ModelWrapper | None:
+    inner = pretrained(model)
+    if not isinstance(inner, ModelWrapper):
+        return None
+    if inner is not model or "peft_config" in vars(inner):
+        raise BindError(
+            "this model is under a spec already, inside another wrapper; merge its adapters, or "
+            "save it and give the new spec to from_pretrained"
+        )
+    return inner
 
 
 def _forward_class(model: nn.Module) -> type:

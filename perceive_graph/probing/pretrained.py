@@ -16,16 +16,22 @@ from perceive_graph.runtime.masks import dense
 
 
 def load_model(name: str) -> Any:
-    """From the hub or a folder. No code that comes with the model is ever run."""
+    """From the hub or a folder. No code that comes with the model is ever run.
+
+    Of a saved `MaskedModel`, it is the plain model within.
+    """
     try:
-        from transformers import AutoModel
+        from transformers import AutoModel, PreTrainedConfig
+
+        from perceive_graph.models import loading, saving
     except ImportError as error:
         raise BindError('this needs transformers; in a clone, pip install ".[models]"') from error
     try:
         # Naming the attention also keeps a config from asking for a kernel from the hub.
-        return AutoModel.from_pretrained(
-            name, trust_remote_code=False, attn_implementation="eager", dtype=torch.float32
-        )
+        options = {"attn_implementation": "eager", "dtype": torch.float32}
+        if saving.SECTION in PreTrainedConfig.get_config_dict(name)[0]:
+            return loading.load_plain(name, options)
+        return AutoModel.from_pretrained(name, trust_remote_code=False, **options)
     except Exception as error:
         raise BindError(f"the model '{name}' cannot be loaded: {error}") from error
 

@@ -30,8 +30,8 @@ def lora(**options):
     return peft.LoraConfig(r=2, task_type="CAUSAL_LM", **options)
 
 
-def from_disk(folder):
-    tiny("llama").save_pretrained(folder / "plain")
+def from_disk(folder, **changes):
+    tiny("llama", **changes).save_pretrained(folder / "plain")
     return hf.AutoModelForCausalLM.from_pretrained(folder / "plain")
 
 
@@ -56,6 +56,28 @@ def trained_before(folder):
     return wrap(model)
 
 
+def resized(folder, **changes):
+    model = from_disk(folder, **changes)
+    model.resize_token_embeddings(70)
+    return wrap(model)
+
+
+def unloaded_inside(folder):
+    model = wrap(peft.get_peft_model(tiny("llama"), lora()))
+    model.model.merge_and_unload()
+    with pytest.raises(pg.BindError, match=r"model\.model = model\.base"):
+        model.save_pretrained(folder / "empty")
+    model.model = model.base
+    return model
+
+
+def with_a_later_adapter(folder):
+    model = peft.get_peft_model(wrap(from_disk(folder)), lora())
+    model.add_adapter("later", lora())
+    model.set_adapter("later")
+    return model
+
+
 MODELS = {
     "tied": lambda _: wrap(tiny("llama", tie_word_embeddings=True)),
     "bfloat16": lambda _: wrap(tiny("llama", dtype=torch.bfloat16)),
@@ -73,6 +95,15 @@ MODELS = {
     "LoRA around a saved one": lambda folder: peft.get_peft_model(saved_before(folder), lora()),
     "LoRA around a merged one": lambda folder: peft.get_peft_model(merged_before(folder), lora()),
     "LoRA around a trained one": lambda folder: peft.get_peft_model(trained_before(folder), lora()),
+    "LoRA around a resized one": lambda folder: peft.get_peft_model(resized(folder), lora()),
+    "LoRA around a resized, tied one": lambda folder: peft.get_peft_model(
+        resized(folder, tie_word_embeddings=True), lora()
+    ),
+    "LoRA around, with tokens": lambda folder: peft.get_peft_model(
+        wrap(from_disk(folder)), lora(trainable_token_indices=[3, 7])
+    ),
+    "LoRA around, added later": with_a_later_adapter,
+    "merged inside": unloaded_inside,
     "merged": lambda _: peft.get_peft_model(wrap(tiny("llama")), lora()).merge_and_unload(),
 }
 
@@ -97,7 +128,7 @@ def trainer(model, folder, steps):
 def test_a_checkpoint_holds_all_of_the_model(name, tmp_path):
     model = MODELS[name](tmp_path)
     before = model.latents["look"].clone()
-    if name == "merged":  # peft leaves all frozen
+    if name.startswith("merged"):  # peft leaves all frozen
         model.requires_grad_(True)
     trainer(model, tmp_path, steps=1).train()
     assert not model.latents["look"].equal(before)
@@ -180,3 +211,87 @@ def test_a_model_s_own_class_loads_a_folder(tmp_path):
     loaded = type(model).from_pretrained(tmp_path)
     assert type(loaded) is type(model)
     assert_close(logits(loaded), logits(model))
+
+
+def test_another_spec_keeps_the_latents_and_the_labelling():
+    markers = {"starts_at": {"question": 6, "answer": 7}}
+    spec = pg.load("perceive_deliberate", pairs=2)
+    model = MaskedModel(tiny("llama"), spec, ["look", "think"], markers=markers)
+    model.latents["look"].data.mul_(3)
+    ids = torch.tensor([[3, 4, 6, 7, 8]])
+    for again in MaskedModel(model, spec), MaskedModel(model, spec, ["think", "look"]):
+        assert again.latents["look"] is model.latents["look"]
+        assert_close(again(ids).logits, model(ids).logits)
+    with pytest.raises(pg.BindError, match=r"'look' have \[2, 1\].*needs \[3, 1\]"):
+        MaskedModel(model, pg.load("perceive_deliberate", pairs=3))
+    peft.get_peft_model(model, lora())
+    with pytest.raises(pg.BindError, match="merge its adapters"):
+        MaskedModel(model, spec)
+
+
+def test_new_latents_do_not_depend_on_the_seed():
+    """Or a resumed run, and each rank, would have a reference model of its own."""
+    plain = tiny("llama")
+    first = wrap(plain).latents
+    torch.manual_seed(1)
+    assert wrap(plain).latents["look"].equal(first["look"])
+    assert not first["look"].equal(first["think"])
+
+
+@pytest.mark.parametrize("merged", ["theirs", "ours"])
+def test_an_adapter_that_one_twin_merges_counts_once_in_both(merged, tmp_path):
+    theirs, ids = peft.get_peft_model(tiny("llama"), lora()), torch.tensor([[1, 2]])
+    model = wrap(theirs)
+    before = logits(model), theirs(ids).logits
+    (theirs if merged == "theirs" else model.model).merge_adapter()
+    assert_close((logits(model), theirs(ids).logits), before, atol=1e-4, rtol=0)
+    with pytest.raises(pg.BindError, match="unmerge_adapter"):
+        model.save_pretrained(tmp_path / "saved")
+    assert not (tmp_path / "saved").exists()
+
+
+def test_a_merged_adapter_around_is_not_saved_beside_its_base(tmp_path):
+    model = MODELS["LoRA around, no path"](tmp_path)
+    model.merge_adapter()
+    with pytest.raises(pg.BindError, match="unmerge_adapter"):
+        model.save_pretrained(tmp_path / "saved")
+
+
+def test_adapters_do_not_overwrite_their_base(tmp_path):
+    base = saved_before(tmp_path)
+    expected = logits(base)
+    with pytest.raises(pg.BindError, match="base model"):
+        peft.get_peft_model(base, lora()).save_pretrained(tmp_path / "before")
+    assert_close(logits(MaskedModel.from_pretrained(tmp_path / "before")), expected)
+
+
+def test_resized_embeddings_that_were_not_saved_are_missed(tmp_path):
+    model = peft.get_peft_model(resized(tmp_path), lora())
+    model.save_pretrained(tmp_path / "saved", save_embedding_layers=False)
+    with pytest.raises(pg.BindError, match="no weights that fit"):
+        MaskedModel.from_pretrained(tmp_path / "saved")
+
+
+def test_latents_have_one_adapter_for_the_whole_batch(tmp_path):
+    model = MODELS["LoRA around"](tmp_path).eval()
+    with pytest.raises(pg.BindError, match=r"adapter_names.*latents"):
+        model(**model.collate(ROWS), adapter_names=["__base__"] * 2)
+
+
+@pytest.mark.parametrize("name", ["tied", "merged", "LoRA around a saved one"])
+def test_options_reach_the_config(name, tmp_path):
+    MODELS[name](tmp_path).save_pretrained(tmp_path / "saved")
+    options = {"attention_dropout": 0.25, "dtype": torch.float64}
+    again = MaskedModel.from_pretrained(tmp_path / "saved", **options)
+    assert (again.config.attention_dropout, again.dtype) == (0.25, torch.float64)
+
+
+def test_a_saved_language_model_gets_a_new_head(tmp_path):
+    model = wrap(tiny("llama"))
+    model.latents["look"].data.mul_(3)
+    model.save_pretrained(tmp_path)
+    options = {"architecture": hf.LlamaForSequenceClassification, "num_labels": 1}
+    reward, inputs = MaskedModel.from_pretrained(tmp_path, **options), model.collate(ROWS)
+    del inputs["labels"]
+    states = model(**inputs, output_hidden_states=True).hidden_states[-1]
+    assert_close(reward(**inputs).logits, reward.score(states[:, -1]))

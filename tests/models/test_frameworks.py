@@ -22,6 +22,7 @@ from tests.models.tool_use import (
     greedy,
     ids_of,
     log_probs,
+    logits_of,
     masked,
     one_step,
     plain,
@@ -361,3 +362,46 @@ def test_generation_stops_where_scoring_would_see_another_message():
         **options,
     )
     assert own.decode(sequence[0, len(prompt) :]) == "a<|im_start|>user\n"
+
+
+def test_an_item_that_is_stopped_early_ends_where_a_trainer_looks():
+    own, prompt = tokenizer(), ids_of(PROMPTS[0], add_generation_prompt=True)
+    stopped = own.encode("a<|im_start|>user\n")
+    going_on = own.encode("b") * (len(stopped) + 3)
+    forced, pad = [stopped + own.encode("c") * 3, going_on], own.encode("x")[0]
+    sequences = masked().generate(
+        torch.tensor([prompt] * 2),
+        attention_mask=torch.ones(2, len(prompt)),
+        prefix_allowed_tokens_fn=lambda item, ids: [forced[item][len(ids) - len(prompt)]],
+        max_new_tokens=len(going_on),
+        pad_token_id=pad,
+    )
+    ended = [*stopped, own.eos_token_id, pad, pad]
+    assert sequences[:, len(prompt) :].tolist() == [ended, going_on]
+
+
+def test_a_turn_that_is_fed_into_the_reply_is_refused():
+    own, model = tokenizer(), masked()
+    prompt = ids_of(PROMPTS[0], add_generation_prompt=True)
+    reply, turn = own.encode("no<|im_end|>\n"), own.encode("<|im_start|>user\nWhy?<|im_end|>\n")
+    decoding = model.start(torch.tensor([prompt]))
+    with pytest.raises(pg.BindError, match="'user' within 'assistant'"):
+        decoding.feed([reply + turn])
+    decoding.draft([reply + turn])
+    with pytest.raises(pg.BindError, match="'user' within 'assistant'"):
+        decoding.accept()
+    decoding.accept(last=len(reply) - 1)
+    fork = decoding.fork()
+    with pytest.raises(pg.BindError, match="'user' within 'assistant'"):
+        [fork.feed([token]) for token in turn]
+    decoding.enter("user")
+    expected = logits_of(plain(), prompt + reply + turn)[-1]
+    assert_close(decoding.feed([turn])[0], expected, **CLOSE)
+
+
+def test_the_trainer_is_stopped_if_collate_can_label_nothing(settings):
+    model = MaskedModel(plain(), pg.load("shared_prefix"))
+    arguments = hf.TrainingArguments(**settings, remove_unused_columns=False)
+    rows = [{"prompt": [3, 4], "branch": [[5, 6], [7]]}] * 4
+    with pytest.raises(pg.BindError, match="no token of this step has a label"):
+        hf.Trainer(model, arguments, model.collate, rows).train()

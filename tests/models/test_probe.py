@@ -150,3 +150,10 @@ def test_each_head_gets_the_mask_of_its_kind_and_another_depth_is_refused():
     assert (masks[0][0, :, 2, 0] == 0).tolist() == [True, False] * pairs
     with pytest.raises(pg.BindError, match="exactly 9 layers"):
         probe_pretrained(pg.loads(text + "layers: {once: [plain: 9]}").bind(), model)
+
+
+def test_the_verb_takes_a_saved_masked_model(tmp_path):
+    MaskedModel(tiny("llama"), pg.load("gist"), {"gist": 2}).save_pretrained(tmp_path)
+    result = run("gist", tmp_path)
+    assert result.exit_code == 0, result.output
+    assert "holds" in result.output

@@ -15,7 +15,7 @@ from perceive_graph.models.chat.template import ASSISTANT, tokenizer_of
 from perceive_graph.models.placing import Placing
 
 HEADER, IMAGE = "header", "image"  # `roles=` maps these two as it does roles
-_LONGEST_MARKER = 64  # in tokens
+LONGEST_MARKER = 64  # in tokens
 
 
 class Roles:
@@ -89,8 +89,25 @@ class Roles:
         form, reply = self.form, frozenset([ASSISTANT])
         if form.symbols[tokens[-1]] in form.reply_ends:
             return True
-        found = find_markers(form, form.symbols.of_ids(tokens[-_LONGEST_MARKER:]), reply)
+        found = find_markers(form, form.symbols.of_ids(tokens[-LONGEST_MARKER:]), reply)
         return any(marker.roles != reply for _, marker in found)
+
+    def require_own_role(self, tokens: Sequence[int], segment: str) -> None:
+        """Refuses a token for `segment` that ends the opener of a message of another segment."""
+        form = self.form
+        text = form.symbols.of_ids(tokens[-LONGEST_MARKER:])
+        newest = len(text) - len(form.symbols[tokens[-1]])
+        for at, marker in find_markers(form, text, frozenset()):
+            if marker.is_plain or at + len(marker.text) <= newest:
+                continue
+            # The opener of a tool's result may begin as a user's does.
+            alike = (each for each in form.markers.values() if each.text.startswith(marker.text))
+            own = {self.segments.get(role) for each in alike for role in each.roles} - {None}
+            if own and segment not in {*own, self._header, self._image}:
+                raise BindError(
+                    f"these tokens begin a message of '{min(marker.roles)}' within '{segment}'; "
+                    "`enter` each message's segment before you feed it"
+                )
 
     def segment_of(self, roles: frozenset[str]) -> str:
         segments = {self.segments[role] for role in roles if role in self.segments}

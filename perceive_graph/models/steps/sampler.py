@@ -43,6 +43,7 @@ class Sampler:
         self._stays_in_span = has_beams and guards_the_past(masked.spec.definition)
         self._sampled_into: set[str] = set()
         self.stopped: list[bool] = []
+        self.stopped_after: dict[int, int] = {}  # new tokens, by item; beams leave it meaningless
 
     def start(self, items: Tensor) -> None:
         """One prefill, which then serves as each of these `items`."""
@@ -67,6 +68,9 @@ class Sampler:
         steps = [self._step(item, own) for item, own in enumerate(self._recent(sampled))]
         self.run.append([move for move, _ in steps], Fed(), even_if_idle=True)
         self.stopped = [stops for _, stops in steps]
+        for item, stopped in enumerate(self.stopped):
+            if stopped:
+                self.stopped_after.setdefault(item, sampled.shape[1])
 
     def idle(self) -> None:
         """A pass without rows, for a rank that must keep step with others."""
