@@ -33,7 +33,7 @@ class _Folder:
         self.name, self.settings = str(path), settings
         subfolder = hub.pop("subfolder", "")
         root = path if Path(path).is_dir() else snapshot_download(str(path), **hub)
-        self.path = Path(root) / subfolder
+        self.path: Path = Path(root) / subfolder
         self.adapters = settings["adapters"] or {"place": None, "configs": {}}
         self.is_around = self.adapters["place"] == "around"
         weights = self.path / BASE_WEIGHTS if self.is_around else self.path

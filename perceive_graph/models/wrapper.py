@@ -80,8 +80,8 @@ class ModelWrapper(PreTrainedModel):
         require_same_output(base, conventions)
         tables = Latents(spec.instance, lengths, base.get_input_embeddings())
         if earlier is not None:
-            tables.share(earlier.latents)
-        self.masking = Masking(
+            tables.share(earlier.masking.latents)
+        self.masking: Masking = Masking(
             spec, labelling, tables, backend, conventions, shifts_labels(base), share_prefixes
         )
         self.latents = tables

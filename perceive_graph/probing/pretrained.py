@@ -28,7 +28,7 @@ def load_model(name: str) -> Any:
         raise BindError('this needs transformers; in a clone, pip install ".[models]"') from error
     try:
         # Naming the attention also keeps a config from asking for a kernel from the hub.
-        options = {"attn_implementation": "eager", "dtype": torch.float32}
+        options: dict[str, Any] = {"attn_implementation": "eager", "dtype": torch.float32}
         if saving.SECTION in PreTrainedConfig.get_config_dict(name)[0]:
             return loading.load_plain(name, options)
         return AutoModel.from_pretrained(name, trust_remote_code=False, **options)

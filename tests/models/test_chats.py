@@ -102,6 +102,23 @@ def test_each_content_has_its_role_and_ids_alone_agree(name):
             assert ((inputs["labels"][0, tokens] >= 0) == (role == "assistant")).all()
 
 
+@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize("spec", [FREE, WITH_HEADERS], ids=["free", "headers"])
+def test_a_chat_may_be_fed_as_it_is_scored_but_not_as_one_reply(name, spec):
+    labelling = Labelling(spec, {}, processor=tokenizer_for(name))
+
+    def feed(ids, segments):
+        for count, segment in enumerate(segments, 1):
+            labelling.require_own_role(ids[:count], segment)
+
+    for messages in TEMPLATES[name]:
+        inputs = labelling.collate([messages], options_for(messages))
+        ids = inputs["input_ids"][0].tolist()
+        feed(ids, [segment for segment, *_ in spans_of(inputs["batch"])])
+        with pytest.raises(pg.BindError, match="within 'assistant'"):
+            feed(ids, ["assistant"] * len(ids))
+
+
 @pytest.mark.parametrize("name", ["gptoss", "llama3_2", "qwen3", "smolvlm_v2"])
 def test_a_chat_may_be_cut_off_anywhere(name):
     tokenizer = tokenizer_for(name)

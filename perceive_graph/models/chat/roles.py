@@ -98,7 +98,8 @@ class Roles:
         text = form.symbols.of_ids(tokens[-LONGEST_MARKER:])
         newest = len(text) - len(form.symbols[tokens[-1]])
         for at, marker in find_markers(form, text, frozenset()):
-            if marker.is_plain or at + len(marker.text) <= newest:
+            only_closes = marker.closes == len(marker.text)
+            if marker.is_plain or only_closes or at + len(marker.text) <= newest:
                 continue
             # The opener of a tool's result may begin as a user's does.
             alike = (each for each in form.markers.values() if each.text.startswith(marker.text))
