@@ -23,6 +23,7 @@ from perceive_graph.compiler.language.loader import read_file
 from perceive_graph.compiler.lowering.tokens import Tokens
 from perceive_graph.compiler.support.arrays import Array
 from perceive_graph.compiler.support.errors import BindError
+from perceive_graph.compiler.support.untraced import untraced
 from perceive_graph.runtime.masks import dense
 
 __all__ = [
@@ -112,6 +113,7 @@ class PerceiveDeliberateLayout:
         return tuple(range(self.latent_start + 1, self.answer_start, 2))
 
 
+@untraced
 def build_perceive_deliberate_mask(
     layout: PerceiveDeliberateLayout,
     multimodal_attention_mask: torch.Tensor,
@@ -182,6 +184,7 @@ def build_perceive_deliberate_mask(
     return dense(Batch(instance, tokens, device))
 
 
+@untraced
 def build_perceive_deliberate_positions(
     layout: PerceiveDeliberateLayout,
     multimodal_position_ids: torch.Tensor,
@@ -219,6 +222,7 @@ def build_perceive_deliberate_positions(
     return as_tensor(ids, multimodal_position_ids.device)
 
 
+@untraced
 def build_answer_decode_mask(
     layout: PerceiveDeliberateLayout,
     question_attention_mask: torch.Tensor,

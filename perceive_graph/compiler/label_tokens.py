@@ -21,6 +21,7 @@ from perceive_graph.compiler.spec import Spec
 from perceive_graph.compiler.support.arguments import require_spec
 from perceive_graph.compiler.support.arrays import Array, changes, first_true
 from perceive_graph.compiler.support.errors import BindError, unknown
+from perceive_graph.compiler.support.untraced import untraced
 
 TokenIds: TypeAlias = Mapping[str, int | Set[int] | Sequence[Sequence[int]]]
 
@@ -34,6 +35,7 @@ class Labels(NamedTuple):
     document: torch.Tensor | None
 
 
+@untraced
 def label_tokens(
     spec: Spec,
     input_ids: torch.Tensor,

@@ -20,6 +20,7 @@ from perceive_graph.compiler.proof.validity import require_subjects
 from perceive_graph.compiler.registry import DISPLAYS, load_entry
 from perceive_graph.compiler.solver.threads import in_threads, in_worker
 from perceive_graph.compiler.support.errors import Problem
+from perceive_graph.compiler.support.untraced import untraced
 
 if TYPE_CHECKING:  # checking and drawing do without torch
     import torch
@@ -181,6 +182,7 @@ class Spec:
         """
         return in_worker(lambda: explain(self.instance, self.fixed, source, target))
 
+    @untraced
     def bind(
         self,
         /,
@@ -209,6 +211,7 @@ class Spec:
         tokens = bind_side_by_side(self.instance, inputs, reader, unfinished)
         return self._admitted(Batch(self.instance, tokens, reader.device))
 
+    @untraced
     def bind_tokens(
         self,
         segment: "torch.Tensor",

@@ -10,9 +10,11 @@ from perceive_graph.compiler.binding.positions import position_ids
 from perceive_graph.compiler.proof.decoding import require_decodable
 from perceive_graph.compiler.support.arguments import require_batch
 from perceive_graph.compiler.support.errors import BindError
+from perceive_graph.compiler.support.untraced import untraced
 from perceive_graph.runtime.masks import dense
 
 
+@untraced
 def decode_mask(
     batch: Batch,
     steps: int = 1,
@@ -35,6 +37,7 @@ def decode_mask(
     return dense(batch, dtype=dtype, layer=layer, heads=heads, queries=_newest(batch, steps))
 
 
+@untraced
 def decode_positions(batch: Batch, /, steps: int = 1, **given: Any) -> torch.Tensor:
     """[B, steps] or [axes, B, steps]: the position ids of the last tokens of the sequence.
 

@@ -1,6 +1,6 @@
 """Typed names for the built-in back ends."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -40,7 +40,7 @@ def dense(
     >>> pg.dense(batch, dtype=torch.float16, queries=slice(1, 2)).flatten().tolist()
     [0.0, 0.0, -65504.0]
     """
-    mask: torch.Tensor = _lower(
+    mask: torch.Tensor = lower(
         batch, "dense", dtype=dtype, layer=layer, heads=heads, queries=queries, keys=keys
     )
     return mask
@@ -71,7 +71,7 @@ def block_mask(
     >>> mask.full_kv_num_blocks.flatten().tolist(), mask.kv_num_blocks.flatten().tolist()
     ([0, 1, 2], [1, 1, 1])
     """
-    mask: BlockMask = _lower(
+    mask: BlockMask = lower(
         batch, "flex", block_size=block_size, layer=layer, heads=heads, queries=queries, keys=keys
     )
     return mask
@@ -105,14 +105,7 @@ def sparsity_map(
     >>> indices[full:partial].tolist(), indices[partial:end].tolist()
     ([0, 1], [2])
     """
-    mask: SparsityMap = _lower(
+    mask: SparsityMap = lower(
         batch, "triton", block_size=block_size, layer=layer, heads=heads, queries=queries, keys=keys
     )
     return mask
-
-
-def _lower(batch: "Batch", backend: str, **options: Any) -> Any:
-    """Under `torch.compile` it ends the graph, since dynamo would trace NumPy as torch."""
-    if torch.compiler.is_dynamo_compiling():
-        return torch.compiler.disable(lower)(batch, backend, **options)  # type: ignore[no-untyped-call]
-    return lower(batch, backend, **options)

@@ -25,6 +25,7 @@ from perceive_graph.compiler.lowering.visibility import Visibility
 from perceive_graph.compiler.registry import DISPLAYS, load_entry
 from perceive_graph.compiler.support.arrays import Array, numbered
 from perceive_graph.compiler.support.errors import BindError
+from perceive_graph.compiler.support.untraced import untraced
 
 Columns: TypeAlias = str | slice | torch.Tensor
 """A selector, a slice, or column numbers as [n] or [B, n] with -1 for a filler."""
@@ -197,6 +198,7 @@ class Batch:
         columns = columns if keys is None else self.column_numbers(keys, ordered=True)
         return replace(self, query_columns=rows, key_columns=columns)
 
+    @untraced
     def columns(self, selector: str) -> torch.Tensor:
         """[B, n]: the columns that a selector picks in each item, then -1 where it picks fewer.
 
@@ -208,6 +210,7 @@ class Batch:
         columns = self.column_numbers(selector, ordered=True)
         return torch.tensor(columns, device=self.device).expand(self.shape[0], -1)
 
+    @untraced
     def where(self, selector: str) -> torch.Tensor:
         """Bool [B, L]: the valid tokens that a selector picks.
 

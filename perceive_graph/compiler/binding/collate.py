@@ -9,10 +9,12 @@ import torch
 from perceive_graph.compiler.binding.inputs import Inputs, as_integers, require_batch_fits, to_host
 from perceive_graph.compiler.support.arrays import Array, first_true
 from perceive_graph.compiler.support.errors import BindError
+from perceive_graph.compiler.support.untraced import untraced
 
 Integers: TypeAlias = torch.Tensor | Sequence[int]
 
 
+@untraced
 def from_lengths(
     lengths: Integers, width: int | None = None, *, padding: Literal["left", "right"] = "right"
 ) -> torch.Tensor:
@@ -41,6 +43,7 @@ def from_lengths(
     return like(lengths, (columns if padding == "right" else columns[::-1]) < counts[:, None])
 
 
+@untraced
 def documents(
     *,
     cu_seqlens: Integers | None = None,

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from perceive_graph.compiler.registry import BACKENDS, load_entry, names_in
 from perceive_graph.compiler.support.arguments import require_batch
+from perceive_graph.compiler.support.untraced import untraced
 
 if TYPE_CHECKING:  # importing a batch imports torch, which checking and drawing do without
     from perceive_graph.compiler.binding.batch import Batch, Columns
@@ -21,6 +22,7 @@ def backend_names() -> list[str]:
     return names_in(BACKENDS)
 
 
+@untraced
 def lower(
     batch: "Batch",
     backend: str,

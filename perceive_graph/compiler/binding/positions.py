@@ -21,6 +21,7 @@ from perceive_graph.compiler.lowering.tokens import UNBOUNDED, Tokens, evaluate_
 from perceive_graph.compiler.support.arguments import require_batch
 from perceive_graph.compiler.support.arrays import Array, ranges
 from perceive_graph.compiler.support.errors import BindError, unknown
+from perceive_graph.compiler.support.untraced import untraced
 
 _OVERFLOW = "position ids may overflow 64 bits on this data"
 
@@ -34,6 +35,7 @@ class _Ids(NamedTuple):
     from_start: bool  # whether the span's start is still to be added
 
 
+@untraced
 def positions(batch: Batch, /, **given: Any) -> torch.Tensor:
     """Position ids as [B, L], or as [axes, B, L] if any segment has several axes.
 
