@@ -34,17 +34,20 @@ def query_bounds(columns: Columns) -> Array | None:
     if sum(counts) > MOST_INTERVALS:
         return None
 
-    bounds = np.empty((1 + 2 * _rounded_up(sum(counts), columns), items, queries), np.int32)
+    # Each line takes the nth edge from its lane's first run on.
+    lane_of = [lane for lane, count in enumerate(counts) for _ in range(2 * count)]
+    nth_edge = np.array([edge for count in counts for edge in range(2 * count)], np.int64)
+    by_group = np.zeros((1 + 2 * _rounded_up(sum(counts), columns), items, len(tops)), np.int32)
+    ends = edges.take(2 * first_run.take(lane_of, 0) + nth_edge[:, None, None], mode="clip")
+    by_group[1 : 1 + len(lane_of)] = np.minimum(ends - origin.take(lane_of, 0), keys)
+
+    # Each row then cuts them to its lane's interval, which empties the runs past its reach.
+    bounds = by_group.repeat(heights, axis=2)
     bounds[0], rest = columns.queries[OWN], bounds[1:]
     for lane, count in enumerate(counts):
-        # A run past the group's reach starts after the lane stops, so it comes out empty.
-        at = np.add.outer(np.arange(2 * count), 2 * first_run[lane])
-        by_group = np.minimum(edges.take(at, mode="clip") - origin[lane], keys)
-        by_row = by_group.astype(np.int32).repeat(heights, axis=2)
         lines, rest = rest[: 2 * count], rest[2 * count :]
-        np.maximum(by_row[::2], starts[lane], out=lines[::2])
-        np.minimum(by_row[1::2], stops[lane], out=lines[1::2])
-    rest.fill(0)
+        np.maximum(lines[::2], starts[lane], out=lines[::2])
+        np.minimum(lines[1::2], stops[lane], out=lines[1::2])
     return bounds
 
 
@@ -55,7 +58,8 @@ def _wanted_runs(columns: Columns, wants: Array) -> tuple[Array, Array]:
     word and item. The second result is where each entry's keys begin: [lanes, items, groups].
     """
     words, items, keys = columns.keys.shape
-    distinct, borders = np.unique(wants), find_borders(columns.keys).nonzero()[0]
+    distinct = np.array(sorted(set(wants.ravel().tolist())), np.int32)  # quicker than np.unique
+    borders = find_borders(columns.keys).nonzero()[0]
     origins = np.arange(len(distinct) * words * items).reshape(-1, words, items) * (keys + 1)
     is_wanted = np.zeros((*origins.shape, len(borders) + 1), bool)  # with False at both ends
     is_wanted[..., 1:-1] = np.bitwise_and.outer(distinct, columns.keys.take(borders[:-1], axis=2))
