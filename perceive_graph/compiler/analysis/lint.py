@@ -14,7 +14,7 @@ from perceive_graph.compiler.checks.verdicts import (
     describe_params,
     describe_spans,
 )
-from perceive_graph.compiler.ir.definition import Clause, Rule
+from perceive_graph.compiler.ir.definition import Clause, Definition, Rule
 from perceive_graph.compiler.ir.instance import Instance
 from perceive_graph.compiler.language.loader import read_claim
 from perceive_graph.compiler.proof.document import Document
@@ -33,7 +33,7 @@ _COMPARED_CLAUSES = 20_000  # pairs of clauses, in the search for rules that add
 
 def warnings_for(flow: Flow, instance: Instance, results: Sequence[Result]) -> tuple[Problem, ...]:
     return (
-        *_idle_rules(Flow(flow.definition, {})),
+        *_idle_rules(flow.definition),
         *_idle_spans(flow, instance),
         *_blind_rows(instance),
         *_idle_guards(flow, results),
@@ -41,10 +41,9 @@ def warnings_for(flow: Flow, instance: Instance, results: Sequence[Result]) -> t
     )
 
 
-def _idle_rules(flow: Flow) -> Iterator[Problem]:
+def _idle_rules(definition: Definition) -> Iterator[Problem]:
     """Rules are judged over all params, since a flag that is off today is no mistake."""
-    definition = flow.definition
-    sequence = flow.symbolic_sequence()
+    sequence = SymbolicSequence(definition, {})
     query, key = sequence.some_token(), sequence.some_token()
     not_own = negated(query.same(key)) if definition.self_edges else "true"
     masks = [definition.clauses_given({}, *kind) for kind in definition.kinds]

@@ -27,10 +27,11 @@ from perceive_graph.compiler.proof.flow import Flow
 from perceive_graph.compiler.proof.geometry import TOTAL
 from perceive_graph.compiler.proof.samples import padded_out, smallest, solve
 from perceive_graph.compiler.proof.symbolic import SymbolicToken
-from perceive_graph.compiler.solver.solver import Term, Undecided, negated
+from perceive_graph.compiler.solver.solver import Undecided, negated
 from perceive_graph.compiler.support.errors import BindError
 
-_SEARCHED_TOKENS = 20_000  # in a document where every chain is followed
+_SEARCHED_SIZE = 20_000  # tokens and spans, in a document where every chain is followed
+_LONG_CHAIN = 12  # hops; the solver must relate each two tokens of a chain that it is asked for
 _STRIDES_TRIED_ALONE = 4
 
 
@@ -69,8 +70,11 @@ class Never:
         if self.check.claim == "never sees" or not self.routes.inner:
             yield partial(self._by_exhaustion, 1)
             return
-        yield lambda: self._by_invariant(self._induction.stating(True))
-        yield lambda: self._by_invariant(self._induction.stating(NO_LATER_SPAN))
+        anywhere = self._induction.stating(True)
+        yield partial(self._by_invariant, anywhere)
+        if self.fewest > _LONG_CHAIN:
+            yield partial(self._search_examples, anywhere)
+        yield partial(self._by_invariant, self._induction.stating(NO_LATER_SPAN))
         yield partial(self._search, self.fewest + 1)
         if self.depth is not None:
             for stride in on_strides(self.flow, self.depth)[:_STRIDES_TRIED_ALONE]:
@@ -97,7 +101,7 @@ class Never:
         proof = self._by_invariant(inside)
         if proof or self._tried < self.fewest + 3:
             return proof
-        return self._search_far(self._induction.leak(inside))
+        return self._search_examples(inside)
 
     def _unroll(self, stages: list[list[str]]) -> list[SymbolicToken]:
         """A chain with no shortcut to a target, and each token in its stage's segments."""
@@ -109,9 +113,8 @@ class Never:
             stack.has_no_detour(stops),
             *(negated(sequence.selects(self.check.via or {}, token)) for token in chain[1:-1]),
             *(negated(sequence.ends(self.check, chain[0], token)) for token in chain[1:-1]),
+            *(stack.hop(query, key) for query, key in pairwise(stops)),
         )
-        for (query, key), ends in zip(pairwise(stops), pairwise(stages), strict=True):
-            sequence.solver.assume(stack.hop(query, key, *ends))
         return chain
 
     def _search(self, most_hops: int) -> _Found | None:
@@ -146,7 +149,7 @@ class Never:
             stages = [self.routes.sources, *[self.routes.inner] * self.cleared]
             with self._stack.sequence.assuming():
                 self._unroll(stages)
-                if self._stack.sequence.solver.possible():
+                if self._stack.sequence.solver.maybe():
                     return None
         return PROVED
 
@@ -154,10 +157,11 @@ class Never:
         is_shortest = len(witness.hops) == self.cleared + 1
         return _Found("refuted", replace(witness, is_shortest=is_shortest))
 
-    def _search_far(self, leak: list[Term]) -> _Found | None:
+    def _search_examples(self, inside: Invariant) -> _Found | None:
         """A chain too long to unroll: the invariant's way out says which documents to try."""
         sequence = self._induction.sequence
-        with sequence.assuming(*leak, f"(<= {TOTAL} {_SEARCHED_TOKENS})"):
+        is_small = f"(<= (+ {TOTAL} {sequence.geometry.size}) {_SEARCHED_SIZE})"
+        with sequence.assuming(*self._induction.leak(inside), is_small):
             for _ in range(6):
                 found = smallest(sequence)
                 if found is None:

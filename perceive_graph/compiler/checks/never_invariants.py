@@ -40,16 +40,14 @@ class Induction:
     def __init__(self, flow: Flow, check: Check, routes: Routes) -> None:
         self.sequence = sequence = flow.symbolic_sequence()
         self.stack = stack = SymbolicStack(flow, check, sequence)
-        ends = [
-            list(dict.fromkeys([*own, *routes.inner])) for own in (routes.sources, routes.targets)
-        ]
         self.source = stack.first_stop(routes.sources)
-        self.here, self.next = map(stack.some_stop, ends)
+        self.here = stack.some_stop([*routes.sources, *routes.inner])
+        self.next = stack.some_stop([*routes.inner, *routes.targets])
         source = self.source.token
         sequence.solver.assume(
             sequence.starts(check, source),
             sequence.ends(check, source, sequence.some_token(routes.targets)),
-            stack.hop(self.here, self.next, *ends),
+            stack.hop(self.here, self.next),
         )
         self._arrives = sequence.ends(check, source, self.next.token)
         # A shortest chain neither returns to its source nor passes a target.
@@ -81,7 +79,7 @@ class Induction:
     def proves(self, inside: Invariant) -> bool:
         """The whole proof: however the invariant was found, only these two answers are trusted."""
         solver = self.sequence.solver
-        return not (solver.possible(*self.leak(inside)) or solver.possible(*self.escape(inside)))
+        return not (solver.maybe(*self.leak(inside)) or solver.maybe(*self.escape(inside)))
 
     def stating(self, test: Expr) -> Invariant:
         return lambda stop: self.stack.test(test, self.source, stop)

@@ -69,9 +69,9 @@ class Reaches:
                     break
         with suppress(Undecided):
             # Short sequences are mostly settled even where the solver gives up on the least.
-            while cleared < 64 and not self.sequence.solver.possible(f"(<= {TOTAL} {2 * cleared})"):
+            while cleared < 64 and not self.sequence.solver.maybe(f"(<= {TOTAL} {2 * cleared})"):
                 cleared *= 2
-            fewest = self.sequence.solver.least(TOTAL)
+            fewest = min(self.sequence.solver.ever_lower(TOTAL), default=None)
             if fewest is None:
                 return Result(self.check, "proved")
             cleared = fewest - 1

@@ -77,7 +77,7 @@ class Addresses:
         if by_rule := first_with(pos, bounds("pos", exact=True), bounds("pos", exact=False)):
             return sequence.token_at(by_rule)
         number = sequence.definition.segment_ids[wanted.segment]
-        segment, indices = str(number), ["0"] * sequence.nesting.depth
+        indices = ["0"] * sequence.nesting.depth
         for depth, value in enumerate(wanted.indices):
             name = INDEX_FIELDS[depth]
             count = sequence.geometry.count(sequence.nesting.paths[number][depth], indices)
@@ -91,7 +91,7 @@ class Addresses:
             )
             indices[depth] = guess or str(value)
         length = next(span.length for span in self.document.spans if span.name == wanted.span)
-        edges = [("0", 0), (f"(- (len {segment} {' '.join(indices)}) 1)", length - 1)]
+        edges = [("0", 0), (f"(- (len {number} {' '.join(indices)}) 1)", length - 1)]
         offset = first_with(
             wanted.offset,
             bounds("offset", exact=True),
@@ -100,7 +100,7 @@ class Addresses:
             like("offset"),
         )
         return sequence.mention(
-            SymbolicToken(segment, tuple(indices), offset or str(wanted.offset))
+            SymbolicToken.in_segment(number, indices, offset or str(wanted.offset))
         )
 
     def _bounds(
@@ -187,7 +187,7 @@ class Loop(NamedTuple):
         """Outer indices are taken as shifts from the first token's, and inner ones as they are."""
         shifts = (own - origin for own, origin in zip(step.outer, self.body[0].outer, strict=True))
         indices = *map(_shifted, first.indices, shifts), along, *map(str, step.inner)
-        return SymbolicToken(str(step.segment), indices, str(step.offset))
+        return SymbolicToken.in_segment(step.segment, indices, str(step.offset))
 
 
 def find_loop(document: Document, chain: Sequence[int]) -> Loop | None:

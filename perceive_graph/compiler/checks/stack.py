@@ -73,13 +73,14 @@ class SymbolicStack:
 
         return render_test(test, term_of)
 
-    def hop(self, query: Stop, key: Stop, queries: Sequence[str], keys: Sequence[str]) -> Term:
-        """One stop follows the other. The two lie in these segments."""
+    def hop(self, query: Stop, key: Stop) -> Term:
+        """One stop follows the other."""
         sequence, ends = self.sequence, (query.token, key.token)
         ways = []
         for kind, clauses in self.flow.clauses_by_layer(self.is_limited).items():
-            sees = sequence.sees((c for c in clauses if c.joins(queries, keys)), *ends)
-            ways.append(all_of([sees, self._takes_layer(query, key, kind)]))
+            ways.append(
+                all_of([sequence.sees(clauses, *ends), self._takes_layer(query, key, kind)])
+            )
         if self.check.sampling:
             ways.append(all_of([sequence.sampled_from(*ends), f"(= {key.level} {self.top})"]))
         return any_of(ways)

@@ -11,6 +11,7 @@ from perceive_graph.compiler.proof.samples import by_segments
 from perceive_graph.compiler.proof.symbolic import SymbolicSequence
 from perceive_graph.compiler.solver.solver import Undecided
 
+_STEPS_PER_SOLVER = 10_000_000
 _SOLVED_PAIRS = 256  # from this many on, a generated segment counts as sampled from every segment
 
 
@@ -23,7 +24,7 @@ class Flow:
 
     def symbolic_sequence(self) -> SymbolicSequence:
         """A new solver for each question, so that no verdict depends on the ones before it."""
-        return SymbolicSequence(self.definition, self.fixed)
+        return SymbolicSequence(self.definition, self.fixed, _STEPS_PER_SOLVER)
 
     def clauses_by_layer(self, kinds_matter: bool) -> Mapping[str | None, list[Clause]]:
         """The clauses of each kind of layer, in all of its heads. None stands for any layer."""
@@ -45,16 +46,10 @@ class Flow:
         doubtful = [clause for clause in self.clauses if not clause.causal]
         if not doubtful:
             return True
-        sequence = self.symbolic_sequence()
-
-        def may_look_ahead(clause: Clause) -> bool:
-            with sequence.assuming():
-                ends = sequence.some_token(clause.queries), sequence.some_token(clause.keys)
-                return sequence.solver.maybe(
-                    sequence.sees([clause], *ends), sequence.test(LATER, *ends)
-                )
-
-        return not any(map(may_look_ahead, doubtful))
+        sequence = SymbolicSequence(self.definition, self.fixed)
+        query, key = sequence.some_token(), sequence.some_token()
+        sequence.solver.assume(sequence.test(LATER, query, key))
+        return not any(sequence.solver.maybe(sequence.sees([c], query, key)) for c in doubtful)
 
     @cached_property
     def sampling(self) -> list[tuple[str, str]]:

@@ -10,18 +10,17 @@ and rounds are numbered through the whole document. So a flat layout has one vis
 and a nested one needs only one more unknown: how many rounds a unit has in its first n visits.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Callable, Sequence
 
-from perceive_graph.compiler.ir.definition import Segment
 from perceive_graph.compiler.ir.expr import Expr
 from perceive_graph.compiler.proof.nesting import Nesting, Unit
-from perceive_graph.compiler.solver.solver import Solver, Term, all_of, by_case, sum_of
+from perceive_graph.compiler.solver.solver import Solver, Term, all_of, any_of, by_case, sum_of
 
 TOTAL = "total"
 _ENDS = "ended", "begun"  # the visits to a block, as counted at a span
-# `X-before` adds up X over the spans before a span, and `X-of` is its own X. `rank` counts spans,
-# `least` their least lengths, `most` their greatest, and `open` those that have no greatest.
+# `X-before` adds up X over the spans before a span, and `X-of` is its own X. `least` is a span's
+# least length and `most` its greatest, and `open` counts the spans that have no greatest.
 # {a} and {b} are two spans, and {A} and {B} declare them. That spans do not overlap follows from
 # the rest, but only through products, so it is stated too.
 _FACTS = """
@@ -42,7 +41,7 @@ _FACTS = """
                 (room-after {a} (- total least-in-all) (- most-in-all total) open-in-all)
                 (mix-counts {a})))))
 (define-fun follows ({A} {B}) Bool
-  (and (< (rank-before {a}) (rank-before {b}))
+  (and (may-precede {a} {b})
        (<= (+ (start {a}) (len {a})) (start {b}))
        (room-after {a} (spare {b}) (unused {b}) (open-before {b}))
        (mix-order {a} {b})))
@@ -53,18 +52,6 @@ _FACTS = """
            (or (same-span {a} {b}) (follows {a} {b}) (follows {b} {a})))))
 (assert (and (>= total least-in-all) (=> (= open-in-all 0) (<= total most-in-all))))
 """
-
-
-class _Passed(NamedTuple):
-    """How often a segment or a unit's block stands before some place in the document."""
-
-    item: Segment | Unit
-    rounds: Term  # whole rounds of the unit around it
-    once_more: bool  # whether it also stands earlier in the round of that place
-
-    @property
-    def times(self) -> Term:
-        return f"(+ {self.rounds} 1)" if self.once_more else self.rounds
 
 
 class Geometry:
@@ -85,16 +72,12 @@ class Geometry:
         self.spans: dict[str, Term] = {}  # of each segment, in the whole document
         self._declare_unknowns()
         self._declare_spans()
-        passed = [list(self._passed(segment)) for segment in range(len(nesting.segments))]
-        weights: dict[str, Callable[[Segment], Term]] = {
-            "rank": lambda _: "1",
-            "least": lambda segment: number(segment.min_length),
-            "most": lambda segment: number(segment.max_length or 0),
-            "open": lambda segment: "1" if segment.max_length is None else "0",
-        }
-        for name, weigh in weights.items():
-            self._declare_sums(name, {each.name: weigh(each) for each in nesting.segments}, passed)
-        self._declare_visits(passed)
+        self._declare_rounds()
+        segments = nesting.segments
+        self._declare_sum("least", [number(each.min_length) for each in segments])
+        self._declare_sum("most", [number(each.max_length or 0) for each in segments])
+        self._declare_sum("open", ["1" if each.max_length is None else "0" for each in segments])
+        self._declare_order()
         self._declare_mixes()
         solver.state(_FACTS.format(**self._names))
 
@@ -158,11 +141,9 @@ class Geometry:
             counts = [self.count(p[depth], indices) if depth < len(p) else "1" for p in paths]
             self._define(f"last-{depth}", "Int", f"(- {by_case('s', counts)} 1)")
             in_range.append(f"(<= 0 {index} (last-{depth} {self._names['a']}))")
-            # A unit goes by its first segment. Most are their own, so the cases are mostly equal.
-            shifts = [
-                s - p[depth].segments[0] if depth < len(p) else 0 for s, p in enumerate(paths)
-            ]
-            unit = f"(- s {by_case('s', list(map(str, shifts)))})"
+            # A unit goes by its first segment.
+            members = (p[depth].segments if depth < len(p) else () for p in paths)
+            unit = by_case("s", [str(own[0]) if len(own) > 1 else "s" for own in members])
             self.solver.state(f"(define-fun unit-{depth} ((s Int)) Int {unit})")
             self.solver.declare(f"mixed-{depth}", depth + 3)
             own_round = " ".join([f"(unit-{depth} s)", *indices[: depth + 1]])
@@ -173,78 +154,77 @@ class Geometry:
         self._define("is-span", "Bool", all_of(in_range))
         self._define("same-span", "Bool", _equal(self._a, self._b), "AB")
 
-    def _passed(self, segment: int) -> Iterator[_Passed]:
-        """All that is in a segment's outermost block, as seen from one of the segment's spans."""
-        for unit in self.nesting.block_at(segment, 0):
-            yield from self._inside(segment, unit, _Passed(unit, "0", False))
-
-    def _inside(self, segment: int, unit: Unit, visits: _Passed) -> Iterator[_Passed]:
-        _, *indices = self._a
-        yield visits
-        rounds = self.rounds(unit, visits.times)
-        is_own = segment in unit.segments
-        if is_own and not unit.is_lone:
-            rounds = _plus(rounds, indices[unit.depth])
-        elif segment in unit.block_segments and not is_own:
-            rounds = _plus(rounds, mixed_before(unit, self._names["a"]))
-        for item in unit.items:
-            if isinstance(item, int):
-                yield _Passed(self.nesting.segments[item], rounds, is_own and item < segment)
-                continue
-            for inner in item:
-                is_over = is_own and inner.block_segments[-1] < segment
-                yield from self._inside(segment, inner, _Passed(inner, rounds, is_over))
-
-    def _declare_sums(
-        self, name: str, weight: dict[str, Term], passed: Sequence[Sequence[_Passed]]
-    ) -> None:
-        solver, segments = self.solver, self.nesting.segments
-        earlier_blocks = "0"
-        cases = []
-        for first, *_ in self.nesting.blocks:
-            for segment in first.block_segments:
-                parts = [earlier_blocks]
-                for item, rounds, once_more in passed[segment]:
-                    if isinstance(item, Segment) and weight[item.name] != "0":
-                        parts.append(f"(* {weight[item.name]} {rounds})")
-                        if once_more:  # kept apart, so that the solver meets fewer products
-                            parts.append(weight[item.name])
-                cases.append(sum_of(parts))
-            names = (segments[segment].name for segment in first.block_segments)
-            whole = (f"(* {weight[n]} {self.spans[n]})" for n in names if weight[n] != "0")
-            earlier_blocks = solver.name(sum_of([earlier_blocks, *whole]), "Int")
-        solver.state(f"(define-fun {name}-of ((s Int)) Int {by_case('s', list(weight.values()))})")
-        self._define(f"{name}-before", "Int", by_case("s", cases))
-        solver.state(f"(define-fun {name}-in-all () Int {earlier_blocks})")
-
-    def _declare_visits(self, passed: Sequence[Sequence[_Passed]]) -> None:
-        """`rounds` never falls, which is stated for the visits next to each span.
-
-        That holds of addresses that are no spans too, as `rounds` can be so for every integer.
-        """
-        a, b = self._names["a"], self._names["b"]
+    def _declare_rounds(self) -> None:
+        """`rounds-before-N` counts a unit's rounds that are over when a span begins."""
+        a, (_, *indices) = self._names["a"], self._a
         bounds, orders = [], []
-        for unit in (unit for unit in self.nesting.units if unit.is_open_inside):
-            total, rounds = self._visits[unit], f"rounds-{unit.number}"
-            ended, begun = (f"visits-{end}-{unit.number}" for end in _ENDS)
-            cases = []
-            for segment, seen in enumerate(passed):
-                outside = "0" if segment < unit.segments[0] else total
-                cases.append(next((each.times for each in seen if each.item is unit), outside))
+        for unit in (unit for unit in self.nesting.units if not unit.is_lone):
             inside = _within(unit.block_segments, "s")
-            self._define(ended, "Int", by_case("s", cases))
-            self._define(begun, "Int", f"(+ ({ended} {a}) (ite {inside} 1 0))")
-            low, high = f"({ended} {a})", f"({begun} {a})"
-            self.solver.assume(f"(= ({rounds} 0) 0)", f"(>= ({rounds} {total}) 0)")
-            bounds += [_rises(rounds, *step) for step in (("0", low), (low, high), (high, total))]
-            orders.append(_rises(rounds, high, f"({ended} {b})"))
-            if count := self._counts.get(unit):
-                # The products say it all, but the solver seldom needs more than the linear facts.
-                self.solver.assume(f"(= ({rounds} {total}) (* {count} {total}))")
-                bounds.append(f"(= ({rounds} {low}) (* {count} {low}))")
-                bounds.append(f"(=> {inside} (= ({rounds} {high}) (+ ({rounds} {low}) {count})))")
+            own = mixed_before(unit, a) if unit.is_mixed else indices[unit.depth]
+            in_this_visit = f"(ite {inside} {own} 0)"
+            outer_rounds, is_over = "0", f"(> s {unit.block_segments[-1]})"
+            if unit.around:
+                outer_rounds = f"(rounds-before-{unit.around[-1].number} {a})"
+                is_over = f"(and {is_over} (<= s {unit.around[-1].segments[-1]}))"
+            if unit.is_open_inside:
+                ended, begun = (f"visits-{end}-{unit.number}" for end in _ENDS)
+                self._define(ended, "Int", f"(+ {outer_rounds} (ite {is_over} 1 0))")
+                self._define(begun, "Int", f"(+ ({ended} {a}) (ite {inside} 1 0))")
+                rounds, total = f"rounds-{unit.number}", self._visits[unit]
+                low, high = f"({ended} {a})", f"({begun} {a})"
+                self.solver.assume(f"(= ({rounds} 0) 0)", f"(>= ({rounds} {total}) 0)")
+                bounds += [
+                    _rises(rounds, *step) for step in (("0", low), (low, high), (high, total))
+                ]
+                orders.append(_rises(rounds, high, f"({ended} {self._names['b']})"))
+                before = f"(+ ({rounds} {low}) {in_this_visit})"
+            else:
+                in_this_round = f"(ite {is_over} {self._counts[unit]} {in_this_visit})"
+                before = f"(+ {self.rounds(unit, outer_rounds)} {in_this_round})"
+            self._define(f"rounds-before-{unit.number}", "Int", before)
         self._define("visit-counts", "Bool", all_of(bounds))
         self._define("visit-order", "Bool", all_of(orders), "AB")
+
+    def _declare_sum(self, name: str, weights: Sequence[Term]) -> None:
+        """A sum over spans: whole rounds of each unit, and the beginning of a span's own rounds."""
+        before, in_all = [], []
+        earlier = [Counter[Term]() for _ in weights]  # for each segment, how often each weight
+        for unit in self.nesting.units:
+            own = [item for item in unit.items if isinstance(item, int) and weights[item] != "0"]
+            if not own:
+                continue
+            of_round = _total(Counter(weights[segment] for segment in own))
+            in_all.append(f"(* {of_round} {self.rounds(unit, self._visits[unit])})")
+            if not unit.is_lone:
+                before.append(f"(* {of_round} (rounds-before-{unit.number} {self._names['a']}))")
+            for segment in own:
+                for later in range(
+                    segment + 1, len(weights) if unit.is_lone else unit.segments.stop
+                ):
+                    earlier[later][weights[segment]] += 1
+        before.append(by_case("s", list(map(_total, earlier))))
+        self.solver.state(f"(define-fun {name}-of ((s Int)) Int {by_case('s', weights)})")
+        self._define(f"{name}-before", "Int", sum_of(before))
+        self.solver.state(f"(define-fun {name}-in-all () Int {sum_of(in_all)})")
+
+    def _declare_order(self) -> None:
+        """The outermost depth at which two spans part decides. In a mix, `mix-order` does."""
+        (_, *mine), (_, *theirs) = self._a, self._b
+        precedes = "(< s t)"
+        for depth in reversed(range(self.nesting.depth)):
+            mixes = dict.fromkeys(
+                unit.block_segments
+                for unit in self.nesting.units
+                if unit.is_mixed and unit.depth == depth
+            )
+            in_one_mix = (f"(and {_within(mix, 's')} {_within(mix, 't')})" for mix in mixes)
+            j, k = mine[depth], theirs[depth]
+            precedes = (
+                f"(ite (= (unit-{depth} s) (unit-{depth} t))"
+                f" (or (< {j} {k}) (and (= {j} {k}) {precedes}))"
+                f" {any_of(['(< s t)', *in_one_mix])})"
+            )
+        self._define("may-precede", "Bool", precedes, "AB")
 
     def _declare_mixes(self) -> None:
         a, b = self._names["a"], self._names["b"]
@@ -271,8 +251,8 @@ def mixed_before(unit: Unit, span: Term) -> Term:
     return f"(mixed-before-{unit.depth} {unit.segments[0]} {span})"
 
 
-def _plus(first: Term, second: Term) -> Term:
-    return second if first == "0" else f"(+ {first} {second})"
+def _total(times: Counter[Term]) -> Term:
+    return sum_of(f"(* {count} {term})" for term, count in times.items())
 
 
 def _within(segments: range, segment: Term) -> Term:

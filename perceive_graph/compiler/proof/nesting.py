@@ -35,8 +35,8 @@ class Unit:
 
     @property
     def is_open_inside(self) -> bool:
-        """Whether it lies in another unit, and its count is not a known number."""
-        return bool(self.around) and not isinstance(self.count, int)
+        """Whether it lies in another unit, and its count may differ from visit to visit."""
+        return bool(self.around) and self.count is None
 
     @property
     def has_own_segment(self) -> bool:

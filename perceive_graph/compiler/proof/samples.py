@@ -195,7 +195,8 @@ def _tightened(sequence: SymbolicSequence, facts: Sequence[Term]) -> list[Term]:
     wishes += [f"(= {sequence.field(n, token)} 0)" for token in sequence.tokens for n in names]
     with suppress(Undecided):
         for size in TOTAL, sequence.geometry.size, sum_of(sequence.indices.values()):
-            tightened.append(f"(<= {size} {solver.least(size, tightened) or 0})")
+            for value in solver.ever_lower(size, tightened):
+                tightened.append(f"(<= {size} {value})")
         if solver.possible(*tightened, *wishes):
             return tightened + wishes
         for wish in wishes:

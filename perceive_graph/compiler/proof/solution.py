@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from perceive_graph.compiler.ir.definition import Block
+from perceive_graph.compiler.ir.definition import Block, Definition
 from perceive_graph.compiler.ir.expr import Expr, Var
 from perceive_graph.compiler.ir.instance import Instance, instantiate
 from perceive_graph.compiler.layout.automaton import Automaton
@@ -19,6 +19,12 @@ from perceive_graph.compiler.proof.symbolic import SymbolicToken
 from perceive_graph.compiler.solver.solver import Undecided
 from perceive_graph.compiler.support import limits
 from perceive_graph.compiler.support.errors import SpecError
+
+
+@lru_cache(maxsize=32)
+def _shared_instance(definition: Definition, *params: tuple[str, int]) -> Instance:
+    """Masks are planned once for each instance, so the documents at the same params share one."""
+    return instantiate(definition, dict(params))
 
 
 class Pin(NamedTuple):
@@ -68,7 +74,7 @@ class Solution:
     def _built(self) -> Document | None:
         if max(self.length, self.size) <= limits.WITNESS_TOKENS:
             with suppress(SpecError, Undecided):
-                instance = instantiate(self.instance.definition, self.instance.params)
+                instance = _shared_instance(self.instance.definition, *self.instance.params.items())
                 return sample(instance, self.spans(), self.fields)
         return None
 

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
+from math import inf
 
 from perceive_graph.compiler.ir.definition import (
     COLUMN,
@@ -39,6 +40,11 @@ class SymbolicToken:
     segment: Term
     indices: tuple[Term, ...]  # one for each depth of the layout
     offset: Term
+    among: frozenset[int]  # the segments that it may lie in, so that questions leave out the rest
+
+    @classmethod
+    def in_segment(cls, number: int, indices: Iterable[Term], offset: Term) -> "SymbolicToken":
+        return cls(str(number), tuple(indices), offset, frozenset([number]))
 
     def __iter__(self) -> Iterator[Term]:
         return iter((self.segment, *self.indices, self.offset))
@@ -67,10 +73,12 @@ class SymbolicSequence:
     Each solution fits the layout. It meets the spec's facts on the tokens that were mentioned.
     """
 
-    def __init__(self, definition: Definition, fixed: Mapping[str, int]) -> None:
+    def __init__(
+        self, definition: Definition, fixed: Mapping[str, int], most_steps: float = inf
+    ) -> None:
         self.definition = definition
         self.fixed = fixed
-        self.solver = solver = Solver()
+        self.solver = solver = Solver(most_steps)
         self.tokens: list[SymbolicToken] = []
         self.params = declare_params(solver, definition.params, fixed)
         self.indices: dict[Var, Term] = {}  # the index names of checks, as they are met
@@ -114,30 +122,36 @@ class SymbolicSequence:
 
     def _facts_about(self, token: SymbolicToken) -> Iterator[Term]:
         for name, test in self._token_facts.items():
-            applies = all_of([token.exists, self.within([name], token)])
-            yield f"(=> {applies} {self.test(test, key=token)})"
-        for other, (segments, test) in product(self.tokens, self._pair_facts):
+            if self._may_lie_in([name], token):
+                applies = all_of([token.exists, self.within([name], token)])
+                yield f"(=> {applies} {self.test(test, key=token)})"
+        own = [fact for fact in self._pair_facts if self._may_lie_in(fact.segments, token)]
+        for other, (segments, test) in product(self.tokens, own):
+            if not self._may_lie_in(segments, other):
+                continue
             members = [f"{each.exists} {self.within(segments, each)}" for each in (token, other)]
             for key, query in (token, other), (other, token):
                 applies = all_of([*members, f"(< {key.pos} {query.pos})"])
                 yield f"(=> {applies} {self.test(test, query, key)})"
 
-    def _unknown_in(self, segment: Term) -> SymbolicToken:
+    def _unknown_token(self, among: Collection[str] | None = None) -> SymbolicToken:
+        """An address, which need not exist, in one of the given segments or in any."""
+        ids = self.definition.segment_ids
+        numbers = frozenset(ids.values() if among is None else map(ids.__getitem__, among))
+        segment = str(min(numbers)) if len(numbers) == 1 else self.solver.fresh()
+        self.solver.assume(_is_one_of(segment, numbers))
         indices = tuple(self.solver.fresh() for _ in range(self.nesting.depth))
-        return self.mention(SymbolicToken(segment, indices, self.solver.fresh()))
+        return self.mention(SymbolicToken(segment, indices, self.solver.fresh(), numbers))
 
     def some_token(self, among: Collection[str] | None = None) -> SymbolicToken:
-        """An unknown token that exists, in one of the given segments."""
-        ids = [self.definition.segment_ids[name] for name in among or ()]
-        token = self._unknown_in(str(ids[0]) if len(ids) == 1 else self.solver.fresh())
+        """An unknown token that exists, in one of the given segments or in any."""
+        token = self._unknown_token(among)
         self.solver.assume(token.exists)
-        if among is not None:
-            self.solver.assume(self.within(among, token))
         return token
 
     def show_last_round(self, token: SymbolicToken, depth: int) -> None:
         """Assume that there is a span in the last round of the token's unit at some depth."""
-        other = self._unknown_in(self.solver.fresh())
+        other = self._unknown_token()
         indices = *token.indices[:depth], f"(last-{depth} {token.span})"
         self.solver.assume(
             f"(is-span {other.span})",
@@ -147,7 +161,7 @@ class SymbolicSequence:
 
     def token_at(self, pos: Term) -> SymbolicToken:
         """The token at a position; it exists exactly if the sequence reaches that far."""
-        token = self._unknown_in(self.solver.fresh())
+        token = self._unknown_token()
         there = f"(and (<= 0 {pos}) (< {pos} {TOTAL}))"
         self.solver.assume(f"(= {there} {token.exists})", f"(=> {there} (= {token.pos} {pos}))")
         return token
@@ -190,12 +204,12 @@ class SymbolicSequence:
     ) -> Term:
         return render_test(test, lambda var: self.term(var, query, key))
 
+    def _may_lie_in(self, segments: Iterable[str], token: SymbolicToken) -> bool:
+        return not token.among.isdisjoint(map(self.definition.segment_ids.get, segments))
+
     def within(self, segments: Iterable[str], token: SymbolicToken) -> Term:
-        ids = self.definition.segment_ids
-        numbers = [str(ids[name]) for name in segments if name in ids]
-        if token.segment.isdigit():
-            return "true" if token.segment in numbers else "false"
-        return any_of(f"(= {token.segment} {number})" for number in numbers)
+        numbers = token.among.intersection(map(self.definition.segment_ids.get, segments))
+        return "true" if numbers == token.among else _is_one_of(token.segment, numbers)
 
     def selects(self, selection: Selection, token: SymbolicToken) -> Term:
         by_test: dict[Expr, list[str]] = {}
@@ -216,7 +230,7 @@ class SymbolicSequence:
         return any_of(
             allows(clause)
             for clause in clauses
-            if "false" not in (self.within(clause.queries, query), self.within(clause.keys, key))
+            if self._may_lie_in(clause.queries, query) and self._may_lie_in(clause.keys, key)
         )
 
     def generated(self, token: SymbolicToken) -> Term:
@@ -235,3 +249,7 @@ class SymbolicSequence:
         """The check speaks of chains from the source to this target."""
         related = self.test(check.where, source, target)
         return all_of([self.selects(check.targets, target), related, negated(source.same(target))])
+
+
+def _is_one_of(segment: Term, numbers: Iterable[int]) -> Term:
+    return any_of(f"(= {segment} {number})" for number in sorted(numbers))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import count
+from math import inf
 from typing import TypeAlias
 
 import z3
@@ -43,7 +44,9 @@ class Undecided(Exception):
 class Solver:
     questions_asked = 0  # by all solvers; it serves only to show progress
 
-    def __init__(self) -> None:
+    def __init__(self, most_steps: float = inf) -> None:
+        """Once its questions have taken `most_steps` together, each further one is `Undecided`."""
+        self._most_steps, self.steps_taken = most_steps, 0
         self._pending = [_PRELUDE]
         self._names = count()
         self.guesses: list[Term] = []  # facts under which an example is quicker to find
@@ -87,9 +90,12 @@ class Solver:
         return self._example(facts, wanted)
 
     def _example(self, facts: Sequence[Term], wanted: Sequence[Term]) -> list[int] | None:
+        if self.steps_taken >= self._most_steps:
+            raise Undecided
         Solver.questions_asked += 1
         with self.assuming(*facts):
-            answer = self._ask("(check-sat)")
+            answer, steps = self._ask("(check-sat)(get-info :rlimit)").splitlines()
+            self.steps_taken = int(steps.strip("()").split()[-1])
             if answer == "unsat":
                 return None
             if answer != "sat":
@@ -108,26 +114,26 @@ class Solver:
     def maybe(self, *facts: Term) -> bool:
         """False only if the facts are certainly impossible."""
         try:
-            return self.possible(*facts)
+            return self._example(facts, ()) is not None
         except Undecided:
             return True
 
-    def least(self, term: Term, facts: Sequence[Term] = ()) -> int | None:
-        """The least value of a term that is never negative, or None if the facts are impossible."""
+    def ever_lower(self, term: Term, facts: Sequence[Term] = ()) -> Iterator[int]:
+        """Values that a term can take, down to its least. The term is never negative."""
         found = self.example(facts, [term])
         if found is None:
-            return None
-        low, high = 0, found[0]
+            return
+        low, (high,) = 0, found
+        yield high
+        guess = high - 1  # the first value is often the least
         while low < high:
+            if found := self.example([*facts, f"(<= {term} {guess})"], [term]):
+                (high,) = found
+                yield high
+            else:
+                low = guess + 1
             # Least values are mostly small, so look there before halving.
             guess = min(2 * low + 3, (low + high) // 2)
-            found = self.example([*facts, f"(<= {term} {guess})"], [term])
-            low, high = (guess + 1, high) if found is None else (low, found[0])
-        return high
-
-    @property
-    def steps_taken(self) -> int:
-        return int(self._ask("(get-info :rlimit)").strip("()").split()[-1])
 
     def _ask(self, command: str) -> str:
         script, self._pending = "\n".join([*self._pending, command]), []
