@@ -132,13 +132,21 @@ def lose_a_layer(patch):
     patch(stack.SymbolicStack, "_takes_layer", above_the_lowest)
 
 
-def take_one_target_for_every(patch):
+def weaken_reaches(patch, **changes):
     start = reaches.Reaches.__init__
     patch(
         reaches.Reaches,
         "__init__",
-        lambda self, flow, check: start(self, flow, replace(check, every=False)),
+        lambda self, flow, check: start(self, flow, replace(check, **changes)),
     )
+
+
+def take_one_target_for_every(patch):
+    weaken_reaches(patch, every=False)
+
+
+def let_reaches_ignore_the_depth(patch):
+    weaken_reaches(patch, within=None)
 
 
 @pytest.mark.parametrize("plant", [give_inner_blocks_one_round, take_fields_for_constant])
@@ -154,6 +162,7 @@ def test_a_fault_in_the_solvers_facts_loses_a_real_sequence(plant, monkeypatch):
         (follow_only_the_first_head, 2),
         (lose_a_layer, 2),
         (take_one_target_for_every, 14),
+        (let_reaches_ignore_the_depth, 5),
     ],
 )
 def test_a_planted_fault_is_caught(plant, seed, monkeypatch):

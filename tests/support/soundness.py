@@ -21,6 +21,7 @@ from tests.support.rich_specs import RichSpec
 CLAIMS_PER_SPEC = 8
 DOCUMENTS_PER_SPEC = 40
 _MOST_SPANS = 24  # where blocks nest, a few documents would take most of the time
+_MOST_TOKENS = 400  # in a witness; the oracle's time is cubic in them
 _COLUMNS = "claims", "proved", "refuted", "bounded", "false"
 
 
@@ -80,10 +81,13 @@ def outcomes(generator, breaks=()):
     report = spec.check(warnings=False)
     documents = [random_document(generator) for _ in range(DOCUMENTS_PER_SPEC)]
     against = {}
+    forms = {name: generator.forms(claim) for name, claim in claims.items()}
     for name, result in report.items():
         if name in breaks and bool(result) != (result.verdict == "refuted"):
             against[name] = f"{result}\nunder 'breaks', only a refuted check passes"
-        if result.verdict == "refuted":
+        if result.verdict == "refuted" and _is_too_large(result.witness):
+            forms[name].add("witness not tested")
+        elif result.verdict == "refuted":
             document = witness_document(result.witness)
             if flaw := _flaw_of_witness(generator.spec, claims[name], *document):
                 against[name] = f"{result}\n{flaw}"
@@ -99,10 +103,13 @@ def outcomes(generator, breaks=()):
             if result.verdict == "proved" or len(tokens) <= result.holds_up_to:
                 against[name] = f"{result} fails with {params} on {tokens}"
                 del held[name]
-    forms = {name: generator.forms(claim) for name, claim in claims.items()}
     for name in forms.keys() & breaks:
         forms[name].add("breaks")
     return [Outcome(report[name].verdict, forms[name], against.get(name)) for name in claims]
+
+
+def _is_too_large(witness):
+    return witness.unlisted_spans or sum(span.length for span in witness.sequence) > _MOST_TOKENS
 
 
 def _flaw_of_witness(spec, claim, params, tokens, spans):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 
 import networkx as nx
@@ -24,6 +25,7 @@ from perceive_graph.compiler.proof.graph import attention_graph, clauses_by_rule
 from perceive_graph.compiler.proof.samples import padded_out, smallest
 from perceive_graph.compiler.proof.symbolic import SymbolicSequence
 from perceive_graph.compiler.solver.solver import Undecided, any_of, negated
+from perceive_graph.compiler.solver.threads import in_threads
 from perceive_graph.compiler.support.errors import BindError, Problem, SpecError
 
 _MOST_SPANS = 256  # with more, warnings speak of whole segments
@@ -134,13 +136,12 @@ def _blind_in(instance: Instance, segment: str) -> Document | None:
 
 
 def _idle_guards(flow: Flow, results: Sequence[Result]) -> Iterator[Problem]:
-    for result in results:
-        check = result.check
-        if check.via is not None and result.verdict == "proved":
-            unguarded = decide(flow, replace(check, via=None), wants_witness=False)
-            if unguarded.verdict == "proved":
-                message = f"'{check.name}' holds without its 'except via': it has no chain to guard"
-                yield Problem(message, check.place)
+    proved = (result.check for result in results if result.verdict == "proved")
+    unguarded = [replace(check, via=None) for check in proved if check.via is not None]
+    for result in in_threads(partial(decide, flow, wants_witness=False), unguarded):
+        if result.verdict == "proved":
+            message = f"'{result.name}' holds without its 'except via': it has no chain to guard"
+            yield Problem(message, result.check.place)
 
 
 def _missing_vias(flow: Flow, results: Sequence[Result]) -> Iterator[Problem]:

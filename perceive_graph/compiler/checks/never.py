@@ -72,9 +72,9 @@ class Never:
             return
         anywhere = self._induction.stating(True)
         yield partial(self._by_invariant, anywhere)
+        yield partial(self._by_invariant, self._induction.stating(NO_LATER_SPAN))
         if self.fewest > _LONG_CHAIN:
             yield partial(self._search_examples, anywhere)
-        yield partial(self._by_invariant, self._induction.stating(NO_LATER_SPAN))
         yield partial(self._search, self.fewest + 1)
         if self.depth is not None:
             for stride in on_strides(self.flow, self.depth)[:_STRIDES_TRIED_ALONE]:

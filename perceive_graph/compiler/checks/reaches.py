@@ -6,6 +6,7 @@ If there is one, the real mask either has no chain there, which refutes the chec
 whose tokens join the pool. A chain that repeats itself joins as a loop of any number of turns.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import pairwise
 from typing import NamedTuple
@@ -19,7 +20,7 @@ from perceive_graph.compiler.proof.flow import Flow
 from perceive_graph.compiler.proof.geometry import TOTAL
 from perceive_graph.compiler.proof.samples import small, smallest
 from perceive_graph.compiler.proof.solution import Solution
-from perceive_graph.compiler.proof.symbolic import SymbolicToken
+from perceive_graph.compiler.proof.symbolic import SymbolicSequence, SymbolicToken
 from perceive_graph.compiler.solver.solver import Term, Undecided, all_of, by_case, negated
 from perceive_graph.compiler.support.errors import BindError
 
@@ -54,46 +55,38 @@ class Reaches:
         )
 
     def decide(self) -> Result:
-        cleared = 1
         with suppress(Undecided, BindError):  # the latter: an example overflows a mask
-            for _ in range(_ROUNDS):
-                found = small(self.sequence)
-                if found is None:
-                    return Result(self.check, "proved")
-                search, source = self._search(found)
-                if witness := search.failure_at(source):
-                    with suppress(Undecided, BindError):
-                        witness = self._least_failure() or witness
-                    return Result(self.check, "refuted", witness)
-                if len(self.pool) > _POOL_SIZE or not self._learn(found, search):
-                    break
+            witness = self._failure(small)
+            if witness is None:
+                return Result(self.check, "proved")
+            with suppress(Undecided, BindError):
+                witness = self._failure(smallest) or witness
+            return Result(self.check, "refuted", witness)
+        solver, cleared = self.sequence.solver, 1
+        # Short sequences are mostly settled even where the solver gives up on the least.
+        while cleared < 64 and not solver.maybe(f"(<= {TOTAL} {2 * cleared})"):
+            cleared *= 2
         with suppress(Undecided):
-            # Short sequences are mostly settled even where the solver gives up on the least.
-            while cleared < 64 and not self.sequence.solver.maybe(f"(<= {TOTAL} {2 * cleared})"):
-                cleared *= 2
-            fewest = min(self.sequence.solver.ever_lower(TOTAL), default=None)
+            fewest = min(solver.ever_lower(TOTAL), default=None)
             if fewest is None:
                 return Result(self.check, "proved")
             cleared = fewest - 1
         return Result(self.check, "bounded", holds_up_to=cleared)
 
-    def _search(self, found: Solution) -> tuple[Search, int]:
-        if found.length > _SEARCHED_TOKENS:
-            raise Undecided
-        return Search(found.document, self.check, found.indices), found.tokens[self.source].pos
-
-    def _least_failure(self) -> Witness | None:
-        """Learn the chains of smaller sequences, until the smallest one left has none."""
+    def _failure(self, find: Callable[[SymbolicSequence], Solution | None]) -> Witness | None:
+        """Learns the chain of each sequence found, until one has none. None if no more are left."""
         for _ in range(_ROUNDS):
-            found = smallest(self.sequence)
+            found = find(self.sequence)
             if found is None:
+                return None
+            if found.length > _SEARCHED_TOKENS:
                 break
-            search, source = self._search(found)
-            if witness := search.failure_at(source):
+            search = Search(found.document, self.check, found.indices)
+            if witness := search.failure_at(found.tokens[self.source].pos):
                 return witness
             if len(self.pool) > _POOL_SIZE or not self._learn(found, search):
                 break
-        return None
+        raise Undecided
 
     def _admit(self, token: SymbolicToken) -> None:
         """Add a token to the pool: a hop from a reached token reaches it, and no target is."""

@@ -1,18 +1,18 @@
 """Confirms a chain that the solver found, without the solver."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from perceive_graph.compiler.checks.search import Search
-from perceive_graph.compiler.checks.stack import depth_of, fitted_hops
+from perceive_graph.compiler.checks.stack import fitted_hops
 from perceive_graph.compiler.checks.verdicts import Witness
-from perceive_graph.compiler.ir.definition import Check, Rule, Selection
+from perceive_graph.compiler.ir.definition import Check, Selection
 from perceive_graph.compiler.proof.filling import has_facts, without_zeros
 from perceive_graph.compiler.proof.places import TokenAt, clause_between, value_between
 from perceive_graph.compiler.proof.solution import Solution
 from perceive_graph.compiler.solver.solver import Undecided
+from perceive_graph.compiler.support import limits
 from perceive_graph.compiler.support.errors import BindError
-
-_MOST_LISTED_SPANS = 2**16
 
 
 def confirm(check: Check, found: Solution, chain: Sequence[TokenAt]) -> Witness | None:
@@ -32,16 +32,8 @@ def _by_rules(check: Check, found: Solution, chain: Sequence[TokenAt]) -> Witnes
     def selects(selection: Selection, token: TokenAt) -> bool:
         return bool(value_between(selection.get(token.segment, False), values, token, token))
 
-    def rule_between(query: TokenAt, key: TokenAt, kind: str | None) -> Rule | None:
-        clause = clause_between(definition, values, query, key, kind)
-        return clause.rule if clause else None
-
-    def sees(query: TokenAt, key: TokenAt, kind: str | None) -> bool:
-        return rule_between(query, key, kind) is not None
-
-    limit = depth_of(definition, check)
-    depth = None if limit is None else value_between(limit, values, source, target)
-    hops = fitted_hops(definition, check, depth, chain, sees, rule_between)
+    sees = partial(clause_between, definition, values)
+    hops = fitted_hops(definition, check, values, chain, sees)
     is_forbidden = (
         source.pos != target.pos
         and selects(check.sources, source)
@@ -52,7 +44,7 @@ def _by_rules(check: Check, found: Solution, chain: Sequence[TokenAt]) -> Witnes
     )
     if not (hops and is_forbidden):
         return None
-    spans = found.spans() if found.span_count <= _MOST_LISTED_SPANS else found.pinned_spans()
+    spans = found.spans() if found.size <= limits.WITNESS_SPANS else found.pinned_spans()
     return Witness(
         dict(found.instance.params),
         tuple(spans),

@@ -5,12 +5,12 @@ from itertools import repeat
 from typing import NamedTuple
 
 from perceive_graph.compiler.checks.indices import check_indices
-from perceive_graph.compiler.checks.stack import depth_of, fitted_hops
+from perceive_graph.compiler.checks.stack import depth_at, fitted_hops
 from perceive_graph.compiler.checks.verdicts import Hop, Witness
-from perceive_graph.compiler.ir.definition import Check, Rule
-from perceive_graph.compiler.ir.expr import Var, evaluate, substitute, variables
+from perceive_graph.compiler.ir.definition import Check
+from perceive_graph.compiler.ir.expr import Var, substitute, variables
 from perceive_graph.compiler.proof.document import Document, contains, members
-from perceive_graph.compiler.proof.places import TokenAt, clause_between
+from perceive_graph.compiler.proof.places import TokenAt
 from perceive_graph.compiler.solver.solver import Undecided
 from perceive_graph.compiler.solver.threads import end_if_stopped
 
@@ -51,12 +51,11 @@ class Search:
 
     def __init__(self, document: Document, check: Check, indices: Mapping[Var, int]) -> None:
         self.document, self.check, self.indices = document, check, indices
-        values = {**document.constants, **indices}
+        self._values = values = {**document.constants, **indices}
         in_force = substitute(check.condition, values)
         self.sources = document.select(check.sources, indices) if in_force else 0
         self.cut = document.select(check.via or {}, indices)
-        depth = depth_of(document.definition, check)
-        self.depth = None if depth is None else int(evaluate(depth, values.__getitem__))
+        self.depth = depth_at(document.definition, check, values)
         self._targets = document.select(check.targets, indices)
         self._where = substitute(check.where, values)
         self._closures: dict[int, int] = {}
@@ -114,12 +113,8 @@ class Search:
         def sees(query: TokenAt, key: TokenAt, kind: str | None) -> bool:
             return contains(document.row(query.pos, kind), key.pos)
 
-        def rule_between(query: TokenAt, key: TokenAt, kind: str | None) -> Rule | None:
-            clause = clause_between(definition, document.constants, query, key, kind)
-            return clause.rule if clause else None
-
         tokens = [document.at(pos) for pos in chain]
-        hops = fitted_hops(definition, self.check, self.depth, tokens, sees, rule_between)
+        hops = fitted_hops(definition, self.check, self._values, tokens, sees)
         is_forbidden = (
             contains(self.sources, source)
             and contains(self.targets(source), target)

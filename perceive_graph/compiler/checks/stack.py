@@ -5,15 +5,15 @@ free. An attention hop takes any one of those, and leaves the ones below it. A s
 from the top of the stack, so after that hop all layers are free again.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import combinations, pairwise
 from typing import NamedTuple
 
 from perceive_graph.compiler.checks.verdicts import Hop
-from perceive_graph.compiler.ir.definition import Check, Definition, Rule
-from perceive_graph.compiler.ir.expr import Expr, Var, make
+from perceive_graph.compiler.ir.definition import Check, Definition
+from perceive_graph.compiler.ir.expr import Expr, Var, evaluate, make
 from perceive_graph.compiler.proof.flow import Flow
-from perceive_graph.compiler.proof.places import TokenAt
+from perceive_graph.compiler.proof.places import TokenAt, clause_between
 from perceive_graph.compiler.proof.symbolic import SymbolicSequence, SymbolicToken
 from perceive_graph.compiler.solver.solver import Term, all_of, any_of, render_test
 
@@ -27,6 +27,12 @@ def depth_of(definition: Definition, check: Check) -> Expr | None:
     if definition.depth is None:
         return check.within
     return definition.depth if check.within is None else make("min", check.within, definition.depth)
+
+
+def depth_at(definition: Definition, check: Check, values: Mapping[Var, Expr]) -> int | None:
+    """`depth_of`, at these values of the params and the check's index names."""
+    depth = depth_of(definition, check)
+    return None if depth is None else int(evaluate(depth, values.__getitem__))
 
 
 def runs_of(definition: Definition, kind: str | None) -> list[range]:
@@ -110,12 +116,12 @@ class SymbolicStack:
 def fitted_hops(
     definition: Definition,
     check: Check,
-    depth: int | None,
+    values: Mapping[Var, Expr],
     chain: Sequence[TokenAt],
-    sees: Callable[[TokenAt, TokenAt, str | None], bool],
-    rule_between: Callable[[TokenAt, TokenAt, str | None], Rule | None],
+    sees: Callable[[TokenAt, TokenAt, str | None], object],
 ) -> tuple[Hop, ...] | None:
     """The hops along concrete tokens, each in the highest layer that has it, if they all fit."""
+    depth = depth_at(definition, check, values)
     pattern = definition.layers or (None,)
     hops = []
     level = depth or 0
@@ -129,7 +135,8 @@ def fitted_hops(
             ways = [(layer, pattern[layer % len(pattern)]) for layer in layers]
         if way := next((way for way in ways if sees(query, key, way[1])), None):
             layer, kind = way
-            hops.append(Hop(query, key, "attention", rule_between(query, key, kind), layer))
+            clause = clause_between(definition, values, query, key, kind)
+            hops.append(Hop(query, key, "attention", clause.rule if clause else None, layer))
             level = layer or 0
         elif is_sampled:
             hops.append(Hop(query, key, "sampling", None))

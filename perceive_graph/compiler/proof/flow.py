@@ -11,7 +11,7 @@ from perceive_graph.compiler.proof.samples import by_segments
 from perceive_graph.compiler.proof.symbolic import SymbolicSequence
 from perceive_graph.compiler.solver.solver import Undecided
 
-_STEPS_PER_SOLVER = 10_000_000
+_STEPS_PER_SOLVER = 20_000_000  # so that a check ends, however many questions it has left
 _SOLVED_PAIRS = 256  # from this many on, a generated segment counts as sampled from every segment
 
 
@@ -23,7 +23,7 @@ class Flow:
         self.clauses = definition.clauses_in_any_layer(fixed)
 
     def symbolic_sequence(self) -> SymbolicSequence:
-        """A new solver for each question, so that no verdict depends on the ones before it."""
+        """Each check gets solvers of its own, so that no verdict depends on the ones before it."""
         return SymbolicSequence(self.definition, self.fixed, _STEPS_PER_SOLVER)
 
     def clauses_by_layer(self, kinds_matter: bool) -> Mapping[str | None, list[Clause]]:

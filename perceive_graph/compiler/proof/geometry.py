@@ -7,7 +7,8 @@ describes a real sequence.
 
 A block stands once in each round around it, and each such place is a *visit* to the block. Visits
 and rounds are numbered through the whole document. So a flat layout has one visit to each block,
-and a nested one needs only one more unknown: how many rounds a unit has in its first n visits.
+and an inner block of open count needs one more unknown: how many rounds a unit has in its first n
+visits.
 """
 
 from collections import Counter
@@ -18,7 +19,6 @@ from perceive_graph.compiler.proof.nesting import Nesting, Unit
 from perceive_graph.compiler.solver.solver import Solver, Term, all_of, any_of, by_case, sum_of
 
 TOTAL = "total"
-_ENDS = "ended", "begun"  # the visits to a block, as counted at a span
 # `X-before` adds up X over the spans before a span, and `X-of` is its own X. `least` is a span's
 # least length and `most` its greatest, and `open` counts the spans that have no greatest.
 # {a} and {b} are two spans, and {A} and {B} declare them. That spans do not overlap follows from
@@ -73,6 +73,7 @@ class Geometry:
         self._declare_unknowns()
         self._declare_spans()
         self._declare_rounds()
+        self._declare_visits()
         segments = nesting.segments
         self._declare_sum("least", [number(each.min_length) for each in segments])
         self._declare_sum("most", [number(each.max_length or 0) for each in segments])
@@ -84,7 +85,7 @@ class Geometry:
     @property
     def size(self) -> Term:
         """The document's spans, and those of its rounds that need not have one."""
-        hollow = [unit for unit in self.nesting.units if not unit.has_own_segment]
+        hollow = [unit for unit in self.nesting.units if not unit.own_segments]
         rounds = (self.rounds(unit, self._visits[unit]) for unit in hollow)
         return sum_of([*self.spans.values(), *rounds])
 
@@ -109,7 +110,7 @@ class Geometry:
         """The numbers of visits for which the facts about these spans fix a unit's `rounds`."""
         if not unit.is_open_inside:
             return ["0", self._visits[unit]]
-        ends = (f"(visits-{end}-{unit.number} {span})" for span in spans for end in _ENDS)
+        ends = (f"({visits} {span})" for span in spans for visits in _visits_at(unit))
         return ["0", self._visits[unit], *ends]
 
     def _define(self, name: str, sort: str, body: Term, spans: str = "A") -> None:
@@ -122,11 +123,11 @@ class Geometry:
         for name in "len", "start":
             solver.declare(name, len(self._a))
         for unit in self.nesting.units:
-            if unit.count is not None or not unit.around:
-                self._counts[unit] = solver.fresh() if unit.count is None else number(unit.count)
-                solver.assume(f"(>= {self._counts[unit]} 0)")
             if unit.is_open_inside:
                 solver.declare(f"rounds-{unit.number}", 1)
+            else:
+                self._counts[unit] = solver.fresh() if unit.count is None else number(unit.count)
+                solver.assume(f"(>= {self._counts[unit]} 0)")
             self._visits[unit] = "1"
             if unit.around:
                 outer = unit.around[-1]
@@ -157,51 +158,59 @@ class Geometry:
     def _declare_rounds(self) -> None:
         """`rounds-before-N` counts a unit's rounds that are over when a span begins."""
         a, (_, *indices) = self._names["a"], self._a
-        bounds, orders = [], []
         for unit in (unit for unit in self.nesting.units if not unit.is_lone):
             inside = _within(unit.block_segments, "s")
             own = mixed_before(unit, a) if unit.is_mixed else indices[unit.depth]
             in_this_visit = f"(ite {inside} {own} 0)"
-            outer_rounds, is_over = "0", f"(> s {unit.block_segments[-1]})"
+            # Whether the span follows the unit's block, in one round of what is around both.
+            outer_rounds, is_past = "0", f"(> s {unit.block_segments[-1]})"
             if unit.around:
                 outer_rounds = f"(rounds-before-{unit.around[-1].number} {a})"
-                is_over = f"(and {is_over} (<= s {unit.around[-1].segments[-1]}))"
+                is_past = f"(and {is_past} (<= s {unit.around[-1].segments[-1]}))"
             if unit.is_open_inside:
-                ended, begun = (f"visits-{end}-{unit.number}" for end in _ENDS)
-                self._define(ended, "Int", f"(+ {outer_rounds} (ite {is_over} 1 0))")
+                ended, begun = _visits_at(unit)
+                self._define(ended, "Int", f"(+ {outer_rounds} (ite {is_past} 1 0))")
                 self._define(begun, "Int", f"(+ ({ended} {a}) (ite {inside} 1 0))")
-                rounds, total = f"rounds-{unit.number}", self._visits[unit]
-                low, high = f"({ended} {a})", f"({begun} {a})"
-                self.solver.assume(f"(= ({rounds} 0) 0)", f"(>= ({rounds} {total}) 0)")
-                bounds += [
-                    _rises(rounds, *step) for step in (("0", low), (low, high), (high, total))
-                ]
-                orders.append(_rises(rounds, high, f"({ended} {self._names['b']})"))
-                before = f"(+ ({rounds} {low}) {in_this_visit})"
+                parts = self.rounds(unit, f"({ended} {a})"), in_this_visit
             else:
-                in_this_round = f"(ite {is_over} {self._counts[unit]} {in_this_visit})"
-                before = f"(+ {self.rounds(unit, outer_rounds)} {in_this_round})"
-            self._define(f"rounds-before-{unit.number}", "Int", before)
+                in_this_round = f"(ite {is_past} {self._counts[unit]} {in_this_visit})"
+                parts = self.rounds(unit, outer_rounds), in_this_round
+            self._define(f"rounds-before-{unit.number}", "Int", sum_of(parts))
+
+    def _declare_visits(self) -> None:
+        """`rounds` never falls, which is stated for the visits next to each span.
+
+        That holds of addresses that are no spans too, as `rounds` can be so for every integer.
+        """
+        a, b = self._names["a"], self._names["b"]
+        bounds, orders = [], []
+        for unit in (unit for unit in self.nesting.units if unit.is_open_inside):
+            total, rounds = self._visits[unit], f"rounds-{unit.number}"
+            ended, begun = _visits_at(unit)
+            low, high = f"({ended} {a})", f"({begun} {a})"
+            self.solver.assume(f"(= ({rounds} 0) 0)", f"(>= ({rounds} {total}) 0)")
+            bounds += [_rises(rounds, *step) for step in (("0", low), (low, high), (high, total))]
+            orders.append(_rises(rounds, high, f"({ended} {b})"))
         self._define("visit-counts", "Bool", all_of(bounds))
         self._define("visit-order", "Bool", all_of(orders), "AB")
 
     def _declare_sum(self, name: str, weights: Sequence[Term]) -> None:
-        """A sum over spans: whole rounds of each unit, and the beginning of a span's own rounds."""
+        """A sum over spans, given what a span of each segment adds to it."""
         before, in_all = [], []
-        earlier = [Counter[Term]() for _ in weights]  # for each segment, how often each weight
+        # For each segment, the weights in unfinished rounds and lone spans before its spans.
+        earlier = [Counter[Term]() for _ in weights]
         for unit in self.nesting.units:
-            own = [item for item in unit.items if isinstance(item, int) and weights[item] != "0"]
+            own = [item for item in unit.own_segments if weights[item] != "0"]
             if not own:
                 continue
             of_round = _total(Counter(weights[segment] for segment in own))
             in_all.append(f"(* {of_round} {self.rounds(unit, self._visits[unit])})")
             if not unit.is_lone:
                 before.append(f"(* {of_round} (rounds-before-{unit.number} {self._names['a']}))")
+            end = len(weights) if unit.is_lone else unit.segments.stop
             for segment in own:
-                for later in range(
-                    segment + 1, len(weights) if unit.is_lone else unit.segments.stop
-                ):
-                    earlier[later][weights[segment]] += 1
+                for later in earlier[segment + 1 : end]:
+                    later[weights[segment]] += 1
         before.append(by_case("s", list(map(_total, earlier))))
         self.solver.state(f"(define-fun {name}-of ((s Int)) Int {by_case('s', weights)})")
         self._define(f"{name}-before", "Int", sum_of(before))
@@ -249,6 +258,11 @@ class Geometry:
 def mixed_before(unit: Unit, span: Term) -> Term:
     """How many rounds of a unit of a mix stand before the span's own, in the same visit."""
     return f"(mixed-before-{unit.depth} {unit.segments[0]} {span})"
+
+
+def _visits_at(unit: Unit) -> tuple[str, str]:
+    """The functions that count, at a span, the visits to a unit's block: ended, and begun."""
+    return f"visits-ended-{unit.number}", f"visits-begun-{unit.number}"
 
 
 def _total(times: Counter[Term]) -> Term:

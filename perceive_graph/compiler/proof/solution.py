@@ -72,7 +72,7 @@ class Solution:
 
     @cached_property
     def _built(self) -> Document | None:
-        if max(self.length, self.size) <= limits.WITNESS_TOKENS:
+        if self.length <= limits.WITNESS_TOKENS and self.size <= limits.WITNESS_SPANS:
             with suppress(SpecError, Undecided):
                 instance = _shared_instance(self.instance.definition, *self.instance.params.items())
                 return sample(instance, self.spans(), self.fields)
@@ -86,7 +86,7 @@ class Solution:
     @cached_property
     def hidden_rounds(self) -> list[tuple[SymbolicToken, int]]:
         """Each token and depth whose `last` is a round with no span, which no document shows."""
-        if all(unit.has_own_segment for unit in self.nesting.units):
+        if all(unit.own_segments for unit in self.nesting.units):
             return []
         if self._built is None:
             return []

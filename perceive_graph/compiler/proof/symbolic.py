@@ -26,7 +26,6 @@ from perceive_graph.compiler.solver.solver import (
     all_of,
     any_of,
     declare_params,
-    integer,
     negated,
     render,
     render_test,
@@ -88,10 +87,6 @@ class SymbolicSequence:
         params = self.params
         of_params = partial(render, term_of=lambda var: params[var.name])
         self.geometry = Geometry(solver, self.nesting, of_params)
-        solver.guesses = [
-            f"(= {self.params[name]} {integer(definition.params[name].default)})"
-            for _, name in self.nesting.factors
-        ]
         solver.declare("check-index", 1)
         solver.declare("tag", definition.nesting + 3, "Bool")
         solver.declare("attr", definition.nesting + 3)

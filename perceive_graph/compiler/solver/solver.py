@@ -1,7 +1,7 @@
 """z3, spoken to in SMT-LIB text, which is many times faster than building its Python terms."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cached_property
 from itertools import count
 from math import inf
@@ -16,9 +16,11 @@ from perceive_graph.compiler.solver.threads import in_worker, run_script
 Term: TypeAlias = str
 
 # Work is counted in z3's own steps, never in time, so that every machine gives the same verdict.
+# Its solver of Diophantine equations is off, since it can work for long without counting a step.
 _STEPS_PER_QUESTION = 2_000_000
 _PRELUDE = f"""
 (set-option :rlimit {_STEPS_PER_QUESTION})
+(set-option :lp.dio false)
 (define-fun floor-div ((a Int) (b Int)) Int (ite (> b 0) (div a b) (div (- a) (- b))))
 (define-fun floor-mod ((a Int) (b Int)) Int (ite (> b 0) (mod a b) (- (mod (- a) (- b)))))
 (define-fun lesser ((a Int) (b Int)) Int (ite (< b a) b a))
@@ -49,7 +51,6 @@ class Solver:
         self._most_steps, self.steps_taken = most_steps, 0
         self._pending = [_PRELUDE]
         self._names = count()
-        self.guesses: list[Term] = []  # facts under which an example is quicker to find
 
     def state(self, command: str) -> None:
         self._pending.append(command)
@@ -83,19 +84,12 @@ class Solver:
 
     def example(self, facts: Sequence[Term], wanted: Sequence[Term] = ()) -> list[int] | None:
         """The values of `wanted` in some case where the facts hold, or None if there is none."""
-        if self.guesses:
-            with suppress(Undecided):
-                if (found := self._example([*facts, *self.guesses], wanted)) is not None:
-                    return found
-        return self._example(facts, wanted)
-
-    def _example(self, facts: Sequence[Term], wanted: Sequence[Term]) -> list[int] | None:
         if self.steps_taken >= self._most_steps:
             raise Undecided
         Solver.questions_asked += 1
         with self.assuming(*facts):
-            answer, steps = self._ask("(check-sat)(get-info :rlimit)").splitlines()
-            self.steps_taken = int(steps.strip("()").split()[-1])
+            answer, _, steps = self._ask("(check-sat)(get-info :rlimit)").partition("\n(:rlimit ")
+            self.steps_taken = int(steps.rstrip(")"))
             if answer == "unsat":
                 return None
             if answer != "sat":
@@ -114,7 +108,7 @@ class Solver:
     def maybe(self, *facts: Term) -> bool:
         """False only if the facts are certainly impossible."""
         try:
-            return self._example(facts, ()) is not None
+            return self.possible(*facts)
         except Undecided:
             return True
 
