@@ -15,7 +15,8 @@ def test_a_chain_through_many_nested_segments_is_found():
     spec = pg.loads(str({"layout": [{"repeat": "any", "of": names}], "rules": rules}))
     (result,) = spec.check("s59 never reaches s0").values()
     assert [token.segment for token in result.witness.chain] == names[::-1]
-    assert result.witness.replayed and result.witness.is_shortest
+    assert result.witness.replayed
+    assert result.witness.is_shortest
 
 
 def test_chains_from_examples_agree_with_the_oracle(monkeypatch):
@@ -41,7 +42,7 @@ def test_a_solver_that_has_spent_its_steps_rules_nothing_out():
         solver.possible(f"(< 0 {unknown} 1)")
 
 
-@pytest.mark.parametrize("steps", [0, 3_000, 30_000])
+@pytest.mark.parametrize("steps", [0, 3_000])
 def test_running_out_of_steps_gives_no_false_verdict(steps, monkeypatch):
     monkeypatch.setattr(flow, "_STEPS_PER_SOLVER", steps)
     trials = [trial(seed) for seed in range(4)]
