@@ -190,10 +190,10 @@ def dense(batch: Batch | None = None, /, *, dtype: Any = None, **options: Any) -
             mask[:, 0, down, across].bitwise_or_((seen & keys[:, None, across]).view(torch.bool))
     cells, valid = mask.view(torch.uint8), valid[:, None, None].byte()  # items differ in padding
     mask = (cells.bitwise_and_(valid) if len(valid) == 1 else cells & valid).view(torch.bool)
-    if torch.equal(rows[0], columns[0]):  # the self edges
+    if torch.equal(rows[:1], columns[:1]):  # the self edges
         mask.diagonal(dim1=2, dim2=3).fill_(True)
     else:
-        mask |= rows[0, :, None] == columns
+        mask |= rows[:1, None, :, None] == columns[:1, None, None]
     if dtype in (None, torch.bool):
         return mask
     _require(getattr(dtype, "is_floating_point", False), "dtype must be bool or a floating type")

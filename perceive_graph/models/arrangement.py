@@ -9,7 +9,7 @@ from torch import Tensor
 
 from perceive_graph.compiler.support.arrays import Array
 from perceive_graph.compiler.support.errors import BindError
-from perceive_graph.models.uncompiled import uncompiled
+from perceive_graph.compiler.support.untraced import untraced
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ def is_of_pictures(name: str) -> bool:
     return any(word in name for word in ("pixel", "image_", "video_", "grid"))
 
 
-@uncompiled
+@untraced
 def _take(values: Tensor, numbers: Array) -> Tensor:
     index = torch.from_numpy(numbers).to(values.device)
     taken = values.flatten(0, 1).index_select(0, index.clamp(min=0).flatten())

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from perceive_graph.compiler.support.errors import BindError
+from perceive_graph.compiler.support.untraced import untraced
 from perceive_graph.models.call import Call, current
-from perceive_graph.models.uncompiled import uncompiled
 from perceive_graph.models.windows import forks
 
 
@@ -54,7 +54,7 @@ def rope_threshold(rope: Any) -> int:
     return int(min([rope.config.max_position_embeddings, *filter(None, limits)]))
 
 
-@uncompiled
+@untraced
 def rope_by_document(call: Call, rope: Any, args: Any, keywords: Any, output: Any) -> Any:
     """A forward hook, under which each document's own length sets its frequencies."""
     if current.get() is not call:

@@ -8,7 +8,7 @@ from perceive_graph.compiler.binding.batch import Batch
 from perceive_graph.compiler.support.arguments import require_batch
 from perceive_graph.compiler.support.arrays import Array, chunks
 from perceive_graph.compiler.support.errors import BindError
-from perceive_graph.models.uncompiled import uncompiled
+from perceive_graph.compiler.support.untraced import untraced
 from perceive_graph.models.windows import forks
 
 IGNORED = -100
@@ -42,14 +42,14 @@ def shift_labels(labels: Tensor, batch: Batch) -> Tensor:
     return shifted
 
 
-@uncompiled
+@untraced
 def labelled_tokens(labels: Tensor, rows: Array) -> tuple[Array, Array, Array]:
     """The item, the predicting row and the column of each token that has a label and such a row."""
     items, columns = ((labels != IGNORED).numpy(force=True) & (rows >= 0)).nonzero()
     return items, rows[items, columns], columns
 
 
-@uncompiled
+@untraced
 def one_per_row(items: Array, rows: Array) -> Array:
     """The numbers of the tokens that are the first to be predicted by their row."""
     firsts: Array = np.unique(items * (rows.max(initial=0) + 1) + rows, return_index=True)[1]

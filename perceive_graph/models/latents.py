@@ -12,7 +12,7 @@ from perceive_graph.compiler.binding.batch import Batch
 from perceive_graph.compiler.ir.instance import Instance
 from perceive_graph.compiler.support.arrays import Array
 from perceive_graph.compiler.support.errors import BindError, unknown
-from perceive_graph.models.uncompiled import uncompiled
+from perceive_graph.compiler.support.untraced import untraced
 
 _SAMPLED_TOKENS = 4096
 
@@ -64,7 +64,7 @@ class Latents(nn.Module):
         numbers = [batch.instance.definition.segment_ids[name] for name in self.lengths]
         return torch.from_numpy(np.isin(batch.tokens.segment, numbers) & batch.tokens.valid)
 
-    @uncompiled
+    @untraced
     def writer(
         self, batch: Batch, columns: Array | None = None
     ) -> Callable[[Tensor], Tensor] | None:

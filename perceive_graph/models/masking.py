@@ -10,6 +10,7 @@ import torch
 
 from perceive_graph.compiler.spec import Spec
 from perceive_graph.compiler.support.arrays import Array
+from perceive_graph.compiler.support.untraced import untraced
 from perceive_graph.models.arrangement import Arrangement, flat
 from perceive_graph.models.call import Attend, Call
 from perceive_graph.models.conventions import Conventions
@@ -20,7 +21,6 @@ from perceive_graph.models.labels import predictors
 from perceive_graph.models.latents import Latents
 from perceive_graph.models.numbering import numbering
 from perceive_graph.models.sharing import share_prefixes
-from perceive_graph.models.uncompiled import uncompiled
 from perceive_graph.runtime.attention import attend
 from perceive_graph.runtime.weights import attend_with_weights
 
@@ -43,7 +43,7 @@ class Masking:
         copied.latents = copy.deepcopy(self.latents, memo)
         return copied
 
-    @uncompiled
+    @untraced
     def read(self, model: Any, given: dict[str, Any]) -> Read:
         require_fit_adapters(model)  # they may have been added since the last call
         device = next(model.get_input_embeddings().parameters()).device
@@ -58,7 +58,7 @@ class Masking:
             read.inputs["input_ids"] = ids
         return read
 
-    @uncompiled
+    @untraced
     def open(self, model: Any, read: Read, aligns: bool) -> tuple[Call, dict[str, Any]]:
         """The call, and the keywords for `model`.
 
@@ -99,7 +99,7 @@ def own_columns(read: Read) -> Array:
     return columns
 
 
-@uncompiled
+@untraced
 def predicting_rows(read: Read) -> Array:
     """For each of the caller's tokens, the column in the batch that predicts it, or -1."""
     own = own_columns(read)

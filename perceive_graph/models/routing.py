@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from perceive_graph.compiler.support.errors import BindError
+from perceive_graph.compiler.support.untraced import untraced
 from perceive_graph.models.call import Call, current
 from perceive_graph.models.conventions import retuned_queries
 from perceive_graph.models.fitness import refuse
-from perceive_graph.models.uncompiled import uncompiled
 from perceive_graph.models.windows import Window, window_of, within
 
 IMPLEMENTATION = "perceive_graph"
@@ -75,7 +75,7 @@ def _mask(
     return carrier
 
 
-@uncompiled
+@untraced
 def _attention(
     module: nn.Module,
     q: Tensor,

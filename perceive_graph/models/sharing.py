@@ -10,12 +10,12 @@ from torch.utils._pytree import tree_leaves
 
 from perceive_graph.compiler.binding.batch import Batch
 from perceive_graph.compiler.support.arrays import Array
+from perceive_graph.compiler.support.untraced import untraced
 from perceive_graph.models.arrangement import Arrangement, is_of_pictures, is_per_token
 from perceive_graph.models.call import Call, current
 from perceive_graph.models.conventions import Conventions, rope_threshold
 from perceive_graph.models.picture_numbers import PICTURE_INPUTS, picture_numbers
 from perceive_graph.models.prefix_tree import PrefixTree, on_tree, prefix_tree
-from perceive_graph.models.uncompiled import uncompiled
 
 LEAST_SAVING = 0.03  # of the tokens; a smaller share does not repay moving them
 LEAST_HEAD_SAVING = 1 / 3  # of the output layer's rows, whose logits must then be copied
@@ -24,7 +24,7 @@ _UNREAD = {"attention_mask", "position_ids", "seq_idx", "cu_seq_lens_q", "cu_seq
 _UNREAD |= {"labels", "shift_labels", "num_items_in_batch", "logits_to_keep"}
 
 
-@uncompiled
+@untraced
 def share_prefixes(
     model: Any,
     conventions: Conventions,
@@ -145,7 +145,7 @@ def _share_head(call: Call, head: nn.Module, nodes: Array) -> None:
         return
     is_narrowed = False
 
-    @uncompiled
+    @untraced
     def narrow(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor] | None:
         nonlocal is_narrowed
         if current.get() is not call or len(args) != 1 or args[0].shape[:-1] != nodes.shape:
@@ -156,7 +156,7 @@ def _share_head(call: Call, head: nn.Module, nodes: Array) -> None:
         is_narrowed = distinct.detach()[places].equal(rows)
         return (distinct[None],) if is_narrowed else None
 
-    @uncompiled
+    @untraced
     def widen(_: nn.Module, args: Any, logits: Tensor) -> Tensor | None:
         nonlocal is_narrowed
         if current.get() is not call or not is_narrowed:

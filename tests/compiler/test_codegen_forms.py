@@ -124,3 +124,10 @@ def test_facts_are_judged_as_by_the_library(options, cause, labels):
     assert verdicts == {False, True}
     with pytest.raises(masks.BindError, match="missing input 'x'"):
         masks.bind(**inputs)
+
+
+@pytest.mark.parametrize("name", ["causal", "sliding_window"])
+@pytest.mark.parametrize(("queries", "height"), [(None, 4), (slice(1, 3), 2)])
+def test_a_batch_of_no_items_has_an_empty_mask(name, queries, height):
+    mask = generated(pg.load(name)).dense(text=torch.ones(0, 4).bool(), queries=queries)
+    assert mask.shape == (0, 1, height, 4)
