@@ -99,9 +99,7 @@ class Addresses:
             bounds("offset", exact=False),
             like("offset"),
         )
-        return sequence.mention(
-            SymbolicToken.in_segment(number, indices, offset or str(wanted.offset))
-        )
+        return sequence.mention(sequence.address(number, indices, offset or str(wanted.offset)))
 
     def _bounds(
         self, test: Expr, fields: list[Var], query: SymbolicToken, at: int, exact: bool
@@ -164,8 +162,8 @@ class Loop(NamedTuple):
         turns = sequence.solver.name(f"(floor-div (- {stop} {start}) {self.stride})", "Int")
         aligned = [f"(> {turns} 0)", f"(= {stop} (+ {start} (* {turns} {self.stride})))"]
         if self.field != "pos":
-            aligned.append(first.same(self._address(self.body[0], first, start)))
-            aligned.append(last.same(self._address(self.body[0], first, stop)))
+            aligned.append(first.same(self._address(sequence, self.body[0], first, start)))
+            aligned.append(last.same(self._address(sequence, self.body[0], first, stop)))
         return turns, all_of(aligned)
 
     def turn(
@@ -180,14 +178,16 @@ class Loop(NamedTuple):
             if self.field == "pos":
                 tokens.append(sequence.token_at(at))
             else:
-                tokens.append(sequence.mention(self._address(step, first, at)))
+                tokens.append(sequence.mention(self._address(sequence, step, first, at)))
         return tokens
 
-    def _address(self, step: _Step, first: SymbolicToken, along: Term) -> SymbolicToken:
+    def _address(
+        self, sequence: SymbolicSequence, step: _Step, first: SymbolicToken, along: Term
+    ) -> SymbolicToken:
         """Outer indices are taken as shifts from the first token's, and inner ones as they are."""
         shifts = (own - origin for own, origin in zip(step.outer, self.body[0].outer, strict=True))
         indices = *map(_shifted, first.indices, shifts), along, *map(str, step.inner)
-        return SymbolicToken.in_segment(step.segment, indices, str(step.offset))
+        return sequence.address(step.segment, indices, str(step.offset))
 
 
 def find_loop(document: Document, chain: Sequence[int]) -> Loop | None:

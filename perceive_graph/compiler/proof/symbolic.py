@@ -39,11 +39,7 @@ class SymbolicToken:
     segment: Term
     indices: tuple[Term, ...]  # one for each depth of the layout
     offset: Term
-    among: frozenset[int]  # the segments that it may lie in, so that questions leave out the rest
-
-    @classmethod
-    def in_segment(cls, number: int, indices: Iterable[Term], offset: Term) -> "SymbolicToken":
-        return cls(str(number), tuple(indices), offset, frozenset([number]))
+    among: frozenset[str]  # the segments that it may lie in, so that questions leave out the rest
 
     def __iter__(self) -> Iterator[Term]:
         return iter((self.segment, *self.indices, self.offset))
@@ -117,12 +113,12 @@ class SymbolicSequence:
 
     def _facts_about(self, token: SymbolicToken) -> Iterator[Term]:
         for name, test in self._token_facts.items():
-            if self._may_lie_in([name], token):
+            if name in token.among:
                 applies = all_of([token.exists, self.within([name], token)])
                 yield f"(=> {applies} {self.test(test, key=token)})"
-        own = [fact for fact in self._pair_facts if self._may_lie_in(fact.segments, token)]
+        own = [fact for fact in self._pair_facts if not token.among.isdisjoint(fact.segments)]
         for other, (segments, test) in product(self.tokens, own):
-            if not self._may_lie_in(segments, other):
+            if other.among.isdisjoint(segments):
                 continue
             members = [f"{each.exists} {self.within(segments, each)}" for each in (token, other)]
             for key, query in (token, other), (other, token):
@@ -132,11 +128,16 @@ class SymbolicSequence:
     def _unknown_token(self, among: Collection[str] | None = None) -> SymbolicToken:
         """An address, which need not exist, in one of the given segments or in any."""
         ids = self.definition.segment_ids
-        numbers = frozenset(ids.values() if among is None else map(ids.__getitem__, among))
-        segment = str(min(numbers)) if len(numbers) == 1 else self.solver.fresh()
-        self.solver.assume(_is_one_of(segment, numbers))
+        names = frozenset(ids if among is None else among)
+        segment = str(ids[min(names)]) if len(names) == 1 else self.solver.fresh()
+        self.solver.assume(self._is_one_of(segment, names))
         indices = tuple(self.solver.fresh() for _ in range(self.nesting.depth))
-        return self.mention(SymbolicToken(segment, indices, self.solver.fresh(), numbers))
+        return self.mention(SymbolicToken(segment, indices, self.solver.fresh(), names))
+
+    def address(self, segment: int, indices: Iterable[Term], offset: Term) -> SymbolicToken:
+        """An address in one segment. The solver knows nothing of it until it is mentioned."""
+        among = frozenset([self.nesting.segments[segment].name])
+        return SymbolicToken(str(segment), tuple(indices), offset, among)
 
     def some_token(self, among: Collection[str] | None = None) -> SymbolicToken:
         """An unknown token that exists, in one of the given segments or in any."""
@@ -199,12 +200,13 @@ class SymbolicSequence:
     ) -> Term:
         return render_test(test, lambda var: self.term(var, query, key))
 
-    def _may_lie_in(self, segments: Iterable[str], token: SymbolicToken) -> bool:
-        return not token.among.isdisjoint(map(self.definition.segment_ids.get, segments))
+    def _is_one_of(self, segment: Term, names: Iterable[str]) -> Term:
+        numbers = sorted(self.definition.segment_ids[name] for name in names)
+        return any_of(f"(= {segment} {number})" for number in numbers)
 
     def within(self, segments: Iterable[str], token: SymbolicToken) -> Term:
-        numbers = token.among.intersection(map(self.definition.segment_ids.get, segments))
-        return "true" if numbers == token.among else _is_one_of(token.segment, numbers)
+        names = token.among.intersection(segments)
+        return "true" if names == token.among else self._is_one_of(token.segment, names)
 
     def selects(self, selection: Selection, token: SymbolicToken) -> Term:
         by_test: dict[Expr, list[str]] = {}
@@ -222,11 +224,7 @@ class SymbolicSequence:
             ends = self.selects(clause.queries, query), self.selects(clause.keys, key)
             return all_of([*ends, self.test(clause.relation, query, key)])
 
-        return any_of(
-            allows(clause)
-            for clause in clauses
-            if self._may_lie_in(clause.queries, query) and self._may_lie_in(clause.keys, key)
-        )
+        return any_of(allows(clause) for clause in clauses if clause.joins(query.among, key.among))
 
     def generated(self, token: SymbolicToken) -> Term:
         segments = self.definition.segments.values()
@@ -244,7 +242,3 @@ class SymbolicSequence:
         """The check speaks of chains from the source to this target."""
         related = self.test(check.where, source, target)
         return all_of([self.selects(check.targets, target), related, negated(source.same(target))])
-
-
-def _is_one_of(segment: Term, numbers: Iterable[int]) -> Term:
-    return any_of(f"(= {segment} {number})" for number in sorted(numbers))
