@@ -126,7 +126,7 @@ def small(sequence: SymbolicSequence) -> Solution | None:
     """Like `solve`, and not needlessly large, for far less work than `smallest` takes."""
     if not sequence.solver.possible():
         return None
-    for most in 16, 64, 512, 2**14:
+    for most in (4**power for power in range(2, 8)):
         if found := solve(sequence, [f"(<= (+ {TOTAL} {sequence.geometry.size}) {most})"]):
             if found.breaks_facts or found.hidden_rounds:
                 break
