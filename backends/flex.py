@@ -23,8 +23,9 @@ from perceive_graph.plugins import Array, Batch, Lane
 # Sizes travel as data, so that one compiled kernel serves every batch of a spec.
 LAST_INDEX, QUERY_STEPS, KEY_STEPS = 0, 1, 4
 # Where heads differ, the columns hold each item once for each kind of head, and the buffer ends
-# with each head's kind. These two say how many kinds there are, and where that table starts.
-KINDS, HEAD_TABLE = 7, 8
+# with each head's kind. These say how many kinds there are, where that table starts, and which
+# item is the last.
+KINDS, HEAD_TABLE, LAST_ITEM = 7, 8, 9
 
 
 class MovableBlockMask(BlockMask):
@@ -124,6 +125,7 @@ def _with_header(columns: Columns, kind_of_head: list[int]) -> Array:
     buffer = columns.buffer
     if len(kind_of_head) > 1:
         buffer[KINDS], buffer[HEAD_TABLE] = max(kind_of_head) + 1, len(buffer)
+        buffer[LAST_ITEM] = columns.keys.shape[1] // buffer[KINDS] - 1
         buffer = np.concatenate([buffer, kind_of_head], dtype=np.int32)
     buffer[LAST_INDEX] = len(buffer) - 1
     origin = HEADER
@@ -152,6 +154,7 @@ def _head_sees(
     zero = torch.zeros_like(item)
     last, kinds, table = (_read(buffer, zero + at) for at in (LAST_INDEX, KINDS, HEAD_TABLE))
     kind = _read(buffer, torch.minimum(table + head, last))
+    item = torch.minimum(item, _read(buffer, zero + LAST_ITEM))  # one item may serve a whole batch
     return _sees(buffer, lanes, item * kinds + kind, head, query, key)
 
 

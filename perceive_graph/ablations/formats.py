@@ -34,9 +34,17 @@ _LATEX = {ord(char): f"\\{char}" for char in "&%$#_{}"} | {
 # These are errors in pdfLaTeX's text, so they are set as mathematics. HTML has the same names.
 _GREEK = """
     alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau
-    upsilon phi chi psi omega Gamma Delta Theta Lambda Xi Pi Sigma Phi Psi Omega
+    upsilon phi chi psi omega Gamma Delta Theta Lambda Xi Pi Sigma Upsilon Phi Psi Omega
 """
 _MATH = {html5[f"{name};"]: f"\\{name}" for name in [*_GREEK.split(), "leq", "geq", "ne", "approx"]}
+_MATH |= {html5[f"{name}v;"]: f"\\var{name}" for name in ("theta", "pi", "rho", "sigma")}
+_MATH |= {html5["epsiv;"]: r"\epsilon", html5["epsilon;"]: r"\varepsilon"}
+_MATH |= {html5["phiv;"]: r"\phi", html5["phi;"]: r"\varphi"}
+_LIKE_LATIN = "Alpha Beta Epsilon Zeta Eta Iota Kappa Mu Nu Omicron Rho Tau Chi omicron"
+_MATH |= {
+    html5[f"{name};"]: f"\\mathrm{{{letter}}}"
+    for name, letter in zip(_LIKE_LATIN.split(), "ABEZHIKMNOPTXo", strict=True)
+}
 _MATH |= {"\N{INFINITY}": r"\infty", "\N{MINUS SIGN}": "-"}
 _LATEX |= {ord(sign): f"${command}$" for sign, command in _MATH.items()}
 # Between two signs that a font would join into a third, as it does with -- and <<.

@@ -180,3 +180,14 @@ if find_spec("torch._inductor.kernel.flex.interval_mask_packing"):  # older vers
         with pytest.raises(Exception, match="no kernel is needed"):
             torch.compile(flex_attention, fullgraph=True, dynamic=dynamic)(x, x, x, block_mask=mask)
         assert len(packed[0]) == 1 + intervals_of(mask)
+
+
+@pytest.mark.parametrize("most", [0, bounds.MOST_INTERVALS], ids=["lanes", "bounds"])
+@pytest.mark.parametrize("heads", [None, 4])
+def test_a_mask_of_one_item_serves_a_larger_batch(monkeypatch, most, heads):
+    monkeypatch.setattr(bounds, "MOST_INTERVALS", most)
+    batch = pg.loads(HEADED).bind(text=pg.from_lengths([50], width=60))
+    batch = batch if heads else batch.head("near")
+    mask = pg.block_mask(batch, heads=heads)
+    assert bool(intervals_of(mask)) == bool(most)
+    assert cells(mask, 3, heads or 1).equal(pg.dense(batch, heads=heads).expand(3, -1, -1, -1))

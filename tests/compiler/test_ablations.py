@@ -212,6 +212,7 @@ def test_latex_holds_no_command_of_the_user(odd_table):
         ('"a', r"\texttt{\char34}a"),
         ("e\N{COMBINING ACUTE ACCENT}", "é"),
         ("Δλ ≥ 1", r"$\Delta$$\lambda$ $\geq$ 1"),
+        ("ϵεϕΡ", r"$\epsilon$$\varepsilon$$\phi$$\mathrm{P}$"),
     ],
 )
 def test_latex_shows_the_signs_that_were_typed(text, latex):

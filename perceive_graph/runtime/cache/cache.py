@@ -194,7 +194,7 @@ class KeyCache:
         if not self._drafts:
             raise BindError("there is no draft to commit; make one with attend(commit=False)")
         if missing := self._layers.keys() - self._drafts.keys():
-            raise BindError(f"layer {min(missing)} has not had the draft")
+            raise BindError(f"layer {min(missing)} has not had the draft that the others have")
         arrivals = next(iter(self._drafts.values())).arrivals
         if last is None and arrivals.tree:
             raise BindError("of a tree, only one path can be kept; name its end with last=")

@@ -87,6 +87,10 @@ def _block_mask_record(mask: Any) -> Record:
         read = {"columns": columns[0], "lanes": _plain_lanes(columns[1])}
     elif tensors := flex.bounds_behind(mask_mod):
         read = {"bounds": tensors[0], "kind_of_head": tensors[1]}
+    elif mask_mod is not None:
+        raise BindError(
+            "this BlockMask is not data: it was sliced, or its mask_mod is not from `block_mask`"
+        )
     else:
         raise BindError(
             f"a result of type {type(mask).__name__} is not data, so it cannot be saved; make it "
@@ -151,7 +155,7 @@ def _read_mask_mod(fields: Record, shape: tuple[int, ...], device: torch.device)
     if heads != 1:
         kinds, table = buffer[[flex.KINDS, flex.HEAD_TABLE]].tolist()
         _require_int32("columns", buffer[table:], (heads,), below=kinds)
-        _require("columns", table >= 0)
+        _require("columns", table >= 0 and int(buffer[flex.LAST_ITEM]) == size - 1)
         items *= kinds
     sides = (flex.QUERY_STEPS, query_slots, queries), (flex.KEY_STEPS, key_slots, keys)
     for at, slots, length in sides:
