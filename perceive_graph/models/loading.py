@@ -77,15 +77,19 @@ class _Folder:
             lacking |= {name for name, *_ in report["mismatched_keys"]}
         if architecture.__name__ != self.settings["architecture"]:  # it gets a new head
             lacking = {name for name in lacking if name.startswith(f"{base.base_model_prefix}.")}
-        if lacking := lacking - self._saved_by_peft():
+        if lacking and self.is_around:
+            lacking -= self._saved_by_peft()
+        if lacking:
             raise BindError(f"'{self.name}' has no weights that fit '{min(lacking)}'")
         return base
 
     def _saved_by_peft(self) -> set[str]:
         """The base's weights among those of the adapters, such as embeddings that were resized."""
-        names = self.adapters["active"] if self.is_around else ()
-        files = (self._folder_of(name) / "adapter_model.safetensors" for name in names)
-        saved = {key: each for file in files for key, each in load_file(file).items()}
+        from peft import load_peft_weights
+
+        saved: dict[str, Tensor] = {}
+        for name in self.adapters["active"]:
+            saved |= load_peft_weights(str(self._folder_of(name)), device="cpu")
         return set(without_adapters(_under("base_model.model.model.", saved), ()))
 
     def _folder_of(self, adapter: str) -> Path:

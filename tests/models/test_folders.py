@@ -295,3 +295,10 @@ def test_a_saved_language_model_gets_a_new_head(tmp_path):
     del inputs["labels"]
     states = model(**inputs, output_hidden_states=True).hidden_states[-1]
     assert_close(reward(**inputs).logits, reward.score(states[:, -1]))
+
+
+@pytest.mark.parametrize("name", ["LoRA around", "LoRA around a resized one"])
+def test_adapters_that_peft_saved_as_a_pickle(name, tmp_path):
+    model = MODELS[name](tmp_path)
+    model.save_pretrained(tmp_path / "saved", safe_serialization=False)
+    assert_close(logits(MaskedModel.from_pretrained(tmp_path / "saved")), logits(model))
