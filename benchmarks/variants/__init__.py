@@ -121,7 +121,8 @@ def _tutor(d: Any, b: Any, q: Any, k: Any, h: Any) -> Any:
     return (k <= q) & ((is_far & far) | (~is_far & (k > q - 96)))
 
 
-# Nothing has been tuned to `relays`, `speakers`, `meetings` and `tutor`.
+# Only generated `dense` and `attend`, and drafts, have been tuned to `relays`, `speakers`,
+# `meetings` and `tutor`.
 # Add another whenever one of them is tuned to.
 VARIANTS = {
     "relays": _case("relays", in_order(1), _relays),
