@@ -17,16 +17,9 @@ from perceive_graph.backends.exports.magi import slices
 from perceive_graph.backends.exports.splash import IntervalMask
 from perceive_graph.conformance import check_backend
 from perceive_graph.plugins import Band, Lane, Visibility, limits
-from tests.support.block_lists import look_think
+from tests.support.block_lists import HEADED, look_think
 from tests.support.exports import read_cudnn, read_magi, read_splash
 
-HEADED = """
-layout: [text]
-heads: [far, near]
-rules:
-  - text sees text causally if far
-  - text sees text causally where key.pos > query.pos - 40 if near
-"""
 STRIDED = "{layout: [a], rules: [a sees a where key.pos % 2 == query.pos % 2]}"
 
 

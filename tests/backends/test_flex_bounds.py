@@ -14,15 +14,7 @@ import perceive_graph as pg
 from benchmarks.library import CASES, HARD_CASES
 from perceive_graph.backends import bounds, flex
 from perceive_graph.conformance import check_backend
-from tests.support.block_lists import look_think
-
-HEADED = """
-layout: [text]
-heads: [far, near]
-rules:
-  - text sees text causally if far
-  - text sees text causally where key.pos > query.pos - 40 if near
-"""
+from tests.support.block_lists import HEADED, look_think
 
 
 def cells(mask, size=None, heads=1):

@@ -5,6 +5,14 @@ import torch.nn.functional as F
 
 import perceive_graph as pg
 
+HEADED = """
+layout: [text]
+heads: [far, near]
+rules:
+  - text sees text causally if far
+  - text sees text causally where key.pos > query.pos - 40 if near
+"""
+
 
 def exact_blocks(mask, block):
     """Which blocks of a bool [B, Q, K] mask are full, and which partial."""

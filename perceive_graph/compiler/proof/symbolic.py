@@ -227,8 +227,7 @@ class SymbolicSequence:
         return any_of(allows(clause) for clause in clauses if clause.joins(query.among, key.among))
 
     def generated(self, token: SymbolicToken) -> Term:
-        segments = self.definition.segments.values()
-        return self.within((segment.name for segment in segments if segment.generated), token)
+        return self.within(self.definition.generated, token)
 
     def sampled_from(self, query: SymbolicToken, key: SymbolicToken) -> Term:
         return f"(and {self.generated(query)} (= (+ {key.pos} 1) {query.pos}))"
