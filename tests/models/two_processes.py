@@ -4,9 +4,6 @@
 """
 
 import os
-import socket
-import sys
-from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -15,6 +12,7 @@ import trl
 from datasets import Dataset
 
 from tests.models.tool_use import CHATS, RATE, masked, one_step, tokenizer
+from tests.support.processes import run_as_rank
 from tests.support.ranks import fsdp
 
 
@@ -54,19 +52,13 @@ def sharded(_):
     return loss.item(), parameters(model)
 
 
-def main(folder, rank):
-    torch.set_num_threads(1)
-    os.environ["GLOO_SOCKET_IFNAME"] = next(n for _, n in socket.if_nameindex() if n[:2] == "lo")
-    os.environ |= dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank))
+def main(folder):
+    os.environ |= dict.fromkeys(["RANK", "LOCAL_RANK"], str(dist.get_rank()))
     os.environ |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], "2")
     os.environ["MASTER_ADDR"] = "127.0.0.1"
-    store, patience = dist.FileStore(f"{folder}/store", 2), timedelta(seconds=120)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=patience)
     settings = one_step(folder) | {"per_device_train_batch_size": 2, "ddp_backend": "gloo"}
-    results = {job.__name__: job(settings) for job in (streamed, sft, sharded)}
-    torch.save(results, f"{folder}/{rank}.pt")
-    dist.destroy_process_group()
+    return {job.__name__: job(settings) for job in (streamed, sft, sharded)}
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]))
+    run_as_rank(main)

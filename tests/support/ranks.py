@@ -3,11 +3,7 @@
 `python -m tests.support.ranks FOLDER RANK` runs all of them as one rank, and saves the results.
 """
 
-import os
-import socket
-import sys
 import traceback
-from datetime import timedelta
 from functools import partial
 
 import torch
@@ -17,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import perceive_graph as pg
 from perceive_graph.distributed import Shard
+from tests.support.processes import run_as_rank
 
 WIDTH = 8
 
@@ -228,21 +225,15 @@ JOBS = {
 }
 
 
-def main(folder, rank):
-    torch.set_num_threads(1)
-    os.environ["GLOO_SOCKET_IFNAME"] = next(n for _, n in socket.if_nameindex() if n[:2] == "lo")
-    store = dist.FileStore(f"{folder}/store", 2)
-    patience = timedelta(seconds=120)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=patience)
+def main(_):
     results = {}
     for name, job in JOBS.items():
         try:
             results[name] = job()
         except Exception:
             results[name] = traceback.format_exc()
-    torch.save(results, f"{folder}/{rank}.pt")
-    dist.destroy_process_group()
+    return results
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]))
+    run_as_rank(main)
